@@ -16,6 +16,7 @@
 #include "cpu/products/specialize.h"
 #include "cpu/run/arena.h"
 #include "cpu/run/describe.h"
+#include "cpu/run/draw_queue.h"
 #include "cpu/run/plan.h"
 #include "cpu/run/profiler.h"
 #include "cpu/run/timing.h"
@@ -74,11 +75,19 @@ class CpuExecutable final : public Executable, public report::Timed {
       bases.push_back(const_cast<std::byte*>(literal));  // No step writes to one.
     }
 
+    const std::unique_ptr<DrawQueue> draws =
+        plan.draws.empty()
+            ? nullptr
+            : std::make_unique<DrawQueue>(plan, std::span(bases.data(), bases.size()));
     const bool profiling = is_profiling();
     const bool timing = is_timed(runs_.fetch_add(1, std::memory_order_relaxed));
     Outcome outcome{.aten_calls = plan.aten_calls};
     for (const Stage& stage : plan.stages) {
-      const auto run_it = [&] { outcome.failure = run_stage(stage, {bases.data(), bases.size()}); };
+      const auto run_it = [&] {
+        if (!draws || !draws->enter(stage)) {
+          outcome.failure = run_stage(stage, {bases.data(), bases.size()});
+        }
+      };
       if (profiling) {
         run_profiled(stage.name, run_it);
       } else {

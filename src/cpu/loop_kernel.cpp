@@ -220,6 +220,18 @@ class LoopEmitter {
 
   Value* as_position(Value* pointer) { return b_.CreatePtrToInt(pointer, b_.getInt64Ty()); }
 
+  /// Consecutive elements of a Bit, which all lie within one load.
+  Value* bits_at(const Instruction& instruction, Value* first, int lanes) {
+    first = as_position(first);
+    Value* byte = b_.CreateAdd(scalars_[instruction.operands[0]], b_.CreateLShr(first, 3));
+    Value* word = b_.CreateAlignedLoad(b_.getInt64Ty(), b_.CreateIntToPtr(byte, b_.getPtrTy()),
+                                       llvm::Align(1));
+    word = b_.CreateTrunc(b_.CreateLShr(word, b_.CreateAnd(first, 7)), b_.getInt32Ty());
+    Value* own_bits =
+        b_.CreateShl(b_.constant(DType::I32, {.integer = 1}, lanes), b_.iota(DType::I32, lanes));
+    return b_.CreateICmpEQ(b_.CreateAnd(b_.broadcast(word, lanes), own_bits), own_bits);
+  }
+
   Value* emit_scalar(const Instruction& instruction) {
     switch (instruction.kind) {
       case Kind::Constant:
@@ -228,10 +240,13 @@ class LoopEmitter {
       case Kind::Load:
         return b_.load(instruction.dtype, row_of(instruction.access));
       case Kind::Position:
+      case Kind::Address:
         return as_position(row_of(instruction.access));
       case Kind::Random:
         return b_.random(scalars_[instruction.operands[0]], as_position(row_of(instruction.access)),
                          1);
+      case Kind::Bit:
+        return bits_at(instruction, row_of(instruction.access), 1);
       case Kind::Compute:
         break;
     }
@@ -402,6 +417,12 @@ class LoopEmitter {
     const size_t i = instruction.access;
     if (instruction.kind == Kind::Load) {
       return load_vector(i, span);
+    }
+    if (instruction.kind == Kind::Bit) {
+      return is_contiguous(i) ? bits_at(instruction, pointer_at(i, span.first), lanes_)
+                              : by_lane(DType::Bool, [&](int lane) {
+                                  return bits_at(instruction, lane_pointer(i, span, lane), 1);
+                                });
     }
     Value* first = as_position(pointer_at(i, span.first));
     if (instruction.kind == Kind::Random && is_contiguous(i)) {

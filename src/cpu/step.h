@@ -18,6 +18,10 @@
 
 namespace stoker::cpu {
 
+namespace random {
+struct Draw;
+}
+
 using BufferId = int32_t;
 /// Stands for address zero, so that an access to it yields its own offset.
 constexpr BufferId kNoBuffer = -1;
@@ -81,6 +85,11 @@ struct Instruction {
     Position,
     /// The Random primitive at such an offset. Its operand is the seed.
     Random,
+    /// Where the buffer of an access starts, as an i64. The access spans all of it.
+    Address,
+    /// The bit at the offset of an access to `kNoBuffer`, counted from the Address that is its
+    /// operand.
+    Bit,
     /// A pointwise op.
     Compute,
   };
@@ -114,6 +123,8 @@ struct Routine {
   std::string name;
   /// Takes one pointer for each access.
   std::function<Failure(std::span<void* const>)> run;
+  /// In place of `run`: a native call that may start early. See Note [Drawing ahead].
+  std::shared_ptr<const random::Draw> draw;
 };
 
 struct Step {
@@ -128,6 +139,9 @@ struct Step {
   const Loop* loop() const { return std::get_if<Loop>(&work); }
   bool is_product() const { return std::holds_alternative<Product>(work); }
   const Routine* routine() const { return std::get_if<Routine>(&work); }
+  const random::Draw* draw() const {
+    return routine() != nullptr ? routine()->draw.get() : nullptr;
+  }
   bool can_fail() const;
 
   int rank() const { return static_cast<int>(extents.size()); }

@@ -176,6 +176,11 @@ Value Builder::random(Value seed, int64_t count) {
       {.op = Op::Random, .type = Type::contiguous(DType::F32, {count}), .operands = {seed}});
 }
 
+Value Builder::unpack(Value bits, int64_t count) {
+  return append(
+      {.op = Op::Unpack, .type = Type::contiguous(DType::Bool, {count}), .operands = {bits}});
+}
+
 Value Builder::view(Value x, Type type, int64_t offset) {
   STOKER_ASSERT(x < size() && has_value(graph_[x].op), "the base of a view has no value");
   for (const Fault fault : {fault_in(type), fault_in_offset(offset)}) {

@@ -30,6 +30,7 @@ constexpr std::array kOps{
     structural(Op::Data, "data", 0),
     structural(Op::Iota, "iota", 0),
     structural(Op::Random, "random", 1),
+    structural(Op::Unpack, "unpack", 1),
     structural(Op::View, "view", 1),
     structural(Op::Update, "update", 2),
     pointwise(Op::Convert, "convert", 1, Domain::Any),

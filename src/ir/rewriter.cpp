@@ -80,7 +80,7 @@ Node Rewriter::translate(Value old) {
     return translate_view(source_[old]);
   }
   Node node = source_[old];
-  const bool sees_layouts = node.op == Op::Call || node.op == Op::Group;
+  const bool sees_layouts = node.op == Op::Call || node.op == Op::Group || node.op == Op::Unpack;
   for (size_t i = 0; i < node.operands.size(); ++i) {
     Value& operand = node.operands[i];
     operand = sees_layouts || (node.op == Op::Update && i == 0) ? exact(operand) : (*this)(operand);

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "ir/bits.h"
 #include "ir/layout.h"
 #include "ir/number.h"
 #include "support/check.h"
@@ -165,6 +166,10 @@ class Site {
       case Op::Random:
         return unless(is_scalar(in(0), DType::I64) && is_vector(type_, DType::F32),
                       "it takes i64[] and gives f32[n]");
+      case Op::Unpack:
+        return unless(is_vector(type_, DType::Bool) &&
+                          in(0) == Type::contiguous(DType::U8, {packed_bytes(type_.numel())}),
+                      "it takes u8[(n + 7) / 8 + 7] and gives bool[n]");
       case Op::View:
         return view();
       case Op::Update:

@@ -217,6 +217,13 @@ Tensor evaluate(const ir::Node& node, Operands operands) {
       }
       break;
     }
+    case Op::Unpack: {
+      const auto* bytes = operands[0].const_data_ptr<uint8_t>();
+      for (int64_t i = 0; i < type.numel(); ++i) {
+        result.data_ptr<bool>()[i] = (bytes[i / 8] >> (i % 8) & 1) != 0;
+      }
+      break;
+    }
     case Op::Update:
       std::memcpy(memory, operands[0].const_data_ptr(), bytes);
       store(memory, operands[1], node.get<ir::Window>());

@@ -21,6 +21,7 @@
 
 #include "runtime/aten_arguments.h"
 #include "runtime/aten_types.h"
+#include "runtime/draws.h"
 #include "runtime/plain_dispatch.h"
 #include "support/check.h"
 
@@ -97,7 +98,8 @@ struct GeneratorForm {
 
 std::optional<GeneratorForm> find_generator_form(const c10::OperatorHandle& op,
                                                  const ir::CallSpec& spec) {
-  if (spec.randomness == ir::Randomness::None || !spec.name.starts_with("aten::")) {
+  if (spec.randomness == ir::Randomness::None ||
+      !(spec.name.starts_with("aten::") || is_draw(spec))) {
     return std::nullopt;
   }
   for (const std::string& overload : {spec.overload, std::string("generator"),

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <utility>
 
 #include "support/check.h"
 
@@ -22,9 +23,15 @@ bool in_parallel_region();
 namespace stoker::runtime {
 namespace {
 
+/// With fewer tasks for each thread, the others could not share those of one that starts late.
+constexpr int64_t kTasksToSpareAThread = 2;
+
 /// The C interface logs an exception and drops it, so one is carried around it.
 struct Region {
   c10::function_ref<void(int64_t, int64_t)> body;
+  SideJob* side_job;
+  /// Counted only if there is a side job.
+  std::atomic<int64_t> unfinished;
   std::atomic_flag failed;
   std::exception_ptr error;
 
@@ -37,8 +44,14 @@ struct Region {
         region.error = std::current_exception();
       }
     }
+    if (region.side_job != nullptr) {
+      region.unfinished -= end - begin;
+      region.side_job->work_while([&] { return region.unfinished > 0; });
+    }
   }
 };
+
+thread_local SideJob* current_side_job = nullptr;
 
 /// The tasks that one worker starts with, on a cache line of their own.
 struct alignas(64) Share {
@@ -46,6 +59,7 @@ struct alignas(64) Share {
   int64_t end = 0;
 
   int64_t take() { return std::atomic_ref(next).fetch_add(1, std::memory_order_relaxed); }
+  bool is_spent() { return std::atomic_ref(next).load(std::memory_order_relaxed) >= end; }
 };
 
 }  // namespace
@@ -59,7 +73,7 @@ void parallel_ranges(int64_t count, int64_t grain, c10::function_ref<void(int64_
     }
     return;
   }
-  Region region{.body = body};
+  Region region{.body = body, .side_job = SideJob::pending(), .unfinished = count};
   const int32_t status = torch_parallel_for(0, count, grain, &Region::enter, &region);
   if (region.error) {
     std::rethrow_exception(region.error);
@@ -80,7 +94,11 @@ void parallel_tasks(int64_t count, c10::function_ref<void(int64_t, int)> body) {
   for (int64_t i = 0; i < workers; ++i) {
     shares.push_back({.next = i * length, .end = std::min(count, (i + 1) * length)});
   }
+  SideJob* const side_job = count >= kTasksToSpareAThread * workers ? SideJob::pending() : nullptr;
   parallel_ranges(workers, 1, [&](int64_t worker, int64_t /*end*/) {
+    if (side_job != nullptr && worker == workers - 1) {
+      side_job->work_while([&] { return side_job->is_urgent() && !shares.back().is_spent(); });
+    }
     for (int64_t i = 0; i < workers; ++i) {
       Share& share = shares[(worker + i) % workers];
       for (int64_t task = share.take(); task < share.end; task = share.take()) {
@@ -88,6 +106,24 @@ void parallel_tasks(int64_t count, c10::function_ref<void(int64_t, int)> body) {
       }
     }
   });
+}
+
+SideJob::SideJob() : outer_(std::exchange(current_side_job, this)) {}
+SideJob::~SideJob() { current_side_job = outer_; }
+
+SideJob* SideJob::pending() {
+  SideJob* const job = current_side_job;
+  return job != nullptr && !at::in_parallel_region() && job->has_work() ? job : nullptr;
+}
+
+void SideJob::work_while(c10::function_ref<bool()> condition) {
+  if (is_taken_.test_and_set(std::memory_order_acquire)) {
+    return;
+  }
+  while (has_work() && condition()) {
+    advance();
+  }
+  is_taken_.clear(std::memory_order_release);
 }
 
 }  // namespace stoker::runtime

@@ -6,6 +6,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <atomic>
 #include <cstdint>
 
 namespace stoker::runtime {
@@ -22,5 +23,31 @@ void parallel_ranges(int64_t count, int64_t grain,
 /// it, and then takes what the others have not reached, so results must not depend on which thread
 /// ran a task. `worker` is below `thread_count()`, and no two tasks have the same one at once.
 void parallel_tasks(int64_t count, c10::function_ref<void(int64_t task, int worker)> body);
+
+/// Serial work that is wanted later. While one lives, the parallel regions that this thread starts
+/// get on with it: on a thread that would wait for the others, and, if it is urgent, on one whose
+/// tasks the others can take.
+class SideJob {
+ public:
+  SideJob();
+  SideJob(const SideJob&) = delete;
+  SideJob& operator=(const SideJob&) = delete;
+  virtual ~SideJob();
+
+  /// This thread's, if it has work that can be done now.
+  static SideJob* pending();
+  /// Returns at once if another thread is at it.
+  void work_while(c10::function_ref<bool()> condition);
+
+  virtual bool is_urgent() const = 0;
+
+ private:
+  virtual bool has_work() const = 0;
+  /// Does a microsecond or so of it.
+  virtual void advance() = 0;
+
+  SideJob* outer_;
+  std::atomic_flag is_taken_;
+};
 
 }  // namespace stoker::runtime

@@ -34,6 +34,7 @@ class Builder {
   Value data(Type type, std::vector<std::byte> bytes);
   Value iota(int64_t count);
   Value random(Value seed, int64_t count);
+  Value unpack(Value bits, int64_t count);
 
   /// Reads the memory behind `x`, starting `offset` elements of `type` after the first element of
   /// `x`. A view of a view stands on the owner, a view of a constant or of `Empty` is one itself,

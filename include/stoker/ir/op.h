@@ -19,6 +19,7 @@ enum class Op : uint8_t {
   Random,    ///< (seed: i64[]) -> f32[n], where element i is `uniform_at(seed, i)`.
 
   // Memory.
+  Unpack,  ///< (bits: u8[(n + 7) / 8 + 7]) -> bool[n], where element i is bit i % 8 of byte i / 8.
   View,    ///< (base) {Window} Reads the memory of `base` through this node's type.
   Update,  ///< (base, value) {Window} `base`, with `value` stored in a window that has no overlap.
 

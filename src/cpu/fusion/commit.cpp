@@ -13,6 +13,9 @@ const Access& target_of(const Step& commit) { return commit.accesses.back(); }
 
 /// Whether a step could write to `old` what it writes to `fresh`, while it reads `old`.
 bool can_overwrite(const Step& step, BufferId old, BufferId fresh) {
+  if (step.draw() != nullptr) {
+    return false;  // It may run ahead of the checks.
+  }
   for (const Access& read : step.accesses) {
     for (const Access& write : step.accesses) {
       if (read.buffer == old && write.buffer == fresh &&

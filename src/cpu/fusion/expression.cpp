@@ -128,6 +128,12 @@ std::optional<Register> LoopBuilder::compute_at(Value owner, const IndexMap& pos
   if (node.op == Op::Gather) {
     return gather_at(node, position);
   }
+  if (node.op == Op::Unpack) {
+    return bit_at(node, position);
+  }
+  if (node.op == Op::Constant || node.op == Op::Empty) {
+    return read_at(owner, position);
+  }
   if (node.op == Op::Iota || node.op == Op::Random) {
     instruction.kind = node.op == Op::Iota ? Kind::Position : Kind::Random;
     if (node.op == Op::Random) {
@@ -150,6 +156,23 @@ std::optional<Register> LoopBuilder::compute_at(Value owner, const IndexMap& pos
   const bool is_copy =
       node.op == Op::Convert && graph_.type(node.operands[0]).dtype == node.type.dtype;
   return is_copy ? instruction.operands[0] : append(step_, instruction);
+}
+
+Register LoopBuilder::bit_at(const ir::Node& node, const IndexMap& position) {
+  const auto [owner, offset] = source_of(graph_, node.operands[0]);
+  const IndexMap anywhere{.offset = offset,
+                          .strides = ir::Dims(axes_.size(), 0),
+                          .index = constant(ir::DType::I64, {}),
+                          .index_stride = 1,
+                          .index_count = graph_.type(node.operands[0]).numel()};
+  const Register address = append(step_, {.kind = Kind::Address, .dtype = ir::DType::I64},
+                                  {.buffer = memory_.buffer_of(owner), .map = anywhere});
+  return append(step_,
+                {.kind = Kind::Bit,
+                 .dtype = node.type.dtype,
+                 .op = node.op,
+                 .operands = {address, kNoRegister, kNoRegister}},
+                {.map = position});
 }
 
 std::optional<Register> LoopBuilder::gather_at(const ir::Node& node, const IndexMap& position) {

@@ -58,6 +58,7 @@ class LoopBuilder {
   /// `position` counts from the value's first element, through its strides.
   Register read_at(ir::Value value, IndexMap position);
   std::optional<Register> compute_at(ir::Value owner, const IndexMap& position);
+  Register bit_at(const ir::Node& node, const IndexMap& position);
   std::optional<Register> gather_at(const ir::Node& node, const IndexMap& position);
   /// The elements at `position` in the dense layout `owner`, in another layout of the same sizes.
   /// Empty if that is not affine.

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cpu/step.h"
+#include "runtime/draws.h"
 
 namespace stoker::cpu {
 namespace {
@@ -25,6 +26,11 @@ constexpr int kLoadSize = 3;
 constexpr int64_t kDeepProduct = 64;
 
 bool is_free(Op op) { return op == Op::Constant || op == Op::Empty || op == Op::Iota; }
+
+/// A draw passes over too little memory to push anything out of the cache.
+bool takes_time(const ir::Node& node) {
+  return node.op == Op::MatMul || (node.op == Op::Call && !runtime::is_draw(node.call()));
+}
 
 bool repeats_elements(const ir::Type& type) {
   for (int64_t axis = 0; axis < type.rank(); ++axis) {
@@ -58,8 +64,7 @@ class StorageChooser {
   Storage run() && {
     int32_t time = 0;
     for (Value value = 0; value < graph_.size(); ++value) {
-      const Op op = graph_[value].op;
-      storage_.times.push_back(time += op == Op::MatMul || op == Op::Call ? 1 : 0);
+      storage_.times.push_back(time += takes_time(graph_[value]) ? 1 : 0);
       note_uses(value);
     }
     for (const Value output : graph_.outputs()) {
@@ -114,7 +119,7 @@ class StorageChooser {
       // Picking a few elements, as a loss does, is no reason to compute all of them.
       return position == 0 && user.type.numel() >= type.span();
     }
-    return user.op == Op::Random || user.op == Op::Scan;
+    return user.op == Op::Random || user.op == Op::Unpack || user.op == Op::Scan;
   }
 
   void note_uses(Value value) {
@@ -264,7 +269,8 @@ bool covers_owner(const ir::Graph& graph, Value value) {
 }
 
 bool is_inlinable(Op op) {
-  return is_free(op) || ir::is_pointwise(op) || op == Op::Random || op == Op::Gather;
+  return is_free(op) || ir::is_pointwise(op) || op == Op::Random || op == Op::Unpack ||
+         op == Op::Gather;
 }
 
 Storage choose_storage(const ir::Graph& graph, bool recomputes) {

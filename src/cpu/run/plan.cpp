@@ -82,6 +82,7 @@ class Planner {
         kernels_(kernels),
         homes_(program.buffers.size()) {
     plan_.threads = threads;
+    plan_.draws = schedule_.draws;
   }
 
   Plan run() && {

@@ -99,6 +99,7 @@ struct Stage {
 struct Plan {
   int threads = 1;
   std::vector<Stage> stages;
+  std::vector<Schedule::Draw> draws;
   int64_t arena_bytes = 0;
   /// Of the buffers that exist only a tile at a time.
   int64_t private_bytes = 0;
@@ -113,7 +114,7 @@ struct Interface {
 /// Schedules the program and places its buffers. It can run once `kernels` has been compiled.
 Plan make_plan(const Program& program, Interface interface, int threads, KernelBatch& kernels);
 
-/// `bases` is as `Base` says.
+/// `bases` is as `Base` says. A draw is left to `DrawQueue`.
 Failure run_stage(const Stage& stage, std::span<std::byte* const> bases);
 
 }  // namespace stoker::cpu

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cpu/products/native_call.h"
+#include "cpu/random/draw.h"
 #include "cpu/run/combine.h"
 #include "runtime/aten_call.h"
 #include "runtime/failure.h"
@@ -28,6 +29,11 @@ Routine check_routine(const ir::Node& check) {
 
 Routine call_routine(const ir::Node& call, const std::vector<ir::Type>& operand_types,
                      KernelBatch& kernels) {
+  if (const auto draw = random::Draw::of(call.call(), kernels); draw && operand_types.size() == 1) {
+    return {.kind = Routine::Kind::Native,
+            .name = call.call().name,
+            .draw = std::make_shared<const random::Draw>(*draw)};
+  }
   if (auto native = products::native_call(call.call(), operand_types, kernels)) {
     return {Routine::Kind::Native, call.call().name, [run = std::move(native)](Pointers pointers) {
               run(pointers);

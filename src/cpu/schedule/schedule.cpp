@@ -33,6 +33,44 @@ std::vector<Schedule::Life> find_lives(const std::vector<Chain>& chains, const P
   return lives;
 }
 
+/// A draw may start once its state is there and the draws before it are done. It may always run
+/// beside the stages since the last draw, and before those as far as `kBytesAhead` allows.
+void schedule_draws(const Program& program, const Machine& machine, Schedule& schedule) {
+  // The masks of 32 million elements.
+  constexpr int64_t kBytesAhead = int64_t{4} << 20;
+  // By buffer: the chain after the last one that wrote it, other than by a draw.
+  std::vector<int32_t> ready(program.buffers.size());
+  std::vector<int64_t> bytes;
+  size_t first_ahead = 0;
+  int64_t bytes_ahead = 0;
+  int32_t earliest = 0;
+  for (int32_t c = 0; c < std::ssize(schedule.chains); ++c) {
+    for (const Chain::Member& member : schedule.chains[c].members) {
+      const Step& step = program.steps[member.step];
+      if (step.draw() == nullptr) {
+        for (const Access& access : step.accesses) {
+          if (access.writes() && access.buffer != kNoBuffer) {
+            ready[access.buffer] = c + 1;
+          }
+        }
+        continue;
+      }
+      const std::span results = std::span(step.accesses).subspan(1);
+      bytes_ahead += bytes.emplace_back(program.buffers[results[0].buffer].bytes +
+                                        program.buffers[results[1].buffer].bytes);
+      for (; bytes_ahead > kBytesAhead && first_ahead < schedule.draws.size(); ++first_ahead) {
+        bytes_ahead -= bytes[first_ahead];
+        earliest = std::max(earliest, schedule.draws[first_ahead].own + 1);
+      }
+      earliest = machine.threads > 1 ? std::max(earliest, ready[step.accesses[0].buffer]) : c;
+      schedule.draws.push_back({earliest, c});
+      for (const Access& result : results) {
+        schedule.lives[result.buffer].first = earliest;
+      }
+    }
+  }
+}
+
 int64_t peak_bytes(const Schedule& schedule, size_t chain, const Program& program) {
   std::vector<Lease> leases;
   for (const BufferId buffer : schedule.private_buffers[chain]) {
@@ -101,6 +139,7 @@ Schedule make_schedule(const Program& program, const Machine& machine) {
     }
   }
   schedule.lives = find_lives(schedule.chains, program);
+  schedule_draws(program, machine, schedule);
   schedule.private_buffers.resize(schedule.chains.size());
   for (BufferId buffer = 0; buffer < std::ssize(schedule.lives); ++buffer) {
     if (schedule.lives[buffer].is_private) {

@@ -22,7 +22,15 @@ struct Schedule {
     BufferId heir = kNoBuffer;
   };
 
+  /// The chains between which a draw runs. See Note [Drawing ahead].
+  struct Draw {
+    int32_t earliest;
+    int32_t own;
+  };
+
   std::vector<Chain> chains;
+  /// In order.
+  std::vector<Draw> draws;
   /// By chain.
   std::vector<Tiling> tilings;
   std::vector<std::vector<BufferId>> private_buffers;

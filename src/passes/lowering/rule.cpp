@@ -38,6 +38,11 @@ const ir::Type& Call::result(size_t index) const {
   return *results_[index];
 }
 
+Generator& Call::generator() const {
+  decline_unless(generator_ != nullptr);
+  return *generator_;
+}
+
 // A graph does not hold the default dtype, but a float result shows it. That leaves comparisons of
 // integers with a float, which are covered where the default makes no difference.
 DType Call::default_float() const {
@@ -156,6 +161,7 @@ const Rules& Rules::all() {
     add_norm_rules(tables);
     add_pooling_rules(tables);
     add_product_rules(tables);
+    add_random_rules(tables);
     add_recurrent_rules(tables);
     add_reduction_rules(tables);
     add_resampling_rules(tables);

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "passes/lowering/expr.h"
+#include "passes/lowering/generator.h"
 
 namespace stoker::passes::lowering {
 
@@ -49,10 +50,16 @@ enum class Promotion : uint8_t {
 /// One call of an op's functional form. A rule that needs it takes it as its first parameter.
 class Call {
  public:
-  /// `results` has one entry for each return; an undefined return's is null.
+  /// `results` has one entry for each return; an undefined return's is null. So is `generator`,
+  /// unless the call draws.
   Call(ir::Builder& builder, std::span<const ir::Value> operands,
-       std::span<const ir::Argument> arguments, std::span<const ir::Type* const> results)
-      : builder_(&builder), operands_(operands), arguments_(arguments), results_(results) {}
+       std::span<const ir::Argument> arguments, std::span<const ir::Type* const> results,
+       Generator* generator)
+      : builder_(&builder),
+        operands_(operands),
+        arguments_(arguments),
+        results_(results),
+        generator_(generator) {}
 
   bool wants(size_t index) const { return index < results_.size() && results_[index] != nullptr; }
   const ir::Type& result(size_t index = 0) const;
@@ -60,6 +67,7 @@ class Call {
   /// Tensors of the first result's type.
   Expr full(Scalar number) const { return constant(*builder_, result(), number); }
   Expr empty() const { return {*builder_, builder_->empty(result())}; }
+  Generator& generator() const;
 
  private:
   friend class Rule;
@@ -111,6 +119,7 @@ class Call {
   std::span<const ir::Value> operands_;
   std::span<const ir::Argument> arguments_;
   std::span<const ir::Type* const> results_;
+  Generator* generator_;
   /// What `Expr` arguments are converted to: those with axes, and those without.
   std::optional<DType> tensor_dtype_;
   std::optional<DType> scalar_dtype_;
@@ -183,6 +192,7 @@ void add_loss_rules(Rules& rules);
 void add_norm_rules(Rules& rules);
 void add_pooling_rules(Rules& rules);
 void add_product_rules(Rules& rules);
+void add_random_rules(Rules& rules);
 void add_recurrent_rules(Rules& rules);
 void add_reduction_rules(Rules& rules);
 void add_resampling_rules(Rules& rules);

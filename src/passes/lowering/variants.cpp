@@ -73,7 +73,7 @@ class CallLowering {
         values_(spec.results.size()) {}
 
   std::optional<Lowered> run() && {
-    if (rules_.empty() || has_opaque_dtype()) {
+    if (rules_.empty() || has_opaque_dtype() || (draws() && !can_draw())) {
       return std::nullopt;
     }
     if (!(variant_.foreach ? lower_each() : lower_single())) {
@@ -92,7 +92,20 @@ class CallLowering {
                                [&](ir::Value x) { return is_opaque(builder_.type(x).dtype); });
   }
 
-  size_t fresh_count() const { return spec_.results.size() - spec_.mutated.size(); }
+  bool draws() const { return spec_.randomness == ir::Randomness::State; }
+
+  /// The order in which ATen fills a tensor with gaps does not show in the type of its new
+  /// contents.
+  bool can_draw() const {
+    return !variant_.foreach && spec_.results.front().numel() > 0 &&
+           std::ranges::all_of(spec_.mutated, [&](int operand) {
+             return builder_.type(operands_[operand]).is_dense();
+           });
+  }
+
+  /// Without the generator's state.
+  size_t tensor_count() const { return spec_.results.size() - (draws() ? 1 : 0); }
+  size_t fresh_count() const { return tensor_count() - spec_.mutated.size(); }
 
   /// The result that holds the new contents of `argument`, if the call mutates it.
   std::optional<size_t> new_contents(const Argument& argument) const {
@@ -129,7 +142,7 @@ class CallLowering {
       }
     }
     const auto served = std::ranges::count_if(targets, [](auto t) { return t.has_value(); });
-    return served == std::ssize(spec_.results) && lower(arguments, targets);
+    return std::cmp_equal(served, tensor_count()) && lower(arguments, targets);
   }
 
   /// Item i of a `_foreach_` call is the op on item i of each list.
@@ -165,7 +178,7 @@ class CallLowering {
   }
 
   std::optional<Results> apply_first_rule(std::span<const Argument> arguments,
-                                          const Targets& targets) const {
+                                          const Targets& targets) {
     if (is_vacuous(targets)) {
       return Results(targets.size(), Expr(builder_, builder_.iota(0)));
     }
@@ -174,7 +187,16 @@ class CallLowering {
       types.push_back(target ? &spec_.results[*target] : nullptr);
     }
     for (const Rule& rule : rules_) {
-      if (auto results = rule.apply(Call(builder_, operands_, arguments, types))) {
+      std::optional<Generator> generator;
+      if (draws()) {
+        generator.emplace(Expr(builder_, operands_.back()));
+      }
+      auto results = rule.apply(
+          Call(builder_, operands_, arguments, types, generator ? &*generator : nullptr));
+      if (results && generator) {
+        values_.back() = generator->state().value();
+      }
+      if (results) {
         return results;
       }
     }
@@ -209,9 +231,6 @@ class CallLowering {
 
 std::optional<Lowered> lower_call(ir::Builder& builder, const ir::CallSpec& spec,
                                   std::span<const ir::Value> operands) {
-  if (spec.randomness != ir::Randomness::None) {
-    return std::nullopt;
-  }
   return CallLowering(builder, spec, operands).run();
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "runtime/draws.h"
+
 namespace stoker::passes {
 namespace {
 
@@ -14,6 +16,8 @@ constexpr double kSimpleOp = 0.4;
 constexpr double kDivision = 1.5;
 constexpr double kFunction = 5;
 constexpr double kMultiplyAdd = 0.3;
+/// For each word of the generator, of which a byte of coins takes 16.
+constexpr double kWord = 3;
 /// For each byte that a call of unknown kind touches.
 constexpr double kUnknownCall = 8;
 
@@ -37,6 +41,11 @@ double operand_bytes(const ir::Graph& graph, const ir::Node& node) {
 double call_time(const ir::Graph& graph, const ir::Node& node) {
   // A random call is no exception: its generator state is an operand, so it draws the same again.
   const ir::CallSpec& spec = node.call();
+  if (runtime::is_draw(spec)) {
+    const ir::Type& result = spec.results[0];
+    return kWord *
+           static_cast<double>(result.numel() * (spec.name == runtime::kDrawCoins ? 16 : 1));
+  }
   if (spec.effect == ir::Effect::Ordered || !spec.name.starts_with("aten::")) {
     return std::numeric_limits<double>::infinity();
   }
@@ -56,6 +65,7 @@ double call_time(const ir::Graph& graph, const ir::Node& node) {
 
 bool is_fusible(const ir::Node& node) {
   return ir::is_pointwise(node.op) || node.op == Op::View || node.op == Op::Random ||
+         node.op == Op::Unpack ||
          (node.operands.empty() && node.op != Op::Input && node.op != Op::Call &&
           node.op != Op::Group);
 }

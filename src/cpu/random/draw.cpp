@@ -1,0 +1,108 @@
+// Leans on the layout of the bytes that torch's CPU generator gives as its state. Checkpoints hold
+// those, so it does not change.
+
+#include "cpu/random/draw.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "ir/bits.h"
+#include "runtime/draws.h"
+
+namespace stoker::cpu::random {
+namespace {
+
+constexpr int64_t kStateBytes = 5056;
+
+/// The start of a state. The rest is for normal numbers that are drawn singly.
+struct Engine {
+  uint64_t seed;
+  /// One more than the words that are left in the block.
+  int32_t left;
+  int32_t is_seeded;
+  uint64_t next;
+  std::array<uint64_t, kBlock> words;
+};
+
+template <class T>
+std::optional<T> argument(const ir::CallSpec& spec, size_t position) {
+  const T* value =
+      position < spec.arguments.size() ? std::get_if<T>(&spec.arguments[position].value) : nullptr;
+  return value != nullptr ? std::optional(*value) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Draw> Draw::of(const ir::CallSpec& spec, KernelBatch& kernels) {
+  if (!runtime::is_draw(spec) || spec.randomness != ir::Randomness::State) {
+    return std::nullopt;
+  }
+  const int64_t count = argument<int64_t>(spec, 0).value_or(0);
+  const double p = argument<double>(spec, 1).value_or(-1);
+  const auto gives = [&](ir::DType dtype, int64_t size) {
+    return count > 0 &&
+           spec.results == std::vector{ir::Type::contiguous(dtype, {size}),
+                                       ir::Type::contiguous(ir::DType::U8, {kStateBytes})};
+  };
+  if (spec.name == runtime::kDrawWords && gives(ir::DType::I32, count)) {
+    return Draw{count, std::nullopt, add_twist(kernels), add_temper(kernels)};
+  }
+  if (spec.name == runtime::kDrawCoins && p >= 0 && p <= 1 &&
+      gives(ir::DType::U8, ir::packed_bytes(count))) {
+    const auto bound = static_cast<uint64_t>(std::ceil(p * 0x1p53));
+    return Draw{count, bound, add_twist(kernels), add_flip(kernels)};
+  }
+  return std::nullopt;
+}
+
+// NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the kernels fill the rest of the words.
+Drawing::Drawing(const Draw& draw, const void* state, void* result, void* next_state)
+    : draw_(draw),
+      state_(state),
+      result_(static_cast<std::byte*>(result)),
+      next_state_(next_state) {
+  Engine engine;
+  std::memcpy(&engine, state, sizeof engine);
+  used_ = kBlock + 1 - std::clamp<int64_t>(engine.left, 1, kBlock);
+  std::ranges::copy(engine.words, words_.begin());
+}
+
+bool Drawing::advance() {
+  static_assert(kSliceWords % (2 * kCoinGroup) == 0);
+  const int64_t words_each = draw_.bound ? 2 : 1;
+  const int64_t count = std::min(draw_.count - done_, kSliceWords / words_each);
+  const int64_t end = used_ + (count * words_each);
+  const int64_t last_block = (end - 1) / kBlock * kBlock;
+  draw_.twist.as<Twist>()(words_.data(), last_block);
+  if (draw_.bound) {
+    draw_.store.as<Flip>()(&words_[used_], count, result_ + (done_ / 8), *draw_.bound);
+  } else {
+    draw_.store.as<Temper>()(&words_[used_], count, result_ + (done_ * sizeof(uint32_t)));
+  }
+  std::memmove(words_.data(), &words_[last_block], kBlock * sizeof(uint32_t));
+  used_ = end - last_block;
+  done_ += count;
+  if (done_ == draw_.count) {
+    finish();
+  }
+  return done_ == draw_.count;
+}
+
+void Drawing::finish() const {
+  if (draw_.bound) {
+    // The last group had more coins than were asked for.
+    std::byte* const last = result_ + (done_ / 8);
+    *last &= static_cast<std::byte>((1 << (done_ % 8)) - 1);
+    std::fill(last + 1, result_ + ir::packed_bytes(done_), std::byte{0});
+  }
+  Engine engine;
+  std::memcpy(&engine, state_, offsetof(Engine, words));
+  engine.left = static_cast<int32_t>(kBlock + 1 - used_);
+  engine.next = used_;
+  std::copy_n(words_.begin(), kBlock, engine.words.begin());
+  std::memcpy(next_state_, state_, kStateBytes);
+  std::memcpy(next_state_, &engine, sizeof engine);
+}
+
+}  // namespace stoker::cpu::random

@@ -1,0 +1,52 @@
+#pragma once
+
+// The calls of Note [Draws], on this backend's kernels.
+
+#include <stoker/ir/call.h>
+
+#include <array>
+#include <optional>
+
+#include "cpu/random/kernels.h"
+
+namespace stoker::cpu::random {
+
+struct Draw {
+  /// None for a call that is no draw, or not as the lowering makes one.
+  static std::optional<Draw> of(const ir::CallSpec& spec, KernelBatch& kernels);
+
+  int64_t count;
+  /// For coins, see `Flip`.
+  std::optional<uint64_t> bound;
+  Kernel twist;
+  /// A `Flip` or a `Temper`.
+  Kernel store;
+};
+
+/// A draw under way. It goes a slice at a time, so that it can be put down and taken up again, by
+/// any thread.
+class Drawing {
+ public:
+  /// The states are as torch's `get_state` gives them.
+  Drawing(const Draw& draw, const void* state, void* result, void* next_state);
+
+  /// Takes about a microsecond. Returns true once the result and the next state are complete.
+  bool advance();
+
+ private:
+  static constexpr int64_t kSliceWords = 4 * kBlock;
+
+  void finish() const;
+
+  const Draw& draw_;
+  const void* state_;
+  std::byte* result_;
+  void* next_state_;
+  /// In elements.
+  int64_t done_ = 0;
+  /// The words of the first block that have been used.
+  int64_t used_;
+  alignas(64) std::array<uint32_t, kBlock + kSliceWords> words_;
+};
+
+}  // namespace stoker::cpu::random

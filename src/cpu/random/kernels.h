@@ -1,0 +1,28 @@
+#pragma once
+
+// The Mersenne twister MT19937, on vectors. Its untempered words lie in one array, in which each
+// follows from three that lie 227 to 624 places before it, so a whole vector of them can be made at
+// once.
+
+#include "cpu/jit/jit.h"
+
+namespace stoker::cpu::random {
+
+/// The words of a state.
+constexpr int64_t kBlock = 624;
+/// Coins are made this many at a time.
+constexpr int64_t kCoinGroup = 32;
+
+/// Appends `count` words, whole blocks, to the block at `words`.
+using Twist = void(uint32_t* words, int64_t count);
+/// Stores the first `count` words, tempered.
+using Temper = void(const uint32_t* words, int64_t count, void* out);
+/// Stores a bit for each of `count` pairs of words: whether the pair, tempered and cut to 53 bits,
+/// is less than `bound`. It reads and writes whole groups.
+using Flip = void(const uint32_t* words, int64_t count, void* out, uint64_t bound);
+
+Kernel add_twist(KernelBatch& kernels);
+Kernel add_temper(KernelBatch& kernels);
+Kernel add_flip(KernelBatch& kernels);
+
+}  // namespace stoker::cpu::random

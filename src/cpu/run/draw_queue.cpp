@@ -1,0 +1,35 @@
+#include "cpu/run/draw_queue.h"
+
+namespace stoker::cpu {
+
+bool DrawQueue::enter(const Stage& stage) {
+  stage_ = &stage - plan_.stages.data();
+  if (due_ == plan_.draws.size() || plan_.draws[due_].own != stage_) {
+    return false;
+  }
+  for (++due_; done_ < due_;) {
+    advance();
+  }
+  return true;
+}
+
+bool DrawQueue::has_work() const {
+  return done_ < plan_.draws.size() && plan_.draws[done_].earliest <= stage_;
+}
+
+void DrawQueue::advance() {
+  if (!drawing_) {
+    const Command& command = plan_.stages[plan_.draws[done_].own].commands.front();
+    const auto address = [&](size_t access) {
+      const Location& location = command.addresses[access];
+      return bases_[location.base] + location.offset;
+    };
+    drawing_.emplace(*command.step->draw(), address(0), address(1), address(2));
+  }
+  if (drawing_->advance()) {
+    drawing_.reset();
+    ++done_;
+  }
+}
+
+}  // namespace stoker::cpu

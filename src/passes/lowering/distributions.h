@@ -1,0 +1,18 @@
+#pragma once
+
+// ATen's distributions, bit for bit, as arithmetic on the generator's words. Each gives the
+// elements of a dense tensor in the order of its memory, and declines what it does not cover.
+
+#include "passes/lowering/generator.h"
+
+namespace stoker::passes::lowering {
+
+Expr bernoulli(Generator& generator, int64_t count, double p);
+/// `p` is a vector of probabilities.
+Expr bernoulli(Generator& generator, Expr p);
+/// The two below give f32 for half floats.
+Expr uniform(Generator& generator, DType dtype, int64_t count, double low, double high);
+/// Only for a contiguous tensor: ATen fills any other by a different method.
+Expr normal(Generator& generator, DType dtype, int64_t count, double mean, double deviation);
+
+}  // namespace stoker::passes::lowering

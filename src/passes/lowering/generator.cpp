@@ -1,0 +1,34 @@
+#include "passes/lowering/generator.h"
+
+#include <array>
+
+#include "ir/bits.h"
+#include "runtime/draws.h"
+
+namespace stoker::passes::lowering {
+
+Expr Generator::words(int64_t count) {
+  return draw(runtime::kDrawWords, {{count}, {}}, ir::Type::contiguous(DType::I32, {count}));
+}
+
+Expr Generator::coins(int64_t count, double p) {
+  const Expr bits = draw(runtime::kDrawCoins, {{count}, {p}, {}},
+                         ir::Type::contiguous(DType::U8, {ir::packed_bytes(count)}));
+  return bits.sibling(bits.builder().unpack(bits.value(), count));
+}
+
+Expr Generator::draw(std::string_view op, std::vector<ir::Argument> arguments, ir::Type result) {
+  const std::vector<ir::Value> results =
+      state_.builder().call(std::make_shared<const ir::CallSpec>(
+                                ir::CallSpec{.name = std::string(op),
+                                             .arguments = std::move(arguments),
+                                             .returns = {{}},
+                                             .results = {std::move(result), state_.type()},
+                                             .effect = ir::Effect::None,
+                                             .randomness = ir::Randomness::State}),
+                            std::array{state_.value()});
+  state_ = state_.sibling(results[1]);
+  return state_.sibling(results[0]);
+}
+
+}  // namespace stoker::passes::lowering

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "passes/lowering/expr.h"
+
+namespace stoker::passes::lowering {
+
+/// The state of a random generator as a value of the graph, which each draw replaces. See Note
+/// [Draws].
+class Generator {
+ public:
+  explicit Generator(Expr state) : state_(state) {}
+
+  Expr state() const { return state_; }
+
+  /// i32[count]
+  Expr words(int64_t count);
+  /// bool[count], each true with probability `p`.
+  Expr coins(int64_t count, double p);
+
+ private:
+  Expr draw(std::string_view op, std::vector<ir::Argument> arguments, ir::Type result);
+
+  Expr state_;
+};
+
+}  // namespace stoker::passes::lowering
