@@ -21,7 +21,7 @@ class CompiledAutograd {
     /// Throw `Unsupported` where built-in nodes would otherwise run eagerly, with a warning.
     bool fullgraph = false;
     /// "fast" or "eager".
-    std::string rng = "fast";
+    std::string rng = "eager";
     std::string backend = "cpu";
   };
 

@@ -60,8 +60,8 @@ struct Options {
   std::vector<torch::optim::Optimizer*> optimizers = {};
   /// Throw `Unsupported` where the function would otherwise run eagerly.
   bool fullgraph = false;
-  /// "fast" draws random numbers inside kernels; "eager" draws eager's exact stream.
-  std::string rng = "fast";
+  /// "eager" or "fast". Both draw eager's exact random numbers.
+  std::string rng = "eager";
   /// From 1 to 0: trades the bytes that a compiled forward saves for recomputation.
   double memory_budget = 1.0;
   std::string backend = "cpu";

@@ -71,7 +71,7 @@ class compiled_autograd:
         self,
         *,
         fullgraph: bool = False,
-        rng: str = "fast",
+        rng: str = "eager",
         memory_budget: float = 1.0,
         backend: str = "cpu",
     ) -> None: ...

@@ -32,10 +32,10 @@ class Decorator(Protocol):
     def __call__(self, target: Callable[P, R], /) -> _C.Function[P, R]: ...
 
 
-_DEFAULTS: Options = {"fullgraph": False, "rng": "fast", "memory_budget": 1.0, "backend": "cpu"}
+_DEFAULTS: Options = {"fullgraph": False, "rng": "eager", "memory_budget": 1.0, "backend": "cpu"}
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "fullgraph": ((bool,), "True or False"),
-    "rng": ((str,), '"fast" or "eager"'),
+    "rng": ((str,), '"eager" or "fast"'),
     "memory_budget": ((int, float), "a number from 0 to 1"),
     "backend": ((str,), "the name of a backend"),
 }
@@ -81,7 +81,7 @@ def compile(target: Any = _NOTHING, /, **options: Unpack[Options]) -> Any:
     Args:
         target: What to compile. A compiled module shares all its state with the original.
         fullgraph: Raise `stoker.Unsupported` where the default is to warn and run eagerly.
-        rng: "fast" draws random numbers inside kernels, and "eager" draws eager's exact stream.
+        rng: "eager" or "fast". Both draw eager's exact random numbers.
         memory_budget: From 1 down to 0, how much a compiled forward saves rather than recomputes.
         backend: "cpu", "reference", or a name that C++ code has registered.
     """

@@ -85,7 +85,7 @@ bool has_effects(const driver::Program& program) {
     return node.op == ir::Op::Call &&
            (node.call().effect == ir::Effect::Ordered || runtime::is_custom_op(node.call().name));
   };
-  return program.has_stores() || !program.streams().empty() ||
+  return program.has_stores() || !program.generators().empty() ||
          std::ranges::any_of(program.signature().memory(), &capture::Wiring::Memory::written) ||
          std::ranges::any_of(program.compiled().graph->nodes(), is_custom);
 }
@@ -98,7 +98,6 @@ CompiledBackward::CompiledBackward(const std::shared_ptr<driver::Ledger>& ledger
     : CallBackward({variant, &variant->boundary.value()}),
       ledger_(ledger),
       variant_(std::move(variant)),
-      rng_(ledger->rng()),
       start_(std::move(start)),
       calls_(frame.calls) {
   const auto roots = variant_->program.signature().roots();
@@ -256,7 +255,7 @@ uint64_t CompiledBackward::inline_key() const {
   uint64_t usable = 0;
   for (const Backward& backward : variant_->backwards) {
     const bool runs = has_saved() && suits_the_pass(backward);
-    if (runs && (!backward.program.streams().empty() || backward.program.has_stores() ||
+    if (runs && (!backward.program.generators().empty() || backward.program.has_stores() ||
                  modification(backward))) {
       return 0;
     }

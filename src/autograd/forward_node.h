@@ -92,7 +92,6 @@ class CompiledBackward final : public CallBackward {
 
   std::weak_ptr<driver::Ledger> ledger_;
   driver::VariantRef variant_;
-  capture::Rng rng_;
   /// Empty once no program can run any more.
   std::vector<torch::autograd::SavedVariable> saved_;
   std::vector<Watched> roots_;

@@ -132,7 +132,7 @@ CompiledBackward::Rerun CompiledBackward::rerun(bool records) {
   capture::refuse({.cause = "it runs a backward pass that a compiled forward has no program for",
                    .remedy = "This passes once that backward is compiled."},
                   /*may_pass=*/true);
-  const capture::Interception unrecorded(nullptr, capture::Rng::Eager);
+  const capture::Interception unrecorded(nullptr);
   if (const std::shared_ptr<driver::Ledger> ledger = ledger_.lock()) {
     ledger->counters().add(records ? &Stats::recordings : &Stats::eager_calls);
   }
@@ -213,7 +213,7 @@ void CompiledBackward::call_again(Rerun& rerun, capture::Recorder* recorder) con
     }
   }
   const capture::RetryScope logged_calls(calls_);
-  const capture::Interception interception(recorder, rng_);
+  const capture::Interception interception(recorder);
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(rerunning, true)] { rerunning = outer; });
   const driver::Tensors results = variant_->guard->rerun(arguments);
@@ -280,7 +280,7 @@ std::optional<variable_list> CompiledBackward::record_again(driver::Ledger& ledg
     charge_rerun();
     return std::nullopt;
   }
-  const capture::Interception unrecorded(nullptr, capture::Rng::Eager);
+  const capture::Interception unrecorded(nullptr);
   capture::Trace& trace = again.trace.value();
   trace.guards_grads = variant_->program.signature().guards_grads();
   if (!trace.guards_grads) {

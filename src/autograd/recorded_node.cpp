@@ -244,7 +244,7 @@ TracedPass trace_backward(Ledger& ledger, const driver::Capture& forward, InnerG
   variable_list results;
   driver::WatchedBackward watched;
   {
-    const capture::Interception interception(&recorder, capture::Rng::Eager);
+    const capture::Interception interception(&recorder);
     const auto run = [&] {
       results = run_inner_graph(whole, gradients, keep_graph || is_partial, false);
     };
@@ -271,7 +271,7 @@ RecordedPass record_backward(Ledger& ledger, const driver::Capture& forward, Inn
                              bool keep_graph, const driver::Predecessor& predecessor) {
   TracedPass pass =
       trace_backward(ledger, forward, std::move(inner), roots, std::move(gradients), keep_graph);
-  const capture::Interception unrecorded(nullptr, capture::Rng::Eager);
+  const capture::Interception unrecorded(nullptr);
   return {std::move(pass.gradients),
           compile_backward(ledger, forward, std::move(pass.trace), pass.watched, predecessor)};
 }

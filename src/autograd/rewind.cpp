@@ -135,8 +135,8 @@ bool StartingState::covers(size_t stretch) const {
 }
 
 void StartingState::note_draws(const driver::Variant& variant) {
-  streams_ = variant.program.streams();
-  if (!streams_.empty()) {
+  generators_ = variant.program.generators();
+  if (!generators_.empty()) {
     draws_ = driver::GeneratorLoan::take_last();
   }
 }
@@ -175,11 +175,11 @@ Rewind::~Rewind() {
 }
 
 DrawRewind::DrawRewind(const StartingState& start, Generators generators) : start_(start) {
-  if (generators == Generators::Private && !start.streams_.empty()) {
+  if (generators == Generators::Private && !start.generators_.empty()) {
     private_.emplace();
   }
-  for (size_t i = 0; i < start.streams_.size(); ++i) {
-    const at::Generator& shared = start.streams_[i].generator;
+  for (size_t i = 0; i < start.generators_.size(); ++i) {
+    const at::Generator& shared = start.generators_[i];
     generators_.push_back(private_ ? private_->add(shared) : shared);
     if (!private_) {
       states_.push_back(state_of(shared));
@@ -196,7 +196,7 @@ DrawRewind::~DrawRewind() {
 
 bool DrawRewind::matches_replay() const {
   for (size_t i = 0; i < generators_.size(); ++i) {
-    if (state_of(generators_[i]) != start_.draws_[i].after(start_.streams_[i])) {
+    if (state_of(generators_[i]) != start_.draws_[i].after()) {
       return false;
     }
   }

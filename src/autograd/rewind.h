@@ -44,7 +44,7 @@ class StartingState {
     at::Tensor data;
   };
 
-  std::span<const capture::Wiring::Stream> streams_;
+  std::span<const at::Generator> generators_;
   std::vector<driver::GeneratorLoan::Lent> draws_;
   std::vector<Memory> memory_;
   std::vector<Rebound> rebound_;

@@ -71,16 +71,14 @@ int DrawTracker::intern(GeneratorState state) {
   return static_cast<int>(states.size()) - 1;
 }
 
-std::optional<Draw> DrawTracker::advance(int from, bool took_seed) {
+std::optional<Draw> DrawTracker::advance(int from) {
   auto& states = trace_.generator_states;
   Stream& stream = trace_.streams[states[from].stream];
-  GeneratorState next{.stream = states[from].stream,
-                      .depth = states[from].depth + 1,
-                      .bytes = state_of(stream.generator)};
+  GeneratorState next{.stream = states[from].stream, .bytes = state_of(stream.generator)};
   if (next.bytes == states[from].bytes) {
     return std::nullopt;
   }
-  stream.only_seeds = stream.only_seeds && took_seed;
+  stream.is_drawn_from = true;
   const int to = intern(std::move(next));
   return Draw{.from = from, .to = to};
 }
@@ -99,12 +97,10 @@ void DrawTracker::thread_possible_draws() {
   for (Event& event : trace_.events) {
     auto* dispatch = std::get_if<Event::Dispatch>(&event.what);
     const auto possible = possible_draws_.find(event.origin.get());
-    if (auto* seed = std::get_if<Event::Seed>(&event.what)) {
-      seed->draw.from = latest[seed->draw.from];
-    } else if (dispatch != nullptr && dispatch->draw) {
+    if (dispatch != nullptr && dispatch->draw) {
       dispatch->draw->from = latest[dispatch->draw->from];
     } else if (dispatch != nullptr && possible != possible_draws_.end() &&
-               !trace_.streams[states[possible->second].stream].only_seeds) {
+               trace_.streams[states[possible->second].stream].is_drawn_from) {
       const int to = static_cast<int>(states.size());
       dispatch->draw = {.from = std::exchange(latest[possible->second], to), .to = to};
       states.push_back(GeneratorState(states[possible->second]));

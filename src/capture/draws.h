@@ -18,7 +18,7 @@ class DrawTracker {
   /// The generator's present state, or none if no draw of this recording explains it.
   std::optional<int> locate(const at::Generator& generator);
   /// Notes that the generator has moved on from state `from`. None if it has not.
-  std::optional<Draw> advance(int from, bool took_seed);
+  std::optional<Draw> advance(int from);
 
   /// The event is a custom op that drew nothing from `state`, but might on another call.
   void note_possible_draw(const Event& event, int state);

@@ -30,6 +30,13 @@ struct Switch {
   bool watches_ops = false;
 };
 
+/// Inside a scope of autocast, even one that turns it off, the scopes of a call do not drop their
+/// casts as they end.
+bool keeps_casts() {
+  at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting() > 0 || at::autocast::is_autocast_enabled(at::kCPU);
+}
+
 /// Work inside a backward pass makes no nodes to note stacks for, and compiled autograd records the
 /// checks for NaN along with it.
 bool detects_anomalies() {
@@ -48,6 +55,8 @@ constexpr std::array kSwitches{
     Switch{"oneDNN", [] { return at::globalContext().userEnabledMkldnn(); }},
     Switch{"flash attention", [] { return at::globalContext().userEnabledFlashSDP(); }},
     Switch{"math attention", [] { return at::globalContext().userEnabledMathSDP(); }},
+    Switch{"autocast's cache",
+           [] { return keeps_casts() && at::autocast::is_autocast_cache_enabled(); }},
     Switch{"anomaly detection", detects_anomalies, true},
     Switch{"a dispatch mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); },
            true},
@@ -227,20 +236,26 @@ bool has_saved_tensor_hooks() {
   return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
-Isolation::Isolation() : autocasts_(at::autocast::is_autocast_enabled(at::kCPU)) {
-  if (has_saved_tensor_hooks()) {
-    hooks_ = at::SavedTensorDefaultHooks::get_tls_state();
-    at::SavedTensorDefaultHooks::set_tls_state({});
-  }
-  if (autocasts_) {
+FreshCasts::FreshCasts() : keeps_casts_(keeps_casts()) {
+  if (keeps_casts_) {
     at::autocast::clear_cache();
   }
 }
 
-Isolation::~Isolation() {
-  if (autocasts_) {
+FreshCasts::~FreshCasts() {
+  if (keeps_casts_) {
     at::autocast::clear_cache();
   }
+}
+
+Isolation::Isolation() {
+  if (has_saved_tensor_hooks()) {
+    hooks_ = at::SavedTensorDefaultHooks::get_tls_state();
+    at::SavedTensorDefaultHooks::set_tls_state({});
+  }
+}
+
+Isolation::~Isolation() {
   if (hooks_) {
     at::SavedTensorDefaultHooks::set_tls_state(*hooks_);
   }

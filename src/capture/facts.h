@@ -65,6 +65,19 @@ struct Modes {
 
 bool has_saved_tensor_hooks();
 
+/// Autocast keeps its casts of weights until its outermost scope ends. A program neither uses nor
+/// leaves any, so they are dropped before and after every call, however it is served.
+class FreshCasts {
+ public:
+  FreshCasts();
+  FreshCasts(const FreshCasts&) = delete;
+  FreshCasts& operator=(const FreshCasts&) = delete;
+  ~FreshCasts();
+
+ private:
+  bool keeps_casts_;
+};
+
 /// Keeps the caller's context out of a recording for as long as it lives. Saved-tensor hooks are
 /// the caller's host code, and autocast's cache would carry casts in and out unseen.
 class Isolation {
@@ -75,7 +88,7 @@ class Isolation {
   ~Isolation();
 
  private:
-  bool autocasts_;
+  FreshCasts casts_;
   std::optional<at::impl::SavedTensorDefaultHooksTLS> hooks_;
 };
 

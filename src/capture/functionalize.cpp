@@ -24,18 +24,6 @@ Type flat(DType dtype, int64_t bytes) {
   return Type::contiguous(dtype, {(bytes + width - 1) / width});
 }
 
-/// `aten::random_` on one int64, which draws what `runtime::draw_seed` does.
-ir::CallRef seed_call(const Type& state) {
-  return std::make_shared<const ir::CallSpec>(
-      ir::CallSpec{.name = "aten::random_",
-                   .arguments = {{ir::Argument::Operand{0}}, {}},
-                   .returns = {{.kind = ir::Return::Kind::Ignored}},
-                   .mutated = {0},
-                   .results = {Type::contiguous(DType::I64, {}), state},
-                   .effect = ir::Effect::None,
-                   .randomness = ir::Randomness::State});
-}
-
 }  // namespace
 
 Wiring Functionalizer::add(const Trace& trace) {
@@ -113,22 +101,12 @@ void Functionalizer::declare_memory(const Trace& trace, Wiring& wiring) {
 void Functionalizer::declare_streams(const Trace& trace, Wiring& wiring) {
   const auto& states = trace.generator_states;
   generator_values_.resize(states.size());
-  std::vector<int> depths(trace.streams.size());
-  for (const GeneratorState& state : states) {
-    depths[state.stream] = std::max(depths[state.stream], state.depth);
-  }
   for (; streams_declared_ < trace.streams.size(); ++streams_declared_) {
-    const Stream& stream = trace.streams[streams_declared_];
-    const int depth = depths[streams_declared_];
-    if (depth == 0) {
-      continue;
+    if (const Stream& stream = trace.streams[streams_declared_]; stream.is_drawn_from) {
+      generator_values_[stream.start] =
+          add_input(flat(DType::U8, std::ssize(states[stream.start].bytes)));
+      wiring.generators.push_back(stream.generator);
     }
-    const auto state_bytes = static_cast<int64_t>(states[stream.start].bytes.size());
-    generator_values_[stream.start] = add_input(
-        stream.only_seeds ? Type::contiguous(DType::I64, {depth}) : flat(DType::U8, state_bytes));
-    wiring.streams.push_back({.generator = stream.generator,
-                              .seeds = stream.only_seeds ? depth : 0,
-                              .consumed = states[stream.end].depth});
   }
 }
 
@@ -211,7 +189,6 @@ void Functionalizer::add_event(const Trace& trace, const Event& event) {
     write({.buffer = region.buffer, .type = type, .offset = region.offset}, value);
   };
   std::visit(Overloaded{[&](const Event::Dispatch& dispatch) { add_call(event, dispatch); },
-                        [&](const Event::Seed& seed) { add_seed(trace, event, seed.draw); },
                         [&](const Event::Splice& splice) { add_splice(event, *splice.graph); },
                         add_literal},
              event.what);
@@ -226,8 +203,7 @@ void Functionalizer::add_call(const Event& event, const Event::Dispatch& dispatc
   }
   if (dispatch.draw) {
     const std::optional<Value> state = generator_values_[dispatch.draw->from];
-    STOKER_ASSERT(state && builder_.type(*state).dtype == DType::U8,
-                  "a draw from an unknown state");
+    STOKER_ASSERT(state.has_value(), "a draw from an unknown state");
     operands.push_back(*state);
     spec->results.push_back(builder_.type(*state));
     spec->randomness = ir::Randomness::State;
@@ -243,21 +219,6 @@ void Functionalizer::add_call(const Event& event, const Event::Dispatch& dispatc
   if (dispatch.draw && !generator_values_[dispatch.draw->to]) {
     generator_values_[dispatch.draw->to] = *next;
   }
-}
-
-void Functionalizer::add_seed(const Trace& trace, const Event& event, Draw draw) {
-  const std::optional<Value> source = generator_values_[draw.from];
-  STOKER_ASSERT(source.has_value(), "a draw from an unknown state");
-  const Type scalar = Type::contiguous(DType::I64, {});
-  if (builder_.type(*source).dtype == DType::I64) {
-    write(event.fresh[0], builder_.view(*source, scalar, trace.generator_states[draw.from].depth));
-    generator_values_[draw.to] = source;
-    return;
-  }
-  const std::array operands{builder_.empty(scalar), *source};
-  const std::vector<Value> results = builder_.call(seed_call(builder_.type(*source)), operands);
-  write(event.fresh[0], results[0]);
-  generator_values_[draw.to] = generator_values_[draw.to].value_or(results[1]);
 }
 
 void Functionalizer::add_splice(const Event& event, const ir::Graph& graph) {
@@ -316,11 +277,11 @@ void Functionalizer::add_results(const Trace& trace, Wiring& wiring) {
       }
     }
   }
-  auto input = static_cast<int64_t>(inputs_.size() - wiring.streams.size());
+  auto input = static_cast<int64_t>(inputs_.size() - wiring.generators.size());
   for (const Stream& stream : trace.streams) {
     const auto start = generator_values_[stream.start];
     if (input < std::ssize(inputs_) && start == inputs_[input]) {
-      if (const auto end = generator_values_[stream.end]; !stream.only_seeds && end) {
+      if (const auto end = generator_values_[stream.end]) {
         writes_.push_back({.input = input, .value = *end});
       }
       ++input;

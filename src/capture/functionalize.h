@@ -16,7 +16,7 @@ struct Inexpressible {
   Refusal refusal;
 };
 
-/// How one trace meets its graph. The graph's inputs are `memory` and then `streams`.
+/// How one trace meets its graph. The graph's inputs are `memory` and then `generators`.
 struct Wiring {
   /// A stretch of memory that roots cover. Roots that overlap share one, and are views of it.
   struct Memory {
@@ -29,14 +29,6 @@ struct Wiring {
     bool pinned = false;
   };
 
-  /// Either i64[seeds], or, if that is 0, the generator's state, which the graph then writes.
-  struct Stream {
-    at::Generator generator;
-    int seeds = 0;
-    /// How many of the seeds count as drawn once the call is over.
-    int consumed = 0;
-  };
-
   /// Where the storage of a result comes from. Neither is set for a result that needs none.
   struct Source {
     std::optional<int> output;
@@ -46,7 +38,8 @@ struct Wiring {
   };
 
   std::vector<Memory> memory;
-  std::vector<Stream> streams;
+  /// The graph takes the state of each, and writes it.
+  std::vector<at::Generator> generators;
   /// One for each result of the trace.
   std::vector<Source> sources;
   int outputs = 0;
@@ -85,7 +78,6 @@ class Functionalizer {
   void declare_streams(const Trace& trace, Wiring& wiring);
   void add_event(const Trace& trace, const Event& event);
   void add_call(const Event& event, const Event::Dispatch& dispatch);
-  void add_seed(const Trace& trace, const Event& event, Draw draw);
   void add_splice(const Event& event, const ir::Graph& graph);
   void add_results(const Trace& trace, Wiring& wiring);
 
@@ -99,7 +91,7 @@ class Functionalizer {
   int pass_ = 0;
   /// By buffer.
   std::vector<std::vector<Cell>> cells_;
-  /// By generator state: the seeds of its stream if that takes only seeds, else the state itself.
+  /// By generator state.
   std::vector<std::optional<ir::Value>> generator_values_;
   size_t streams_declared_ = 0;
 

@@ -1,7 +1,6 @@
 #include "capture/interception.h"
 
 #include <ATen/SavedTensorHooks.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <array>
@@ -10,7 +9,6 @@
 #include <utility>
 
 #include "capture/call_log.h"
-#include "capture/fast_random.h"
 #include "capture/logged_call.h"
 #include "capture/overlap.h"
 #include "capture/private_draws.h"
@@ -65,14 +63,9 @@ void Interception::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet 
     op.redispatchBoxed(keys, &stack);
     return;
   }
-  if (innermost != nullptr && !paused && op.hasTag(at::Tag::nondeterministic_seeded) &&
-      innermost->draws_fast() && draw_fast(op, stack)) {
-    return;
-  }
   if (PrivateDraws* draws = PrivateDraws::current();
       draws != nullptr && innermost != nullptr && op.hasTag(at::Tag::nondeterministic_seeded) &&
       is_aten(op) && !draws->redirect(op, stack, innermost->may_be_in_checkpoint())) {
-    const Pause eager_stream;
     op.redispatchBoxed(keys, &stack);
     return;
   }
@@ -87,16 +80,14 @@ void Interception::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet 
   current->record(op, stack, [&] { run_kernel(op, keys, stack); });
 }
 
-Interception::Interception(Recorder* recorder, Rng rng)
+Interception::Interception(Recorder* recorder)
     : recorder_(recorder),
-      rng_(rng),
       grad_mode_(c10::GradMode::is_enabled()),
       saved_tensor_hooks_(count_saved_tensor_hooks()),
-      graph_task_(torch::autograd::get_current_graph_task_id()),
       outer_(innermost),
       outer_paused_(paused) {
   if (std::optional<Refusal> refusal = register_fallbacks(); !refusal) {
-    interception_key_.emplace(kInterceptionKey, recorder != nullptr || rng == Rng::Fast ||
+    interception_key_.emplace(kInterceptionKey, recorder != nullptr ||
                                                     RetryScope::expects_calls() ||
                                                     PrivateDraws::current() != nullptr);
     recording_key_.emplace(kRecordingKey, recorder != nullptr || FootprintWatch::is_on());
@@ -123,14 +114,6 @@ Interception::~Interception() {
 bool Interception::may_be_in_checkpoint() const {
   return (grad_mode_ && !c10::GradMode::is_enabled()) ||
          count_saved_tensor_hooks() != saved_tensor_hooks_;
-}
-
-/// A checkpoint repeats its draws in a backward pass that may run outside any scope, where only
-/// eager's stream is to be had. So that stream serves backward passes, and whatever may be a
-/// checkpoint.
-bool Interception::draws_fast() const {
-  return rng_ == Rng::Fast && !may_be_in_checkpoint() &&
-         torch::autograd::get_current_graph_task_id() == graph_task_;
 }
 
 bool Interception::has_recorder() {

@@ -11,13 +11,11 @@ namespace stoker::capture {
 
 class Recorder;
 
-enum class Rng : uint8_t { Fast, Eager };
-
-/// While one lives, this thread's ops go to `recorder`, if there is one, and draw their random
-/// numbers as `rng` says. Scopes nest, and the innermost decides.
+/// While one lives, this thread's ops go to `recorder`, if there is one. Scopes nest, and the
+/// innermost decides.
 class Interception {
  public:
-  Interception(Recorder* recorder, Rng rng);
+  explicit Interception(Recorder* recorder);
   Interception(const Interception&) = delete;
   Interception& operator=(const Interception&) = delete;
   ~Interception();
@@ -32,14 +30,11 @@ class Interception {
 
  private:
   bool may_be_in_checkpoint() const;
-  bool draws_fast() const;
 
   Recorder* recorder_;
-  Rng rng_;
   // As they were when the scope began.
   bool grad_mode_;
   size_t saved_tensor_hooks_;
-  int graph_task_;
   Interception* outer_;
   bool outer_paused_;
   /// Unset if the keys are another library's.

@@ -18,10 +18,10 @@ at::Generator PrivateDraws::add(const at::Generator& original) {
 
 PrivateDraws* PrivateDraws::current() { return innermost; }
 
-at::Generator PrivateDraws::substitute(const at::Generator& original) {
-  for (size_t i = 0; innermost != nullptr && i < innermost->generators_.size(); ++i) {
-    if (innermost->generators_[i].first == original) {
-      return innermost->generators_[i].second;
+at::Generator PrivateDraws::substitute(const at::Generator& original) const {
+  for (const auto& [shared, own] : generators_) {
+    if (shared == original) {
+      return own;
     }
   }
   return original;

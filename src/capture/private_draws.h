@@ -24,12 +24,13 @@ class PrivateDraws {
 
   /// This thread's, or null.
   static PrivateDraws* current();
-  /// The generator that this thread draws from in place of `original`, which may be that itself.
-  static at::Generator substitute(const at::Generator& original);
   /// Hands the op its substitute. False if it takes no generator, and so draws through other ops.
   bool redirect(const c10::OperatorHandle& op, torch::jit::Stack& stack, bool may_be_repeated);
 
  private:
+  /// `original` itself if it has none.
+  at::Generator substitute(const at::Generator& original) const;
+
   /// Each original, and its substitute.
   std::vector<std::pair<at::Generator, at::Generator>> generators_;
   bool may_be_repeated_ = false;

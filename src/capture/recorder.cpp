@@ -267,8 +267,10 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
   const c10::FunctionSchema& schema = op.schema();
   const auto arguments = arguments_of(op, stack);
   Event event;
-  ir::CallSpec spec{
-      .name = schema.name(), .overload = schema.overload_name(), .effect = effect_of(op)};
+  ir::CallSpec spec{.name = schema.name(),
+                    .overload = schema.overload_name(),
+                    .effect = effect_of(op),
+                    .exact = at::globalContext().deterministicAlgorithms()};
   std::vector<at::Tensor> operands;
   if (!record_arguments(op, arguments, operands, event, spec)) {
     run();
@@ -304,7 +306,7 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
     last_read_ = returns[0].toScalar();
   }
   const std::optional<Draw> draw =
-      generator_state ? draws_.advance(*generator_state, /*took_seed=*/false) : std::nullopt;
+      generator_state ? draws_.advance(*generator_state) : std::nullopt;
   if (generator_state && !draw && is_custom(op)) {
     draws_.note_possible_draw(event, *generator_state);
   }
@@ -452,20 +454,6 @@ bool Recorder::record_returns(c10::ArrayRef<c10::IValue> returns, Event& event,
     }
   });
   return !trace_.refusal;
-}
-
-void Recorder::record_seed(const at::Tensor& seed, c10::function_ref<void()> draw) {
-  begin_event();
-  const std::optional<int> from = draws_.locate(at::detail::getDefaultCPUGenerator());
-  draw();
-  const std::optional<Draw> step = from ? draws_.advance(*from, /*took_seed=*/true) : std::nullopt;
-  if (!step) {
-    refuse(reseeding_refusal());
-    return;
-  }
-  trace_.events.push_back({.what = Event::Seed{*step},
-                           .fresh = {memory_.made_region_of(seed)},
-                           .origin = origin("aten::random_")});
 }
 
 void Recorder::record_program(const ir::Subgraph& graph, std::span<const ProgramInput> inputs,

@@ -37,8 +37,6 @@ class Recorder {
   /// `run` runs the op on `stack`.
   void record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
               c10::function_ref<void()> run);
-  /// `draw` fills `seed` from the default generator.
-  void record_seed(const at::Tensor& seed, c10::function_ref<void()> draw);
   /// A compiled program has run, unrecorded. Each input is a part of the storage of a tensor.
   struct ProgramInput {
     at::Tensor tensor;

@@ -153,8 +153,7 @@ bool mutates_argument(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
 }
 
 bool may_draw(const c10::OperatorHandle& op) {
-  return !is_aten(op) ? op.operator_name().name != "stoker::uniform" && !is_collective(op)
-                      : op.hasTag(at::Tag::nondeterministic_seeded);
+  return !is_aten(op) ? !is_collective(op) : op.hasTag(at::Tag::nondeterministic_seeded);
 }
 
 ir::Effect effect_of(const c10::OperatorHandle& op) {

@@ -52,14 +52,12 @@ struct Stream {
   /// Positions among the trace's generator states.
   int start = 0;
   int end = 0;
-  /// Whether every draw took one seed, so that a replay can take them all in advance.
-  bool only_seeds = true;
+  bool is_drawn_from = false;
 };
 
-/// A state that a stream passed through, `depth` draws after its start.
+/// A state that a stream passed through.
 struct GeneratorState {
   int stream = 0;
-  int depth = 0;
   std::string bytes;
 };
 
@@ -79,16 +77,12 @@ struct Event {
   struct Literal {
     std::vector<std::byte> bytes;
   };
-  /// The seed of one in-kernel draw.
-  struct Seed {
-    Draw draw;
-  };
   /// A compiled program ran.
   struct Splice {
     ir::Subgraph graph;
   };
 
-  std::variant<Dispatch, Literal, Seed, Splice> what;
+  std::variant<Dispatch, Literal, Splice> what;
   std::vector<Region> operands;
   /// The regions that it made.
   std::vector<Region> fresh;

@@ -242,9 +242,6 @@ class LoopEmitter {
       case Kind::Position:
       case Kind::Address:
         return as_position(row_of(instruction.access));
-      case Kind::Random:
-        return b_.random(scalars_[instruction.operands[0]], as_position(row_of(instruction.access)),
-                         1);
       case Kind::Bit:
         return bits_at(instruction, row_of(instruction.access), 1);
       case Kind::Compute:
@@ -424,20 +421,13 @@ class LoopEmitter {
                                   return bits_at(instruction, lane_pointer(i, span, lane), 1);
                                 });
     }
-    Value* first = as_position(pointer_at(i, span.first));
-    if (instruction.kind == Kind::Random && is_contiguous(i)) {
-      return b_.random(scalars_[instruction.operands[0]], first, lanes_);
+    if (has_lane_index(step_.accesses[i])) {
+      return by_lane(DType::I64,
+                     [&](int lane) { return as_position(lane_pointer(i, span, lane)); });
     }
-    Value* positions =
-        has_lane_index(step_.accesses[i])
-            ? by_lane(DType::I64,
-                      [&](int lane) { return as_position(lane_pointer(i, span, lane)); })
-            : b_.CreateAdd(b_.broadcast(first, lanes_),
-                           b_.CreateMul(b_.iota(DType::I64, lanes_),
-                                        b_.broadcast(streams_[i].strides.back(), lanes_)));
-    return instruction.kind == Kind::Position
-               ? positions
-               : b_.random_at(scalars_[instruction.operands[0]], positions);
+    return b_.CreateAdd(b_.broadcast(as_position(pointer_at(i, span.first)), lanes_),
+                        b_.CreateMul(b_.iota(DType::I64, lanes_),
+                                     b_.broadcast(streams_[i].strides.back(), lanes_)));
   }
 
   bool is_contiguous(size_t i) const {

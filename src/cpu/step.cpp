@@ -116,7 +116,7 @@ int cost_of(ir::Op op) {
   if (op >= Exp && op <= Sigmoid) {
     return 12;
   }
-  return op == Div || op == Sqrt || op == Random ? 5 : 1;
+  return op == Div || op == Sqrt ? 5 : 1;
 }
 
 int cost_of(const Loop& loop) {

@@ -83,8 +83,6 @@ struct Instruction {
     Load,
     /// The offset of an access to `kNoBuffer`, as an i64.
     Position,
-    /// The Random primitive at such an offset. Its operand is the seed.
-    Random,
     /// Where the buffer of an access starts, as an i64. The access spans all of it.
     Address,
     /// The bit at the offset of an access to `kNoBuffer`, counted from the Address that is its

@@ -66,9 +66,8 @@ ir::Digest key_of(ir::Digest graph, const Trace& trace, const capture::Wiring& w
   for (const capture::Wiring::Memory& memory : wiring.memory) {
     hasher.add(identity(trace, memory.roots.front().first));
   }
-  for (const capture::Wiring::Stream& stream : wiring.streams) {
-    hasher.add(reinterpret_cast<uintptr_t>(stream.generator.unsafeGetGeneratorImpl()),
-               stream.consumed);
+  for (const at::Generator& generator : wiring.generators) {
+    hasher.add(reinterpret_cast<uintptr_t>(generator.unsafeGetGeneratorImpl()));
   }
   for (size_t i = 0; i < trace.results.size(); ++i) {
     const capture::Result& result = trace.results[i];

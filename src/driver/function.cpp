@@ -80,6 +80,7 @@ class Function::Impl {
       return;
     }
     const capture::RetryScope retries;
+    const capture::FreshCasts casts;
     Situation situation;
     if (situation.hooked ? serve_under_hooks(call, situation)
                          : replay(call, *ledger->variants(), situation)) {
@@ -271,7 +272,7 @@ class Function::Impl {
 
   void run_eagerly(Call& call) {
     ledger->counters().add(&Stats::eager_calls);
-    const capture::Interception draws(nullptr, ledger->rng());
+    const capture::Interception unrecorded(nullptr);
     call.run();
   }
 
@@ -383,7 +384,7 @@ class Function::Impl {
       }
     }
     {
-      const capture::Interception interception(&recorder, ledger->rng());
+      const capture::Interception interception(&recorder);
       seen = call.observe();
     }
     for (const NamedTensor& state : seen.state) {

@@ -16,8 +16,8 @@ struct Settings {
   /// How messages refer to the function.
   std::string name;
   bool fullgraph = false;
-  /// "fast" or "eager".
-  std::string rng = "fast";
+  /// "eager" or "fast", which mean the same.
+  std::string rng = "eager";
   double memory_budget = 1.0;
   std::string backend = "cpu";
   /// The host vouches that the function depends on nothing but what it guards, so one recording is

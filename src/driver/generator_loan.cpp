@@ -2,12 +2,8 @@
 
 #include <c10/util/hash.h>
 
-#include <algorithm>
 #include <mutex>
 #include <utility>
-
-#include "runtime/aten_types.h"
-#include "runtime/seeds.h"
 
 namespace stoker::driver {
 namespace {
@@ -33,63 +29,36 @@ at::Tensor get_state(at::Generator generator) {
   return generator.get_state();
 }
 
-GeneratorState GeneratorLoan::Lent::after(const capture::Wiring::Stream& stream) const {
+GeneratorState GeneratorLoan::Lent::after() const {
   at::Generator scratch = at::detail::createCPUGenerator();
-  if (stream.seeds == 0) {
-    scratch.set_state(input);
-  } else {
-    before.install(scratch);
-    for (int drawn = 0; drawn < stream.consumed; ++drawn) {
-      runtime::draw_seed(scratch);
-    }
-  }
+  scratch.set_state(input);
   return GeneratorState::of(scratch);
 }
 
 std::vector<GeneratorLoan::Lent> GeneratorLoan::take_last() { return std::exchange(last_lent, {}); }
 
-GeneratorLoan::GeneratorLoan(std::span<const capture::Wiring::Stream> streams) : streams_(streams) {
-  for (const capture::Wiring::Stream& stream : streams) {
-    lent_.push_back(borrow(stream));
+GeneratorLoan::GeneratorLoan(std::span<const at::Generator> generators) : generators_(generators) {
+  for (const at::Generator& generator : generators) {
+    lent_.push_back(borrow(generator));
     inputs_.push_back(lent_.back().input.mutable_data_ptr());
   }
 }
 
-GeneratorLoan::Lent GeneratorLoan::borrow(const capture::Wiring::Stream& stream) {
-  at::Generator generator = stream.generator;
+GeneratorLoan::Lent GeneratorLoan::borrow(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
   const GeneratorState before = GeneratorState::of(generator);
-  at::Tensor input;
-  if (stream.seeds == 0) {
-    input = generator.get_state();
-    scrambled(before).install(generator);
-  } else {
-    input = runtime::allocate_tensor(ir::Type::contiguous(ir::DType::I64, {stream.seeds}));
-    std::generate_n(input.mutable_data_ptr<int64_t>(), stream.seeds,
-                    [&] { return runtime::draw_seed(generator); });
-  }
-  return {.before = before, .left = GeneratorState::of(generator), .input = std::move(input)};
+  Lent lent{.before = before, .left = scrambled(before), .input = generator.get_state()};
+  lent.left.install(generator);
+  return lent;
 }
 
 void GeneratorLoan::commit() {
   committed_ = true;
-  for (size_t i = 0; i < streams_.size(); ++i) {
-    const capture::Wiring::Stream& stream = streams_[i];
-    if (stream.seeds != 0 && stream.consumed == stream.seeds) {
-      continue;
-    }
-    at::Generator generator = stream.generator;
+  for (size_t i = 0; i < generators_.size(); ++i) {
+    at::Generator generator = generators_[i];
     const std::scoped_lock lock(generator.mutex());
-    if (GeneratorState::of(generator) != lent_[i].left) {
-      continue;
-    }
-    if (stream.seeds == 0) {
+    if (GeneratorState::of(generator) == lent_[i].left) {
       generator.set_state(lent_[i].input);
-      continue;
-    }
-    lent_[i].before.install(generator);
-    for (int drawn = 0; drawn < stream.consumed; ++drawn) {
-      runtime::draw_seed(generator);
     }
   }
 }
@@ -100,7 +69,7 @@ GeneratorLoan::~GeneratorLoan() {
     return;
   }
   for (size_t i = 0; i < lent_.size(); ++i) {
-    runtime::compare_and_set(streams_[i].generator, lent_[i].left, lent_[i].before);
+    runtime::compare_and_set(generators_[i], lent_[i].left, lent_[i].before);
   }
 }
 

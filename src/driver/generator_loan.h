@@ -1,9 +1,10 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <span>
 #include <vector>
 
-#include "capture/functionalize.h"
 #include "runtime/generator_state.h"
 
 namespace stoker::driver {
@@ -19,14 +20,14 @@ class GeneratorLoan {
     runtime::GeneratorState before;
     /// What the loan left in the generator.
     runtime::GeneratorState left;
-    /// The seeds or the state.
+    /// The state that the graph takes and writes.
     at::Tensor input;
 
     /// The state that the run leads to from `before`, whatever other threads have drawn.
-    runtime::GeneratorState after(const capture::Wiring::Stream& stream) const;
+    runtime::GeneratorState after() const;
   };
 
-  explicit GeneratorLoan(std::span<const capture::Wiring::Stream> streams);
+  explicit GeneratorLoan(std::span<const at::Generator> generators);
   GeneratorLoan(const GeneratorLoan&) = delete;
   GeneratorLoan& operator=(const GeneratorLoan&) = delete;
   ~GeneratorLoan();
@@ -34,13 +35,13 @@ class GeneratorLoan {
   std::span<void* const> inputs() const { return inputs_; }
   void commit();
 
-  /// Takes what the last loan that this thread committed had lent, by stream.
+  /// Takes what the last loan that this thread committed had lent, by generator.
   static std::vector<Lent> take_last();
 
  private:
-  static Lent borrow(const capture::Wiring::Stream& stream);
+  static Lent borrow(at::Generator generator);
 
-  std::span<const capture::Wiring::Stream> streams_;
+  std::span<const at::Generator> generators_;
   std::vector<Lent> lent_;
   c10::SmallVector<void*, 1> inputs_;
   bool committed_ = false;

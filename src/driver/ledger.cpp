@@ -20,7 +20,7 @@ constexpr size_t kMostHookRecords = 256;
 Settings validated(Settings settings) {
   if (settings.rng != "fast" && settings.rng != "eager") {
     throw std::invalid_argument(
-        concat("stoker: rng must be \"fast\" or \"eager\", not \"", settings.rng, '"'));
+        concat("stoker: rng must be \"eager\" or \"fast\", not \"", settings.rng, '"'));
   }
   if (!(settings.memory_budget >= 0 && settings.memory_budget <= 1)) {
     throw std::invalid_argument(
@@ -47,9 +47,7 @@ capture::Refusal compiler_fault(const std::exception& error) {
           .remedy = "This is a fault in stoker or its backend: please report it."};
 }
 
-Ledger::Ledger(Settings settings)
-    : settings_(validated(std::move(settings))),
-      rng_(settings_.rng == "fast" ? capture::Rng::Fast : capture::Rng::Eager) {}
+Ledger::Ledger(Settings settings) : settings_(validated(std::move(settings))) {}
 
 std::shared_ptr<const Ledger::Variants> Ledger::variants() const {
   const std::scoped_lock lock(mutex_);

@@ -32,7 +32,6 @@ class Ledger {
   explicit Ledger(Settings settings);
 
   const Settings& settings() const { return settings_; }
-  capture::Rng rng() const { return rng_; }
   Counters& counters() { return counters_; }
   Compiler& compiler() { return compiler_; }
   bool checks_every_call() const { return compiler_.audits(); }
@@ -97,7 +96,6 @@ class Ledger {
   void edit(c10::function_ref<void(Variants&)> change);
 
   const Settings settings_;
-  const capture::Rng rng_;
   Counters counters_;
   Compiler compiler_{settings_, counters_};
 

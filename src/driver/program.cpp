@@ -42,7 +42,7 @@ Program::Program(const capture::Trace& trace, capture::Wiring wiring,
                  std::shared_ptr<const CompiledGraph> compiled)
     : signature_(trace, std::move(wiring.memory)),
       compiled_(std::move(compiled)),
-      streams_(std::move(wiring.streams)),
+      generators_(std::move(wiring.generators)),
       sources_(std::move(wiring.sources)),
       results_(trace.results),
       stores_(trace.stores),
@@ -163,10 +163,10 @@ Outcome Program::execute(Frame& frame, bool commits_draws) const {
   if (conflicts_.calls() > 0) {
     custom_calls.emplace(signature_, conflicts_, frame);
   }
-  if (streams_.empty()) {
+  if (generators_.empty()) {
     return compiled_->executable->run(inputs, outputs);
   }
-  GeneratorLoan loan(streams_);
+  GeneratorLoan loan(generators_);
   inputs.append(loan.inputs().begin(), loan.inputs().end());
   Outcome outcome = compiled_->executable->run(inputs, outputs);
   if (!outcome.failure && commits_draws) {
@@ -211,7 +211,7 @@ Outcome Program::rehearse(Frame& frame) const {
 }
 
 void Program::splice(capture::Recorder& recorder, const Frame& frame) const {
-  if (!streams_.empty()) {
+  if (!generators_.empty()) {
     recorder.refuse({.cause = "it runs a compiled backward pass that draws new random numbers",
                      .remedy = "Draw them in the forward pass."});
     return;

@@ -22,7 +22,7 @@ class Program {
 
   const Signature& signature() const { return signature_; }
   const CompiledGraph& compiled() const { return *compiled_; }
-  std::span<const capture::Wiring::Stream> streams() const { return streams_; }
+  std::span<const at::Generator> generators() const { return generators_; }
   std::span<const capture::Result> results() const { return results_; }
   std::span<const capture::Wiring::Source> sources() const { return sources_; }
   std::span<const capture::Store> stores() const { return stores_; }
@@ -65,7 +65,7 @@ class Program {
 
   Signature signature_;
   std::shared_ptr<const CompiledGraph> compiled_;
-  std::vector<capture::Wiring::Stream> streams_;
+  std::vector<at::Generator> generators_;
   std::vector<capture::Wiring::Source> sources_;
   std::vector<capture::Result> results_;
   std::vector<capture::Store> stores_;

@@ -205,10 +205,9 @@ class Exporter {
   }
 
   void add_streams() {
-    for (const capture::Wiring::Stream& stream : program_.streams()) {
-      const at::Tensor state = driver::get_state(stream.generator);
-      package_.streams.push_back(
-          {stream.seeds == 0 ? 0 : stream.consumed, block_of(state, 0, state.numel())});
+    for (const at::Generator& generator : program_.generators()) {
+      const at::Tensor state = driver::get_state(generator);
+      package_.streams.push_back({.state = block_of(state, 0, state.numel())});
       contents_.push_back(b_.input(input_type(contents_.size())));
     }
   }

@@ -1,4 +1,3 @@
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/from_blob.h>
 #include <stoker/backend.h>
 #include <stoker/export.h>
@@ -10,7 +9,7 @@
 
 #include "capture/recording.h"
 #include "driver/counters.h"
-#include "driver/generator_loan.h"
+#include "export/loaded_generator.h"
 #include "export/package.h"
 #include "export/weights.h"
 #include "ir/layout.h"
@@ -30,10 +29,6 @@ at::Tensor tensor_in(const Block& block, const ir::Type& type, int64_t offset = 
   return at::from_blob(
       block.bytes.data() + offset * byte_size(type.dtype), type.sizes, type.strides,
       [owner = block.owner](void* /*data*/) {}, runtime::to_aten(type.dtype));
-}
-
-at::Tensor bytes_in(const Block& block) {
-  return tensor_in(block, ir::Type::contiguous(ir::DType::U8, {std::ssize(block.bytes)}));
 }
 
 void check_argument(size_t position, const at::Tensor& given, const ir::Type& type) {
@@ -63,11 +58,7 @@ class LoadedStep::Impl {
       is_written_[write.input] = true;
     }
     for (size_t i = 0; i < package_.streams.size(); ++i) {
-      const ir::Type& type = package_.stream_type(i);
-      streams_.push_back(
-          {.generator = generator_in(package_.streams[i].state),
-           .seeds = type.dtype == ir::DType::I64 ? static_cast<int>(type.numel()) : 0,
-           .consumed = static_cast<int>(package_.streams[i].consumed)});
+      generators_.emplace_back(package_, i);
     }
     executable_ =
         backend_->compile(std::make_shared<const ir::Graph>(passes::optimize(*package_.graph)));
@@ -91,15 +82,16 @@ class LoadedStep::Impl {
           results.emplace_back(runtime::allocate_tensor(package_.graph->type(output))).data_ptr());
     }
 
-    driver::GeneratorLoan loan(streams_);
-    inputs.insert(inputs.end(), loan.inputs().begin(), loan.inputs().end());
+    for (exporting::LoadedGenerator& generator : generators_) {
+      inputs.push_back(generator.input());
+    }
     const Outcome outcome = executable_->run(inputs, outputs);
     counters_.add(&Stats::aten_calls, outcome.aten_calls);
     if (outcome.failure) {
       throw std::runtime_error("the exported step stopped, and has changed nothing: " +
                                *outcome.failure);
     }
-    loan.commit();
+    std::ranges::for_each(generators_, &exporting::LoadedGenerator::commit);
     counters_.add(&Stats::replays);
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (is_written_[i]) {
@@ -109,12 +101,7 @@ class LoadedStep::Impl {
     return results;
   }
 
-  void save(const std::filesystem::path& path) const {
-    for (size_t i = 0; i < streams_.size(); ++i) {
-      bytes_in(package_.streams[i].state).copy_(driver::get_state(streams_[i].generator));
-    }
-    exporting::write_package(package_, path);
-  }
+  void save(const std::filesystem::path& path) const { exporting::write_package(package_, path); }
 
   void set_hyperparameters(const std::string& what, double value,
                            c10::function_ref<bool(const std::string&)> matches) const {
@@ -173,17 +160,6 @@ class LoadedStep::Impl {
   }
 
  private:
-  static at::Generator generator_in(const Block& state) {
-    at::Generator generator = at::detail::createCPUGenerator();
-    try {
-      generator.set_state(bytes_in(state));
-    } catch (const c10::Error& error) {
-      throw std::invalid_argument(
-          concat("its generator's state is not valid: ", error.what_without_backtrace()));
-    }
-    return generator;
-  }
-
   at::Tensor tensor_of(const Entry& entry) const {
     return tensor_in(package_.blocks[entry.block], entry.type, entry.offset);
   }
@@ -224,7 +200,7 @@ class LoadedStep::Impl {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executable> executable_;
   std::vector<bool> is_written_;
-  std::vector<capture::Wiring::Stream> streams_;
+  std::vector<exporting::LoadedGenerator> generators_;
   driver::Counters counters_;
   std::mutex mutex_;
 };

@@ -171,11 +171,6 @@ Value Builder::iota(int64_t count) {
   return append({.op = Op::Iota, .type = Type::contiguous(DType::I64, {count})});
 }
 
-Value Builder::random(Value seed, int64_t count) {
-  return append(
-      {.op = Op::Random, .type = Type::contiguous(DType::F32, {count}), .operands = {seed}});
-}
-
 Value Builder::unpack(Value bits, int64_t count) {
   return append(
       {.op = Op::Unpack, .type = Type::contiguous(DType::Bool, {count}), .operands = {bits}});

@@ -71,7 +71,7 @@ class Speller {
   void spell(const Return& leaf) { (*this)(leaf.kind, leaf.expected); }
   void spell(const CallSpec& spec) {
     (*this)(spec.name, spec.overload, spec.arguments, spec.returns, spec.mutated, spec.results,
-            spec.effect, spec.randomness);
+            spec.effect, spec.randomness, spec.exact);
   }
   void spell(const Node& node) {
     (*this)(node.op, node.operands, node.attribute);

@@ -29,7 +29,6 @@ constexpr std::array kOps{
     structural(Op::Empty, "empty", 0),
     structural(Op::Data, "data", 0),
     structural(Op::Iota, "iota", 0),
-    structural(Op::Random, "random", 1),
     structural(Op::Unpack, "unpack", 1),
     structural(Op::View, "view", 1),
     structural(Op::Update, "update", 2),

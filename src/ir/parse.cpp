@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "ir/hashed_uniform.h"
 #include "ir/number.h"
 #include "ir/rules.h"
 #include "ir/scanner.h"
@@ -168,6 +169,7 @@ class Parser {
       spec.returns = in_.list<std::vector<Return>>("(", ")", [&] { return returned(); });
     }
     spec.randomness = keyword<Randomness>(kRandomnessNames).value_or(Randomness::None);
+    spec.exact = in_.accept("exact");
     spec.effect = keyword<Effect>(kEffectNames).value_or(Effect::Check);
     const size_t other_results =
         spec.mutated.size() + (spec.randomness == Randomness::State ? 1 : 0);
@@ -253,6 +255,28 @@ class Parser {
     const bool typed = in_.accept(":");
     Node node{.type = typed ? in_.type() : Type{}};
     in_.expect("=");
+    if (!names_
+             .emplace(name,
+                      in_.accept("random") ? random(node.type) : operation(std::move(node), typed))
+             .second) {
+      in_.fail(concat("%", name, " is defined twice"));
+    }
+  }
+
+  /// Only exported files have these.
+  Value random(const Type& type) {
+    const Value seed = value();
+    if (builder_.type(seed) != Type::contiguous(DType::I64, {}) ||
+        type != Type::contiguous(DType::F32, {type.numel()})) {
+      in_.fail("random takes i64[] and gives f32[n]");
+    }
+    builder_.set_origin(in_.accept("@") ? origin() : nullptr);
+    const Value numbers = hashed_uniform(builder_, seed, type.numel());
+    builder_.set_origin(nullptr);
+    return numbers;
+  }
+
+  Value operation(Node node, bool typed) {
     const std::string_view op_name = in_.word();
     const std::optional<Op> op = op_named(op_name);
     if (!op) {
@@ -271,9 +295,7 @@ class Parser {
       node.type = required(inferred_type(node, builder_.nodes()),
                            "the type must be given: it does not follow from these operands");
     }
-    if (!names_.emplace(name, builder_.add(std::move(node))).second) {
-      in_.fail(concat("%", name, " is defined twice"));
-    }
+    return builder_.add(std::move(node));
   }
 
   Scanner& in_;

@@ -132,7 +132,7 @@ class Printer {
     if (spec.randomness != Randomness::None) {
       (*this)(" ", kRandomnessNames[static_cast<size_t>(spec.randomness)]);
     }
-    (*this)(" ", kEffectNames[static_cast<size_t>(spec.effect)]);
+    (*this)(spec.exact ? " exact " : " ", kEffectNames[static_cast<size_t>(spec.effect)]);
   }
 
   void constant(DType dtype, Number number) {

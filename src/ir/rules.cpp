@@ -163,9 +163,6 @@ class Site {
                       "the bytes do not fill the type");
       case Op::Iota:
         return unless(is_vector(type_, DType::I64), "the type must be i64[n]");
-      case Op::Random:
-        return unless(is_scalar(in(0), DType::I64) && is_vector(type_, DType::F32),
-                      "it takes i64[] and gives f32[n]");
       case Op::Unpack:
         return unless(is_vector(type_, DType::Bool) &&
                           in(0) == Type::contiguous(DType::U8, {packed_bytes(type_.numel())}),

@@ -94,8 +94,12 @@ void adam(const Settings& settings, const Cohort& cohort) {
   const Descent descent(settings, cohort.dtype);
   const MeanSquare mean_square(hyper[beta2], cohort.dtype);
   const Tensor take = (1 - hyper[beta1]).to(cohort.dtype);
-  // The second correction multiplies both sides of the fraction, which saves a division.
-  const Tensor root = bias_correction(hyper[beta2], cohort.step).sqrt();
+  // The second correction multiplies both sides of the fraction, which saves a division but rounds
+  // otherwise than torch does.
+  const Tensor second = bias_correction(hyper[beta2], cohort.step);
+  const Tensor root = flags.exact ? second.new_ones({}) : second.sqrt();
+  const Tensor divisor =
+      flags.exact ? second.pow(second.new_full({}, 0.5)).to(cohort.dtype) : Tensor();
   const Tensor floor = (hyper[eps] * root).to(cohort.dtype);
   const Tensor rate =
       (-hyper[lr] * root / bias_correction(hyper[beta1], cohort.step)).to(cohort.dtype);
@@ -105,7 +109,8 @@ void adam(const Settings& settings, const Cohort& cohort) {
     mean.lerp_(grad, take);
     mean_square.add(square, grad);
     const Tensor& variance = flags.amsgrad ? peak.copy_(at::maximum(peak, square)) : square;
-    parameter.value.addcdiv_(mean * rate, variance.sqrt().add_(floor));
+    const Tensor scale = flags.exact ? variance.sqrt().div_(divisor) : variance.sqrt();
+    parameter.value.addcdiv_(mean * rate, scale.add_(floor));
   }
 }
 

@@ -4,6 +4,7 @@
 // no hyperparameter is a constant, so one recording stands for every step. They serve torch.optim
 // and torch::optim alike, and keep each one's state in its own form.
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 
 #include <array>
@@ -50,6 +51,9 @@ struct Flags {
   /// These choose among torch's kernels, which differ only in corner cases.
   bool foreach = false;
   bool fused = false;
+  /// Under deterministic algorithms, a call must give the same bits whether the rule or torch's own
+  /// step runs.
+  bool exact = at::globalContext().deterministicAlgorithms();
 
   /// SGD's `foreach` kernel adds Nesterov's momentum to the gradient in place, and that is the
   /// parameter's own unless an earlier op has made another.

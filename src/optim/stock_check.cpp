@@ -19,6 +19,8 @@ namespace {
 
 /// With the sample's `beta2`, RAdam changes its formula at the sixth.
 constexpr int kSteps = 7;
+/// Whole vectors and a remainder, which ATen may round differently.
+constexpr int kElements = 37;
 /// NAdam keeps a product in float32.
 constexpr double kTolerance = 1e-6;
 
@@ -42,7 +44,7 @@ PerHyper<double> sample_numbers(const Flags& flags) {
 
 /// The gradients change sign and shrink, so that a running maximum differs from a running mean.
 Sample make_sample(const Flags& flags) {
-  Sample sample{sample_numbers(flags), at::linspace(-1, 2, 5, at::kDouble)};
+  Sample sample{sample_numbers(flags), at::linspace(-1, 2, kElements, at::kDouble)};
   for (int step = 1; step <= kSteps; ++step) {
     sample.gradients.push_back((sample.value * step).cos() * (3.0 / (step * step)));
   }
@@ -72,31 +74,32 @@ Parameter run_rule(const Rule& rule, const Flags& flags, const Sample& sample) {
   return parameter;
 }
 
-bool agree(const at::Tensor& ours, const at::Tensor& stock) {
+bool agree(const at::Tensor& ours, const at::Tensor& stock, double tolerance) {
   if (!ours.defined() || !stock.defined()) {
     return ours.defined() == stock.defined();
   }
   return ours.sizes() == stock.sizes() &&
-         ours.allclose(stock.to(at::kDouble), kTolerance, kTolerance);
+         ours.allclose(stock.to(at::kDouble), tolerance, tolerance);
 }
 
 /// The name of the first tensor that differs, or null.
-const char* first_difference(const Rule& rule, const Parameter& ours, const Parameter& stock) {
-  if (!agree(ours.counters.step, stock.counters.step)) {
+const char* first_difference(const Rule& rule, const Parameter& ours, const Parameter& stock,
+                             double tolerance) {
+  if (!agree(ours.counters.step, stock.counters.step, tolerance)) {
     return "step";
   }
-  if (!agree(ours.counters.mu_product, stock.counters.mu_product)) {
+  if (!agree(ours.counters.mu_product, stock.counters.mu_product, tolerance)) {
     return "mu_product";
   }
   for (size_t i = 0; i < ours.buffers.size(); ++i) {
-    if (!agree(ours.buffers[i], stock.buffers[i])) {
+    if (!agree(ours.buffers[i], stock.buffers[i], tolerance)) {
       return rule.buffers[i];
     }
   }
-  if (!agree(ours.grad, stock.grad)) {
+  if (!agree(ours.grad, stock.grad, tolerance)) {
     return "gradient";
   }
-  return agree(ours.value, stock.value) ? nullptr : "parameter";
+  return agree(ours.value, stock.value, tolerance) ? nullptr : "parameter";
 }
 
 }  // namespace
@@ -115,12 +118,15 @@ std::optional<std::string> check_against_stock(const Rule& rule, const Flags& fl
       });
   PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
 
-  const char* difference = first_difference(rule, run_rule(rule, flags, make_sample(flags)),
-                                            run_stock(make_sample(flags)));
-  if (difference == nullptr) {
-    return std::nullopt;
+  const Parameter ours = run_rule(rule, flags, make_sample(flags));
+  const Parameter stock = run_stock(make_sample(flags));
+  if (const char* difference = first_difference(rule, ours, stock, kTolerance)) {
+    return concat("a torch whose own step leaves another ", difference, " than stoker's rule does");
   }
-  return concat("a torch whose own step leaves another ", difference, " than stoker's rule does");
+  if (flags.exact && first_difference(rule, ours, stock, 0) != nullptr) {
+    return kRoundsOtherwise;
+  }
+  return std::nullopt;
 }
 
 }  // namespace stoker::optim

@@ -86,6 +86,10 @@ std::optional<std::string> obstacle_in(const Parameter& parameter) {
   if (!value.is_cpu() || value.layout() != at::kStrided || !value.is_floating_point()) {
     return "a parameter that is not a dense floating-point tensor on the CPU";
   }
+  if (at::globalContext().deterministicAlgorithms() &&
+      at::toOpMathType(value.scalar_type()) != value.scalar_type()) {
+    return kRoundsOtherwise;
+  }
   if (parameter.grad.layout() != at::kStrided) {
     return "a sparse gradient";
   }

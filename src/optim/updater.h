@@ -24,6 +24,9 @@ inline void set_feed(const at::Tensor& feed, double value) {
 /// The prefix of the names of a function's `index`th optimizer: "optimizer", "optimizer2", ...
 std::string optimizer_name(size_t index);
 
+constexpr const char* kRoundsOtherwise =
+    "deterministic algorithms on, and stoker's rule for it would round otherwise than torch does";
+
 /// Why the rules cannot update this parameter, if they cannot: "a sparse gradient", say.
 std::optional<std::string> obstacle_in(const Parameter& parameter);
 

@@ -218,7 +218,7 @@ driver::WatchedBackward Guard::watch_backward(c10::function_ref<void()> backward
   reader.before_grad = [&](PyObject* tensor) {
     reads_grad = {location_of(reader.line), "its backward pass reads a `.grad`",
                   "Read it after the backward pass."};
-    const capture::Interception unrecorded(nullptr, capture::Rng::Eager);
+    const capture::Interception unrecorded(nullptr);
     const py::gil_scoped_release released;
     autograd::accumulate_early(THPVariable_Unpack(tensor));
   };

@@ -133,7 +133,7 @@ std::optional<std::string> StockStep::patched_kernel() const {
 
 /// All that the outcome of a check depends on.
 py::tuple StockStep::configuration(const py::dict& group, const optim::Flags& flags) const {
-  py::list parts(py::make_tuple(function_, flags.decays, flags.has_momentum));
+  py::list parts(py::make_tuple(function_, flags.decays, flags.has_momentum, flags.exact));
   for (const auto& [name, value] : globals()) {
     if (PyFunction_Check(value.ptr())) {
       parts.append(py::make_tuple(value, value.attr("__code__")));

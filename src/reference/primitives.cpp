@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "ir/number.h"
-#include "ir/random.h"
 #include "runtime/aten_types.h"
 #include "support/check.h"
 
@@ -210,13 +209,6 @@ Tensor evaluate(const ir::Node& node, Operands operands) {
     case Op::Iota:
       std::iota(result.data_ptr<int64_t>(), result.data_ptr<int64_t>() + type.numel(), int64_t{0});
       break;
-    case Op::Random: {
-      const int64_t seed = *operands[0].const_data_ptr<int64_t>();
-      for (uint64_t i = 0; float& draw : std::span(result.data_ptr<float>(), type.numel())) {
-        draw = ir::uniform_at(seed, i++);
-      }
-      break;
-    }
     case Op::Unpack: {
       const auto* bytes = operands[0].const_data_ptr<uint8_t>();
       for (int64_t i = 0; i < type.numel(); ++i) {

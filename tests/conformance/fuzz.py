@@ -312,7 +312,7 @@ def run(program: Program, backend: str = "cpu") -> Outcome:
     eager, compiled = namespace(), namespace()
     for scope in (eager, compiled):
         exec(program.source(), scope)
-    step = compiled["step"] = stoker.compile(compiled["step"], rng="eager", backend=backend)
+    step = compiled["step"] = stoker.compile(compiled["step"], backend=backend)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for number, call in enumerate(program.calls):

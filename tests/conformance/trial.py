@@ -97,7 +97,7 @@ def judge(sample: Sample, backend: str = "cpu") -> Verdict:
 
 def _judge(sample: Sample, backend: str) -> Verdict:
     eager, compiled = sample.build(duplicate), sample.build(duplicate)
-    step = compiled.function = stoker.compile(compiled.function, rng="eager", backend=backend)
+    step = compiled.function = stoker.compile(compiled.function, backend=backend)
 
     def compare(call: int, halved: bool = False) -> Verdict | None:
         try:

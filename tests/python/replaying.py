@@ -12,9 +12,7 @@ WARM = 5
 
 def compiled(target, **options):
     """These tests are about Python, so they leave the code generator out."""
-    return stoker.compile(
-        target, **{"fullgraph": True, "backend": "reference", "rng": "eager", **options}
-    )
+    return stoker.compile(target, **{"fullgraph": True, "backend": "reference", **options})
 
 
 @contextlib.contextmanager

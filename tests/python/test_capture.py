@@ -323,41 +323,6 @@ def test_reshaping_an_input_in_place_runs_eagerly(compile):
         yield f(x := torch.randn(2, 3)), x
 
 
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda x: F.dropout(x, 0.25),
-        lambda x: x * torch.rand_like(x) + torch.rand(x.shape),
-        lambda x: torch.empty_like(x).uniform_(-2, 3) + torch.randint(5, x.shape),
-        lambda x: x + torch.randn(x.shape),
-    ],
-)
-def test_fast_numbers_are_the_same_however_a_call_is_served(draw):
-    f = stoker.compile(draw, fullgraph=True)
-    seen = []
-    for _ in range(4):
-        torch.manual_seed(3)
-        seen.append((f(torch.ones(50, 40).t()), torch.rand(1)))
-    assert f.stats().recordings > 0
-    assert f.stats().replays > 0
-    torch.testing.assert_close(seen[0], seen[-1], rtol=0, atol=2e-6)
-    assert not torch.equal(f(torch.ones(50, 40).t()), seen[-1][0])
-
-
-def test_fast_numbers_follow_their_distributions():
-    count = 200_000
-    f = stoker.compile(lambda: (torch.rand(count), torch.randn(count)), fullgraph=True)
-    for _ in range(3):
-        uniform, normal = f()
-    assert f.stats().replays == 1
-    assert f.stats().aten_calls == 0
-    steps = (torch.arange(count) + 0.5) / count
-    # Kolmogorov's statistic, which exceeds 1.95 / sqrt(n) once in a thousand times.
-    assert (uniform.sort().values - steps).abs().max() < 1.95 / count**0.5
-    assert (torch.special.ndtr(normal).sort().values - steps).abs().max() < 1.95 / count**0.5
-    assert torch.corrcoef(torch.stack([uniform[1:], uniform[:-1]]))[0, 1].abs() < 0.01
-
-
 def test_a_number_that_varies_is_named_with_its_line():
     def f(x):
         return x * x.sum().item()

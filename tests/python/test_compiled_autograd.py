@@ -22,7 +22,7 @@ def matches_eager(step, steps=STEPS):
     scopes = []
 
     def compiled():
-        scopes.append(stoker.compiled_autograd(fullgraph=True, rng="eager"))
+        scopes.append(stoker.compiled_autograd(fullgraph=True))
         return scopes[-1]
 
     results = []
@@ -335,7 +335,7 @@ def test_a_miss_names_the_node_and_the_difference():
 
 
 def test_structures_that_never_recur_stop_being_compiled():
-    with stoker.compiled_autograd(backend="reference", rng="eager") as scope:
+    with stoker.compiled_autograd(backend="reference") as scope:
         for depth in range(1, 31):
             y = x = leaf(2)
             for _ in range(depth):
@@ -484,7 +484,7 @@ def test_sparse_gradients_are_right():
 
 
 def test_compiled_forwards_are_inlined_with_their_lines():
-    first = stoker.compile(lambda x: F.dropout(x.sin(), 0.5), rng="eager", fullgraph=True)
+    first = stoker.compile(lambda x: F.dropout(x.sin(), 0.5), fullgraph=True)
     second = stoker.compile(lambda x, w: (x.T @ w).exp().sum(), fullgraph=True)
 
     def step(scope):

@@ -218,7 +218,7 @@ def test_checkpoints(reentrant, where):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore:stoker")
 @pytest.mark.parametrize("replayable", [False, True])
-def test_fast_mask_is_the_same_when_a_checkpoint_repeats_it(reentrant, replayable):
+def test_mask_is_the_same_when_a_checkpoint_repeats_it(reentrant, replayable):
     log = []
 
     def f(x):

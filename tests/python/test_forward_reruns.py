@@ -416,8 +416,7 @@ def test_rerun_steps_no_scheduler(compile):
         yield grad(y.sum(), x), scheduler.last_epoch, scheduler.get_last_lr()
 
 
-@pytest.mark.parametrize("rng", ["eager", "fast"])
-def test_rerun_draws_its_own_numbers_beside_another_thread(rng):
+def test_rerun_draws_its_own_numbers_beside_another_thread():
     w, stop, drawn = torch.ones(20000, requires_grad=True), threading.Event(), []
 
     def function():
@@ -428,7 +427,7 @@ def test_rerun_draws_its_own_numbers_beside_another_thread(rng):
         while not stop.is_set():
             drawn.append(torch.randint(2**62, ()).item())
 
-    f = stoker.compile(function, rng=rng, backend="reference")
+    f = stoker.compile(function, backend="reference")
     for _ in range(6):
         f()[0].sum().backward()
     (thread := threading.Thread(target=draw)).start()

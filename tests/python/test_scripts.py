@@ -10,7 +10,7 @@ import torch
 import stoker
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.EagerWarning")
-exact = functools.partial(stoker.compile, fullgraph=True, rng="eager")
+exact = functools.partial(stoker.compile, fullgraph=True)
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_lightning(script):
 
 def test_the_trainer(script):
     def load():
-        # The Trainer cannot pass rng="eager", so there are no random numbers to differ.
+        # The Trainer cannot pass , so there are no random numbers to differ.
         return tiny_language_model(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
 
     def run(wrap):

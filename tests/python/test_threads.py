@@ -80,7 +80,7 @@ def test_replays_that_write_nothing_in_common_overlap():
     def step(w):
         (w * pause(torch.rand(3))).sum().backward()
 
-    f = stoker.compile(step, rng="eager", fullgraph=True)
+    f = stoker.compile(step, fullgraph=True)
     weights = [torch.zeros(3, requires_grad=True) for _ in range(2)]
     for w in weights:
         f(w)
@@ -90,12 +90,9 @@ def test_replays_that_write_nothing_in_common_overlap():
         side_by_side(*[lambda w=w: f(w) for w in weights])
 
 
-@pytest.mark.parametrize("rng", ["eager", "fast"])
 @pytest.mark.parametrize("fails", [False, True])
-def test_another_thread_never_draws_a_number_twice(rng, fails):
-    f = stoker.compile(
-        lambda x: torch.rand(3) if pause(torch.rand(3)).sum() * x > 0 else x, rng=rng
-    )
+def test_another_thread_never_draws_a_number_twice(fails):
+    f = stoker.compile(lambda x: torch.rand(3) if pause(torch.rand(3)).sum() * x > 0 else x)
     warmed(f, torch.ones(()))
     drawn = []
 
@@ -111,7 +108,7 @@ def test_another_thread_never_draws_a_number_twice(rng, fails):
 
 
 def test_a_thread_that_draws_throughout_gets_other_numbers_than_the_replays():
-    f = stoker.compile(lambda: torch.randint(2**62, (2000,)), rng="eager", fullgraph=True)
+    f = stoker.compile(lambda: torch.randint(2**62, (2000,)), fullgraph=True)
     warmed(f)
     seed, done = torch.initial_seed(), threading.Event()
 

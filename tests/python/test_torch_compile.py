@@ -24,8 +24,8 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-def through_dynamo(function, rng="eager", **keywords):
-    options = {"rng": rng, "fullgraph": True}
+def through_dynamo(function, **keywords):
+    options = {"fullgraph": True}
     return torch.compile(function, backend="stoker", options=options, **keywords)
 
 

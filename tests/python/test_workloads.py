@@ -11,7 +11,7 @@ import stoker
 
 
 def whole_step(workload):
-    return stoker.compile(workload.step, fullgraph=True, rng="eager")
+    return stoker.compile(workload.step, fullgraph=True)
 
 
 def step_around(workload, loss_of, backward=torch.Tensor.backward):
@@ -26,18 +26,18 @@ def step_around(workload, loss_of, backward=torch.Tensor.backward):
 
 
 def compiled_loss(workload):
-    return step_around(workload, stoker.compile(workload.loss, fullgraph=True, rng="eager"))
+    return step_around(workload, stoker.compile(workload.loss, fullgraph=True))
 
 
 def dynamo_backend(workload):
     torch.compiler.reset()
-    loss = torch.compile(workload.loss, backend="stoker", options={"rng": "eager"})
+    loss = torch.compile(workload.loss, backend="stoker")
     return step_around(workload, loss)
 
 
 def compiled_backward(workload):
     def backward(loss):
-        with stoker.compiled_autograd(rng="eager"):
+        with stoker.compiled_autograd():
             loss.backward()
 
     return step_around(workload, workload.loss, backward)

@@ -51,7 +51,7 @@ def twins(scenario=None, *, replays=True, **options):
         compiled = []
 
         def compile_(function):
-            settings = {"rng": "eager", "fullgraph": replays} | options
+            settings = {"fullgraph": replays} | options
             compiled.append(stoker.compile(function, **settings))
             return compiled[-1]
 

@@ -33,7 +33,6 @@ class Builder {
   Value empty(Type type);
   Value data(Type type, std::vector<std::byte> bytes);
   Value iota(int64_t count);
-  Value random(Value seed, int64_t count);
   Value unpack(Value bits, int64_t count);
 
   /// Reads the memory behind `x`, starting `offset` elements of `type` after the first element of

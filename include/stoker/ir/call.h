@@ -85,6 +85,9 @@ struct CallSpec {
   std::vector<Type> results;
   Effect effect = Effect::Check;
   Randomness randomness = Randomness::None;
+  /// Nothing may stand in for the op unless it gives the same bits. Calls that were recorded under
+  /// `torch.use_deterministic_algorithms` have it, so that a replay rounds as a recording does.
+  bool exact = false;
 
   bool operator==(const CallSpec&) const = default;
 };

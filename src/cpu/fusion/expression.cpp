@@ -134,11 +134,8 @@ std::optional<Register> LoopBuilder::compute_at(Value owner, const IndexMap& pos
   if (node.op == Op::Constant || node.op == Op::Empty) {
     return read_at(owner, position);
   }
-  if (node.op == Op::Iota || node.op == Op::Random) {
-    instruction.kind = node.op == Op::Iota ? Kind::Position : Kind::Random;
-    if (node.op == Op::Random) {
-      instruction.operands[0] = read_at(node.operands[0], {.strides = ir::Dims(axes_.size(), 0)});
-    }
+  if (node.op == Op::Iota) {
+    instruction.kind = Kind::Position;
     return append(step_, instruction, {.map = position});
   }
 

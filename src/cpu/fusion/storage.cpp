@@ -119,7 +119,7 @@ class StorageChooser {
       // Picking a few elements, as a loss does, is no reason to compute all of them.
       return position == 0 && user.type.numel() >= type.span();
     }
-    return user.op == Op::Random || user.op == Op::Unpack || user.op == Op::Scan;
+    return user.op == Op::Unpack || user.op == Op::Scan;
   }
 
   void note_uses(Value value) {
@@ -269,8 +269,7 @@ bool covers_owner(const ir::Graph& graph, Value value) {
 }
 
 bool is_inlinable(Op op) {
-  return is_free(op) || ir::is_pointwise(op) || op == Op::Random || op == Op::Unpack ||
-         op == Op::Gather;
+  return is_free(op) || ir::is_pointwise(op) || op == Op::Unpack || op == Op::Gather;
 }
 
 Storage choose_storage(const ir::Graph& graph, bool recomputes) {

@@ -43,23 +43,6 @@ Value* shuffle(VectorBuilder& b, Value* x, Value* y, int lanes,
   return b.CreateShuffleVector(x, y, mask);
 }
 
-/// `ir::uniform_at`, from the halves of the index.
-Value* uniform(VectorBuilder& b, Value* seed, Value* low, Value* high) {
-  const int lanes = VectorBuilder::lanes_of(low);
-  const auto half = [&](int shift) {
-    return b.broadcast(b.CreateTrunc(b.CreateLShr(seed, shift), b.getInt32Ty()), lanes);
-  };
-  const auto fold = [&](Value* x, int shift) { return b.CreateXor(x, b.CreateLShr(x, shift)); };
-  const auto round = [&](Value* x, int shift, uint32_t factor) {
-    return b.CreateMul(fold(x, shift), llvm::ConstantInt::get(x->getType(), factor));
-  };
-  Value* x = round(b.CreateAdd(low, half(0)), 17, 0xed5ad4bbU);
-  x = b.CreateAdd(x, b.CreateAdd(high, half(32)));
-  x = round(round(x, 11, 0xac4c1b51U), 15, 0x31848babU);
-  Value* whole = b.CreateSIToFP(b.CreateLShr(fold(x, 14), 8), b.type(DType::F32, lanes));
-  return b.CreateFMul(whole, b.constant(DType::F32, {.real = 0x1p-24}, lanes));
-}
-
 }  // namespace
 
 VectorBuilder::VectorBuilder(llvm::Module& module, const Target& target)
@@ -192,20 +175,6 @@ Value* VectorBuilder::first_lanes(Value* count, int lanes) {
   count = apply(ir::Op::Min, DType::I64, {count, getInt64(lanes)});
   count = apply(ir::Op::Max, DType::I64, {count, getInt64(0)});
   return CreateICmpSLT(iota(DType::I32, lanes), broadcast(CreateTrunc(count, getInt32Ty()), lanes));
-}
-
-Value* VectorBuilder::random(Value* seed, Value* first, int lanes) {
-  Value* start = broadcast(CreateTrunc(first, getInt32Ty()), lanes);
-  Value* low = CreateAdd(start, iota(DType::I32, lanes));
-  // The low half wrapped if its top bit was set and no longer is.
-  Value* carry = CreateLShr(CreateAnd(start, CreateNot(low)), 31);
-  Value* high = broadcast(CreateTrunc(CreateLShr(first, 32), getInt32Ty()), lanes);
-  return uniform(*this, seed, low, CreateAdd(high, carry));
-}
-
-Value* VectorBuilder::random_at(Value* seed, Value* index) {
-  llvm::Type* half = type(DType::I32, lanes_of(index));
-  return uniform(*this, seed, CreateTrunc(index, half), CreateTrunc(CreateLShr(index, 32), half));
 }
 
 Value* VectorBuilder::advance(DType dtype, Value* pointer, Value* offset) {

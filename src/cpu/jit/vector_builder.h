@@ -53,10 +53,6 @@ class VectorBuilder : public llvm::IRBuilder<> {
   Value* iota(ir::DType dtype, int lanes);
   /// The mask of the lanes below `count`, an i64 of any sign and size.
   Value* first_lanes(Value* count, int lanes);
-  /// `uniform_at(seed, first + lane)`, for scalar i64 `seed` and `first`.
-  Value* random(Value* seed, Value* first, int lanes);
-  /// `uniform_at(seed, index)`, for any i64 indices. Slower than `random`.
-  Value* random_at(Value* seed, Value* index);
 
   // Memory. Pointers are aligned to the element. A lane that `mask` leaves out touches no memory,
   // and loads as zero.

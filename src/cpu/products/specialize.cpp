@@ -25,7 +25,7 @@ constexpr std::array kRules{
 };
 
 const Rule* rule_for(const ir::Graph& graph, const ir::Node& node, const Target& target) {
-  if (node.op != ir::Op::Call || !node.call().overload.empty()) {
+  if (node.op != ir::Op::Call || !node.call().overload.empty() || node.call().exact) {
     return nullptr;
   }
   const Rule* rule = std::ranges::find(kRules, node.call().name, &Rule::name);

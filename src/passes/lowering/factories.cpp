@@ -48,10 +48,6 @@ Expr eye(const Call& call, Rest /*all*/) {
   return eq(matrix.positions(0), matrix.positions(1));
 }
 
-Expr uniform(Expr seed, int64_t count) {
-  return seed.sibling(seed.builder().random(seed.value(), count));
-}
-
 }  // namespace
 
 void add_factory_rules(Rules& rules) {
@@ -92,7 +88,6 @@ void add_factory_rules(Rules& rules) {
       {"linspace", linspace},
       {"logspace", logspace},
       {"eye", eye},
-      {"stoker::uniform", uniform},
   });
   // clang-format on
 }

@@ -42,7 +42,6 @@ Expr draw_normal(const Call& call, double mean, double deviation) {
 Expr rand(const Call& call, Rest /*all*/) { return draw_uniform(call, 0, 1); }
 Expr randn(const Call& call, Rest /*all*/) { return draw_normal(call, 0, 1); }
 
-/// Of tensors or numbers, unless it is the in-place form, which has one more argument.
 Expr normal_of_tensors(const Call& call, Expr mean, Expr deviation, Unused /*generator*/) {
   decline_unless(call.dtype() == DType::F32 && mean.dtype() == DType::F32 &&
                  deviation.dtype() == DType::F32);
@@ -51,7 +50,7 @@ Expr normal_of_tensors(const Call& call, Expr mean, Expr deviation, Unused /*gen
 }
 
 Results native_dropout(const Call& call, Expr x, double p, Unused /*train*/) {
-  decline_unless(is_float(x.dtype()) && p < 1);
+  decline_unless(is_float(x.dtype()) && !is_half(x.dtype()) && p < 1);
   const Expr kept = flip_coins(call, call.result(1), 1 - p);
   return {x * kept.to(x.dtype()) * (1 / (1 - p)), kept};
 }

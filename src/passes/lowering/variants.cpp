@@ -5,6 +5,7 @@
 #include <cmath>
 #include <string_view>
 
+#include "passes/lowering/exact.h"
 #include "passes/lowering/rule.h"
 #include "support/check.h"
 
@@ -73,7 +74,8 @@ class CallLowering {
         values_(spec.results.size()) {}
 
   std::optional<Lowered> run() && {
-    if (rules_.empty() || has_opaque_dtype() || (draws() && !can_draw())) {
+    if (rules_.empty() || has_opaque_dtype() || (draws() && !can_draw()) ||
+        (spec_.exact && !keeps_bits(variant_.rule, spec_))) {
       return std::nullopt;
     }
     if (!(variant_.foreach ? lower_each() : lower_single())) {

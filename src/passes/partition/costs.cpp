@@ -11,7 +11,7 @@ namespace {
 using ir::Op;
 
 // For each element, on a core with 8 lanes that moves about 4 bytes a cycle: one vector
-// instruction, a division, a polynomial or a hash, and a multiply-add inside a matrix product.
+// instruction, a division, a polynomial, and a multiply-add inside a matrix product.
 constexpr double kSimpleOp = 0.4;
 constexpr double kDivision = 1.5;
 constexpr double kFunction = 5;
@@ -25,8 +25,8 @@ double time_per_element(Op op) {
   if (op == Op::Div || op == Op::Sqrt) {
     return kDivision;
   }
-  const bool is_function = (op >= Op::Exp && op <= Op::Sigmoid) || op == Op::Pow ||
-                           op == Op::Atan2 || op == Op::Rem || op == Op::Random;
+  const bool is_function =
+      (op >= Op::Exp && op <= Op::Sigmoid) || op == Op::Pow || op == Op::Atan2 || op == Op::Rem;
   return is_function ? kFunction : kSimpleOp;
 }
 
@@ -64,8 +64,7 @@ double call_time(const ir::Graph& graph, const ir::Node& node) {
 }  // namespace
 
 bool is_fusible(const ir::Node& node) {
-  return ir::is_pointwise(node.op) || node.op == Op::View || node.op == Op::Random ||
-         node.op == Op::Unpack ||
+  return ir::is_pointwise(node.op) || node.op == Op::View || node.op == Op::Unpack ||
          (node.operands.empty() && node.op != Op::Input && node.op != Op::Call &&
           node.op != Op::Group);
 }

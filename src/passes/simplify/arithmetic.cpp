@@ -87,19 +87,6 @@ Rewritten divide_by_power_of_two(Simplifier& s, const Node& node, Value x, Value
   return s.pointwise(Op::Mul, node.type, {x, s.constant(node.type, {.real = 1 / divisor})});
 }
 
-/// Dropout scales its mask so, and a select is several times cheaper than a division.
-Rewritten divide_mask(Simplifier& s, const Node& node, Value x, Value y) {
-  const Rewritten mask = inside(s, Op::Convert, x);
-  if (!mask || s.type(*mask).dtype != DType::Bool || !s.number(y)) {
-    return std::nullopt;
-  }
-  const auto quotient = [&](int number) {
-    const Value dividend = s.constant(node.type, {static_cast<double>(number), number});
-    return s.pointwise(Op::Div, node.type, {dividend, y});
-  };
-  return s.pointwise(Op::Select, node.type, {*mask, quotient(1), quotient(0)});
-}
-
 Rewritten exact_factor(Simplifier& s, const Node& node, Value x, Value y) {
   if (equals(s, y, 1)) {
     return s.pointwise(Op::Add, node.type, {x, node.operands[2]});
@@ -168,7 +155,6 @@ void add_arithmetic_rules(Rules& rules) {
       {Op::Mul, in_either_order<absorbing<0>>},
       {Op::Mul, in_either_order<times_minus_one>},
       {Op::Div, in_order<neutral<1>>},
-      {Op::Div, in_order<divide_mask>},
       {Op::Div, in_order<divide_by_power_of_two>},
       {Op::Pow, in_order<neutral<1>>},
       {Op::Fma, in_either_order<exact_factor>},

@@ -1,5 +1,6 @@
 #include "python/guards/numbers.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -65,10 +66,13 @@ at::Tensor apply(Operation operation, const at::Tensor& a, const at::Tensor& b) 
   return a;
 }
 
+bool may_round_otherwise(Operation operation) {
+  return operation == Operation::kPower || operation >= Operation::kExp;
+}
+
 /// Whether Python may raise an error where a tensor gets an infinity or NaN.
 bool may_raise(Operation operation) {
-  return operation == Operation::kDivide || operation == Operation::kPower ||
-         operation >= Operation::kExp;
+  return operation == Operation::kDivide || may_round_otherwise(operation);
 }
 
 }  // namespace
@@ -139,7 +143,9 @@ bool Numbers::derive(Operation operation, Operands operands) {
   const bool changes_type =
       operation == Operation::kPower && !empty() &&
       std::ranges::none_of(operands, [](PyObject* x) { return PyFloat_Check(x); });
-  if (changes_type || !can_repeat(operands)) {
+  const bool breaks_determinism =
+      may_round_otherwise(operation) && at::globalContext().deterministicAlgorithms();
+  if (changes_type || breaks_determinism || !can_repeat(operands)) {
     return false;
   }
   table_->derived = apply(operation, widened(operands.front()), widened(operands.back()));

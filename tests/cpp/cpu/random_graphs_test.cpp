@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "differential.h"
+#include "ir/bits.h"
 
 namespace stoker {
 namespace {
@@ -186,8 +187,9 @@ class GraphMaker {
     if (below(2) == 0) {
       return tamed(b_.convert(b_.reshape(b_.iota(count), sizes(x)), DType::F32));
     }
-    const Value draw = b_.reshape(b_.random(input(DType::I64, {}), count), sizes(x));
-    const Value keep = b_.pointwise(Op::Lt, {draw, b_.real(DType::F32, sizes(x), 0.5)});
+    const auto packed = ir::Type::contiguous(DType::U8, {ir::packed_bytes(count)});
+    const Value bits = b_.with_type(input(DType::U8, packed.sizes), packed);
+    const Value keep = b_.reshape(b_.unpack(bits, count), sizes(x));
     return b_.pointwise(Op::Select, {keep, x, partner(sizes(x))});
   }
 

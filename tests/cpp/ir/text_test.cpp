@@ -14,7 +14,7 @@ using testing::ThrowsMessage;
 
 constexpr std::string_view kEverything =
     R"ir(%0: f32[2,3] = input  @ "a \22b\22.py":7 "aten::mul" in "MulBackward0"
-%1: i64[] = input
+%1: u8[8] = input
 %2: f32[2,3]{0,0} = constant 0.1
 %3: f32[2,3]{1,2} = mul %0, %2  @ "":0
 %4: f32[2]{2} = view %3 offset 1
@@ -29,11 +29,11 @@ constexpr std::string_view kEverything =
 %13: f32[2,2] = matmul %11, %12
 %14: bool[2,3] = lt %0, %11
 %15 = check %14 "two\0alines"
-%16: f32[4] = random %1
+%16: bool[4] = unpack %1
 %17: u8[2] = data "00ff"
 %18: f64[] = constant nan.fff8000000000001
 %19: f16[0,3] = empty
-%20 = call %0, %17 my::op.out($0, [1, -2.0, none], true, "s", cpu, complex(inf, -0.0)) -> (i8[1], f32[2,3], u8[2]) mutates [0] returns (fresh, ignored, expect 3) stateful ordered
+%20 = call %0, %17 my::op.out($0, [1, -2.0, none], true, "s", cpu, complex(inf, -0.0)) -> (i8[1], f32[2,3], u8[2]) mutates [0] returns (fresh, ignored, expect 3) stateful exact ordered
 %21: f32[2,3] = result %20 1
 %22 = group %21 {
   %0: f32[2,3] = input

@@ -166,13 +166,23 @@ TEST(Arithmetic, FloatsTruncateToIntegers) {
   EXPECT_EQ(results[2].values(), (std::vector<double>{0, 0, -1, 127, 200, 300}));
 }
 
-TEST(Arithmetic, RandomAndLibmFunctionsMatchTheReference) {
+TEST(Arithmetic, UnpacksBitsFromAnyOffsetAndStride) {
   EXPECT_TRUE(test::matches_reference(R"(
-      %seed: i64[] = input
-      %r: f32[77] = random %seed
-      return %r)",
-                                      "cpu",
-                                      {.low = INT64_MIN, .high = INT64_MAX, .tolerance = 0}));
+      %bits: u8[45] = input
+      %all: bool[300] = unpack %bits
+      %rows: bool[4,59]{71,1} = view %all offset 3
+      %columns: bool[7,19]{1,13} = view %all offset 5
+      %one: bool[] = view %all offset 299
+      %a: f32[4,59] = convert %rows
+      %b: f64[7,19] = convert %columns
+      %c: i32[] = convert %one
+      %pattern: u8[9] = constant 5
+      %d: bool[11] = unpack %pattern
+      return %a, %b, %c, %d)",
+                                      "cpu", {.low = 0, .high = 255}));
+}
+
+TEST(Arithmetic, LibmFunctionsMatchTheReference) {
   EXPECT_TRUE(test::matches_reference(R"(
       %x: f64[77] = input
       %y: f64[77] = input

@@ -99,20 +99,24 @@ TEST(Partition, CopiesAnInputThatTheForwardOverwrites) {
   EXPECT_THAT(made_for_saving(joint, 1), ElementsAre("f32[64]"));
 }
 
-TEST(Partition, SavesAMaskOrItsSeedButNeverFloats) {
+TEST(Partition, SavesAMaskOrItsBitsButNeverFloats) {
   const auto mask_from = [](const std::string& source) {
     return joint_of(source + R"(
-      %p: f32[64] = constant 0.5
-      %keep = lt %u, %p
-      %mask: f32[64] = convert %keep
-      %g: f32[64] = input
+      %mask: f32[128] = convert %keep
+      %g: f32[128] = input
       %d = mul %g, %mask
       return %mask, %d)",
                     false);
   };
-  EXPECT_THAT(made_for_saving(mask_from("%u: f32[64] = input"), 1), ElementsAre("bool[64]"));
-  EXPECT_THAT(made_for_saving(mask_from("%seed: i64[] = input\n%u: f32[64] = random %seed"), 0),
-              ElementsAre("i64[]"));
+  EXPECT_THAT(made_for_saving(mask_from(R"(
+      %u: f32[128] = input
+      %p: f32[128] = constant 0.5
+      %keep = lt %u, %p)"),
+                              1),
+              ElementsAre("bool[128]"));
+  EXPECT_THAT(
+      made_for_saving(mask_from("%bits: u8[23] = input\n%keep: bool[128] = unpack %bits"), 1),
+      ElementsAre("u8[23]"));
 }
 
 TEST(Partition, SavesOnlyThePartThatIsRead) {

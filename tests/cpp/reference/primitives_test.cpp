@@ -1,7 +1,6 @@
 #include <gmock/gmock.h>
 
 #include "differential.h"
-#include "ir/random.h"
 
 namespace stoker::test {
 namespace {
@@ -66,12 +65,12 @@ TEST(Reference, GroupsViewsAndUpdates) {
       return %y
     }
     %y = result %g 0
-    %seed: i64[] = constant 7
-    %noise: f32[2] = random %seed
-    return %y, %noise)",
+    %bits: u8[9] = data "060100000000000000"
+    %flags: bool[9] = unpack %bits
+    return %y, %flags)",
                                     {{1, 2, 3, 4}});
   EXPECT_THAT(results.outputs[0].values(), ElementsAre(2, 4, 3, 4));
-  EXPECT_EQ(results.outputs[1][1], ir::uniform_at(7, 1));
+  EXPECT_THAT(results.outputs[1].values(), ElementsAre(0, 1, 1, 0, 0, 0, 0, 0, 1));
 }
 
 TEST(Reference, WritesHappenTogetherAndOnlyAfterEveryCheck) {
