@@ -60,13 +60,14 @@ bool is_out_form(const c10::FunctionSchema& plain, const c10::FunctionSchema& ou
 
 /// The overload that writes the results where they belong, if the call can safely be tried twice.
 /// Only a structured op is sure to compute both forms alike: batch norm's `out` form, for one,
-/// leaves the mean of a non-contiguous input unset.
+/// leaves the mean of a non-contiguous input unset. A loss would resize its `out` to hold the
+/// terms.
 std::optional<c10::OperatorHandle> find_out_form(const c10::OperatorHandle& op,
                                                  const ir::CallSpec& spec) {
   const auto fresh = std::ranges::count(spec.returns, Kind::Fresh, &ir::Return::kind);
   if (!spec.name.starts_with("aten::") || spec.effect == ir::Effect::Ordered ||
       fresh != std::ssize(spec.results) || fresh != std::ssize(op.schema().returns()) ||
-      op.hasTag(at::Tag::dynamic_output_shape) ||
+      op.hasTag(at::Tag::dynamic_output_shape) || op.schema().argumentIndexWithName("reduction") ||
       !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional)) {
     return std::nullopt;
   }

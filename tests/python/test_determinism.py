@@ -37,7 +37,8 @@ class Mixed(nn.Module):
     def forward(self, x):
         h = self.encoder(self.block(self.stem(x)) + self.table(torch.arange(32) % 7) / 3)
         h = F.scaled_dot_product_attention(*[h[:, None]] * 3, is_causal=True)[:, 0]
-        return F.cross_entropy(self.cell(h)[0].mean(1).float(), torch.arange(len(x)))
+        h = self.cell(h)[0].mean(1)
+        return F.cross_entropy(h, torch.arange(len(x))) + F.mse_loss(h, h.flip(0))
 
 
 def train(model, optimizer, loss_of, compile_step=lambda f: f, backward=contextlib.nullcontext):
@@ -55,6 +56,7 @@ def train(model, optimizer, loss_of, compile_step=lambda f: f, backward=contextl
 
 
 @pytest.mark.usefixtures("deterministic")
+@pytest.mark.filterwarnings("error:An output")
 @pytest.mark.parametrize("way", ["step", "forward", "backend", "autograd"])
 def test_training_has_eagers_bits(way):
     def run(way):
