@@ -30,11 +30,18 @@ struct Switch {
   bool watches_ops = false;
 };
 
-/// Inside a scope of autocast, even one that turns it off, the scopes of a call do not drop their
-/// casts as they end.
-bool keeps_casts() {
+bool autocasts_now() { return at::autocast::is_autocast_enabled(at::kCPU); }
+
+/// Adds to the number of open scopes of autocast, and returns the sum.
+int open_autocast_scopes(int more) {
+  for (; more > 0; --more) {
+    at::autocast::increment_nesting();
+  }
+  for (; more < 0; ++more) {
+    at::autocast::decrement_nesting();
+  }
   at::autocast::increment_nesting();
-  return at::autocast::decrement_nesting() > 0 || at::autocast::is_autocast_enabled(at::kCPU);
+  return at::autocast::decrement_nesting();
 }
 
 /// Work inside a backward pass makes no nodes to note stacks for, and compiled autograd records the
@@ -56,7 +63,7 @@ constexpr std::array kSwitches{
     Switch{"flash attention", [] { return at::globalContext().userEnabledFlashSDP(); }},
     Switch{"math attention", [] { return at::globalContext().userEnabledMathSDP(); }},
     Switch{"autocast's cache",
-           [] { return keeps_casts() && at::autocast::is_autocast_cache_enabled(); }},
+           [] { return autocasts_now() && at::autocast::is_autocast_cache_enabled(); }},
     Switch{"anomaly detection", detects_anomalies, true},
     Switch{"a dispatch mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); },
            true},
@@ -236,14 +243,16 @@ bool has_saved_tensor_hooks() {
   return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
-FreshCasts::FreshCasts() : keeps_casts_(keeps_casts()) {
-  if (keeps_casts_) {
+FreshCasts::FreshCasts() : outer_scopes_(open_autocast_scopes(0)), autocasts_(autocasts_now()) {
+  if (outer_scopes_ > 0 || autocasts_) {
     at::autocast::clear_cache();
+    open_autocast_scopes(int{autocasts_} - outer_scopes_);
   }
 }
 
 FreshCasts::~FreshCasts() {
-  if (keeps_casts_) {
+  if (outer_scopes_ > 0 || autocasts_) {
+    open_autocast_scopes(outer_scopes_ - int{autocasts_});
     at::autocast::clear_cache();
   }
 }

@@ -66,7 +66,8 @@ struct Modes {
 bool has_saved_tensor_hooks();
 
 /// Autocast keeps its casts of weights until its outermost scope ends. A program neither uses nor
-/// leaves any, so they are dropped before and after every call, however it is served.
+/// leaves any, so they are dropped before and after every call, however it is served. A scope
+/// that turns autocast off is hidden meanwhile, or it would keep the casts of the scopes in the call.
 class FreshCasts {
  public:
   FreshCasts();
@@ -75,7 +76,8 @@ class FreshCasts {
   ~FreshCasts();
 
  private:
-  bool keeps_casts_;
+  int outer_scopes_;
+  bool autocasts_;
 };
 
 /// Keeps the caller's context out of a recording for as long as it lives. Saved-tensor hooks are
