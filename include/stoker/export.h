@@ -40,10 +40,10 @@ class LoadedStep {
   /// For every parameter group of every optimizer.
   void set_learning_rate(double value);
 
-  /// Copies the state called `prefix` + "." + name into each of `targets`. Without a prefix, the
-  /// one that fits most targets is taken. Returns the names of the targets that the step does not
-  /// use. Throws `std::invalid_argument`, having copied nothing, if a shape differs or nothing
-  /// fits.
+  /// Copies the state called `prefix` + "." + name into each of `targets`. The prefix may be
+  /// left out if only one of the step's modules could be theirs. Returns the names of the targets
+  /// that the step does not hold. Throws `std::invalid_argument`, having copied nothing, if that
+  /// is in doubt, or if a target cannot take its values.
   std::vector<std::string> copy_to(const NamedTensors& targets,
                                    const std::optional<std::string>& prefix = std::nullopt) const;
   /// The same for the parameters and buffers of a `torch::nn::Module`.
@@ -60,7 +60,8 @@ class LoadedStep {
     return copy_to(targets, prefix);
   }
 
-  /// Writes the step as it is now. An existing file is replaced at once or not at all.
+  /// Writes the step as it is now. An existing file is replaced at once or not at all, and keeps
+  /// its permissions.
   void save(const std::filesystem::path& path) const;
 
   /// What the file held, and what the backend made of it.

@@ -98,8 +98,8 @@ class CompiledBase {
   /// Writes an HTML page on the most replayed program: source lines, kernels, time and memory.
   void report(const std::string& path) const;
   Stats stats() const;
-  /// Writes the latest program and its state to a file that `stoker::load` opens. Throws
-  /// `std::invalid_argument`, saying why, if it cannot be exported.
+  /// Writes the program that the next call would run, with its state, to a file that `stoker::load`
+  /// opens. Throws `std::invalid_argument`, saying why, if no one program stands for the function.
   void export_to(const std::filesystem::path& path) const;
 
   struct State;

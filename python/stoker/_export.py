@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +16,24 @@ from stoker._module import function_of
 def export(step: Callable[..., Any], path: str | os.PathLike[str]) -> None:
     """Writes a compiled step to one file, with the state that it has now.
 
-    The file holds the program that ran last, so call the step until it replays first.
+    The file holds the program that the next call would run, so call the step until it replays
+    first.
 
     Raises:
-        ValueError: The step has no program, or one that cannot leave this process.
+        ValueError: No one program stands for the step, or it cannot leave this process.
         OSError: The file cannot be written. Whatever was at `path` is still there.
     """
-    _C.export(function_of(step), os.fsencode(path))
+    function = function_of(step)
+    _C.export(function, os.fsencode(path), _parameters(getattr(function, "_callable", None)))
+
+
+def _parameters(target: Any) -> list[str]:
+    """The names that a call can give as keywords, in the order of the signature."""
+    try:
+        signature = inspect.signature(target.forward if isinstance(target, nn.Module) else target)
+    except (TypeError, ValueError):  # Native functions may have none.
+        return []
+    return list(signature.parameters)
 
 
 def load(path: str | os.PathLike[str], *, backend: str = "cpu") -> LoadedStep:
@@ -43,6 +55,7 @@ class LoadedStep:
     def __call__(self, *arguments: Tensor) -> Any:
         """Takes the recorded function's tensors, and returns its one tensor, a tuple, or None.
 
+        They go in the order of its parameters, however the recorded calls passed them.
         Other shapes or dtypes raise `ValueError`, and a check that fails inside the step raises
         `RuntimeError`. Nothing has changed then.
         """
@@ -73,8 +86,8 @@ class LoadedStep:
     def copy_to(self, module: nn.Module, prefix: str | None = None) -> list[str]:
         """Copies the step's weights into a module, and returns the names that the step lacks.
 
-        `prefix` is what stands before the module's own names in `state()`. It is needed only if
-        the step has two modules with the same names.
+        `prefix` is what stands before the module's own names in `state()`. It is needed if more
+        than one of the step's modules could be this one. After an error nothing has been copied.
         """
         targets: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
         targets.update(module.named_buffers(remove_duplicate=False))

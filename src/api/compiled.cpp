@@ -16,6 +16,7 @@
 #include "api/step_interceptor.h"
 #include "capture/recording.h"
 #include "driver/function.h"
+#include "export/choice.h"
 #include "export/exporter.h"
 #include "support/check.h"
 
@@ -186,7 +187,7 @@ class CppGuard final : public driver::HostGuard {
                   " was ", describe(*before), " and is now ", describe(*now));
   }
 
-  bool refresh_feeds() override { return !state_difference(); }
+  std::optional<std::string> changed_state() override { return state_difference(); }
 
   void deliver(driver::Call& call, std::span<at::Tensor> results) override {
     // A recording that ends here has counted its own steps.
@@ -368,7 +369,13 @@ void CompiledBase::report(const std::string& path) const { state_->function.repo
 Stats CompiledBase::stats() const { return state_->function.stats(); }
 
 void CompiledBase::export_to(const std::filesystem::path& path) const {
-  exporting::write_package(exporting::package_of(state_->function), path);
+  const driver::VariantRef variant = exporting::choose_variant(state_->function);
+  if (!dynamic_cast<const CppGuard&>(*variant->guard).delivery.deferred.empty()) {
+    exporting::decline(
+        "the work that it defers stays behind, and may change what later calls do, as a scheduler "
+        "does. Return the tensors that it needs, and do that work outside the function.");
+  }
+  exporting::write_package(exporting::package_of(variant->program), path);
 }
 
 }  // namespace stoker::detail

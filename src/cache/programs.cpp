@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "ir/hash.h"
+#include "ir/opaque.h"
 #include "ir/parse.h"
 #include "support/check.h"
 
@@ -74,16 +75,29 @@ class OriginTable {
   std::unordered_map<const ir::Origin*, uint32_t> positions_{{nullptr, 0}};
 };
 
-bool is_opaque(const ir::Argument& argument) {
-  const auto* list = std::get_if<ir::Argument::List>(&argument.value);
-  return list != nullptr ? std::ranges::any_of(*list, is_opaque)
-                         : std::holds_alternative<ir::Argument::Opaque>(argument.value);
+/// Zeros and truth values, as in a check on `if loss.isfinite()`, only say which branch was taken.
+bool holds_tensor_values(const ir::Node& node) {
+  switch (node.op) {
+    case ir::Op::Constant:
+      // Only a literal of zeros is recorded as one, but a spliced program has folded its others.
+      return node.get<ir::Number>() != ir::Number{};
+    case ir::Op::Data:
+      return *node.get<ir::Bytes>().data != std::vector{std::byte{1}};
+    case ir::Op::Call:
+      return std::ranges::any_of(node.call().returns, [](const ir::Return& leaf) {
+        return leaf.kind == ir::Return::Kind::Expected &&
+               !std::holds_alternative<bool>(leaf.expected.value);
+      });
+    default:
+      return false;
+  }
 }
 
-/// An opaque argument has no text, and the origins inside a group have no position.
+/// An opaque argument has no text, and the origins inside a group have no position. Passes fold a
+/// tensor's values into other constants, sizes and offsets, so they cannot be cut out afterwards.
 bool can_be_stored(const ir::Node& node) {
-  return node.op != ir::Op::Group &&
-         (node.op != ir::Op::Call || std::ranges::none_of(node.call().arguments, is_opaque));
+  return node.op != ir::Op::Group && !holds_tensor_values(node) &&
+         (node.op != ir::Op::Call || !ir::has_opaque(node.call().arguments));
 }
 
 std::string encode(const Prepared& prepared, const OriginTable& origins) {

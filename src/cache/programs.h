@@ -19,7 +19,8 @@ struct Prepared {
 
 /// What `make` gives, which depends on nothing but `source` and `settings`, and takes its origins
 /// from `source`. An entry holds no origin, only which node of `source` has it, so a hit shows the
-/// lines of today's code.
+/// lines of today's code. Nothing is stored for a `source` that holds the values of a tensor: a
+/// literal, or what a check expects.
 Prepared prepare(const Store& store, const ir::Graph& source, std::span<const int64_t> settings,
                  c10::function_ref<Prepared()> make);
 

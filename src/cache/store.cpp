@@ -2,6 +2,9 @@
 // and then the contents. It is written under another name and renamed, and never synced, since the
 // checksum catches what a crash tears.
 //
+// The folder may hold the user's files too, under any name. So each of our names ends in a hash of
+// its beginning, and a file is touched only if that or its checksum proves it to be ours.
+//
 // Listing the folder on every save would cost more than a kernel does. So each save first appends
 // one byte for each block to a ledger, and the folder is listed only when that is over the limit.
 
@@ -40,7 +43,7 @@ constexpr int64_t kDefaultMegabytes = 256;
 constexpr int64_t kBlock = 4096;
 constexpr std::string_view kEntrySuffix = ".stoker";
 constexpr std::string_view kDraftSuffix = ".stoker-draft";
-constexpr const char* kLedger = "stoker-ledger";
+constexpr size_t kSignatureDigits = 16;
 /// A hit marks its entry as used only if the last mark is older than this.
 constexpr int64_t kMarkSeconds = 60;
 
@@ -91,8 +94,33 @@ std::string_view bytes_of(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
+std::string signed_name(std::string_view stem, std::string_view suffix) {
+  return concat(stem, '-', Key::of({stem, suffix}).text().substr(0, kSignatureDigits), suffix);
+}
+
+bool is_signed(std::string_view name, std::string_view suffix) {
+  return name == signed_name(name.substr(0, name.rfind('-', name.rfind('.'))), suffix);
+}
+
 std::string name_of(const Key& key) {
-  return concat(Key::of({build_id(), bytes_of(key)}).text(), kEntrySuffix);
+  return signed_name(Key::of({build_id(), bytes_of(key)}).text(), kEntrySuffix);
+}
+
+std::string ledger_name() { return signed_name("ledger", ".stoker-ledger"); }
+
+/// What the entry of that name holds, if `file` is that entry, whole and no larger than `limit`.
+std::optional<std::string> read_entry(const File& file, std::string_view name, int64_t limit) {
+  const auto status = file.status();
+  Key checksum;
+  if (!status || !is_private(*status) || status->st_size > limit ||
+      std::cmp_less(status->st_size, sizeof checksum) || !file.read(&checksum, sizeof checksum)) {
+    return std::nullopt;
+  }
+  std::string bytes(status->st_size - sizeof checksum, '\0');
+  if (!file.read(bytes.data(), bytes.size()) || checksum != Key::of({name, bytes})) {
+    return std::nullopt;
+  }
+  return bytes;
 }
 
 std::string_view variable(const char* name) {
@@ -178,8 +206,8 @@ class Store::Folder : public File {
     for (fs::directory_iterator it(path_, error), end; !error && it != end; it.increment(error)) {
       const std::string name = it->path().filename();
       struct stat status{};
-      if ((name.ends_with(kEntrySuffix) || name.ends_with(kDraftSuffix)) &&
-          fstatat(descriptor(), name.c_str(), &status, AT_SYMLINK_NOFOLLOW) == 0) {
+      if (fstatat(descriptor(), name.c_str(), &status, AT_SYMLINK_NOFOLLOW) == 0 &&
+          S_ISREG(status.st_mode) && is_ours(name)) {
         result.push_back(
             {name, blocks(status.st_size), {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}});
       }
@@ -189,7 +217,7 @@ class Store::Folder : public File {
 
   /// Makes room for `wanted` blocks among `limit`. Evicting a quarter at once keeps listings rare.
   void reserve(int64_t wanted, int64_t limit) const {
-    const File ledger = open(kLedger, O_WRONLY | O_APPEND | O_CREAT);
+    const File ledger = open(ledger_name(), O_WRONLY | O_APPEND | O_CREAT);
     const auto before = ledger.status();
     if (!before) {
       return;
@@ -213,6 +241,13 @@ class Store::Folder : public File {
   }
 
  private:
+  /// The first release named an entry by its bare key.
+  bool is_ours(const std::string& name) const {
+    return is_signed(name, kEntrySuffix) || is_signed(name, kDraftSuffix) ||
+           (name.size() == 2 * sizeof(Key) + kEntrySuffix.size() && name.ends_with(kEntrySuffix) &&
+            read_entry(open(name, O_RDONLY), name, kDefaultMegabytes << 20));
+  }
+
   fs::path path_;
 };
 
@@ -254,17 +289,9 @@ std::optional<std::string> Store::load(const Key& key) const {
   }
   const std::string name = name_of(key);
   const File file = folder_->open(name, O_RDONLY);
-  const auto status = file.status();
-  Key checksum;
-  if (!status || !is_private(*status) || status->st_size > limit_ ||
-      std::cmp_less(status->st_size, sizeof checksum) || !file.read(&checksum, sizeof checksum)) {
-    return std::nullopt;
-  }
-  std::string bytes(status->st_size - sizeof checksum, '\0');
-  if (!file.read(bytes.data(), bytes.size()) || checksum != Key::of({name, bytes})) {
-    return std::nullopt;
-  }
-  if (std::time(nullptr) - status->st_mtim.tv_sec > kMarkSeconds) {
+  std::optional<std::string> bytes = read_entry(file, name, limit_);
+  if (const auto status = file.status();
+      bytes && status && std::time(nullptr) - status->st_mtim.tv_sec > kMarkSeconds) {
     futimens(file.descriptor(), nullptr);
   }
   return bytes;
@@ -278,7 +305,8 @@ void Store::save(const Key& key, std::string_view bytes) const {
   folder_->reserve(size, limit_ / kBlock);
   const std::string name = name_of(key);
   // Process ids alone repeat between containers that share a folder.
-  const std::string draft = concat(getpid(), '-', std::random_device()(), kDraftSuffix);
+  const std::string draft =
+      signed_name(concat(getpid(), '-', std::random_device()()), kDraftSuffix);
   const File file = folder_->open(draft, O_WRONLY | O_CREAT | O_EXCL);
   const int at = folder_->descriptor();
   if (!file.write(bytes_of(Key::of({name, bytes}))) || !file.write(bytes) ||
@@ -304,7 +332,7 @@ int64_t Store::clear() const {
     for (const Folder::Item& item : folder_->items()) {
       removed += folder_->remove(item.name) && item.name.ends_with(kEntrySuffix) ? 1 : 0;
     }
-    folder_->remove(kLedger);
+    folder_->remove(ledger_name());
   }
   return removed;
 }

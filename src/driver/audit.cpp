@@ -14,6 +14,7 @@
 #include "runtime/aten_types.h"
 #include "runtime/plain_dispatch.h"
 #include "support/check.h"
+#include "support/redact.h"
 
 // Rounding errors grow without bound where terms cancel, as in the gradient of a bias that a norm
 // follows, so no fixed tolerance tells noise from a fault. The oracle therefore runs a second time
@@ -121,7 +122,7 @@ std::string name_of(const ir::Node& node) {
   const ir::Origin& origin = *node.origin;
   return concat("the ", ir::to_text(node.type), " from ", origin.op,
                 origin.autograd_node.empty() ? "" : " in " + origin.autograd_node,
-                origin.file.empty() ? "" : concat(" (", origin.file, ':', origin.line, ')'));
+                cite_line(origin.file, origin.line));
 }
 
 class Audited final : public Executable {

@@ -12,12 +12,14 @@ namespace {
 using Saved = passes::Partition::Saved;
 
 /// The log shows the graph after each pass, so the passes have to run for it.
-cache::Store store() { return log_enabled() ? cache::Store() : cache::Store::open(); }
+cache::Store store_for(const Settings& settings) {
+  return settings.pure || log_enabled() ? cache::Store() : cache::Store::open();
+}
 
 }  // namespace
 
-ir::Graph cached_optimize(const ir::Graph& captured) {
-  cache::Prepared prepared = cache::prepare(store(), captured, {}, [&] {
+ir::Graph cached_optimize(const ir::Graph& captured, const Settings& settings) {
+  cache::Prepared prepared = cache::prepare(store_for(settings), captured, {}, [&] {
     cache::Prepared made;
     made.graphs.push_back(passes::optimize(captured));
     return made;
@@ -25,14 +27,15 @@ ir::Graph cached_optimize(const ir::Graph& captured) {
   return std::move(prepared.graphs.at(0));
 }
 
-passes::Partition cached_partition(const passes::Joint& captured, double memory_budget) {
-  std::vector<int64_t> settings{std::bit_cast<int64_t>(memory_budget), captured.forward_inputs,
-                                captured.forward_outputs, captured.first_backward_node};
-  settings.insert(settings.end(), captured.input_is_kept.begin(), captured.input_is_kept.end());
-  settings.insert(settings.end(), captured.output_is_kept.begin(), captured.output_is_kept.end());
+passes::Partition cached_partition(const passes::Joint& captured, const Settings& settings) {
+  std::vector<int64_t> shape{std::bit_cast<int64_t>(settings.memory_budget),
+                             captured.forward_inputs, captured.forward_outputs,
+                             captured.first_backward_node};
+  shape.insert(shape.end(), captured.input_is_kept.begin(), captured.input_is_kept.end());
+  shape.insert(shape.end(), captured.output_is_kept.begin(), captured.output_is_kept.end());
 
-  cache::Prepared prepared = cache::prepare(store(), captured.graph, settings, [&] {
-    passes::Partition partition = passes::partition(captured, memory_budget);
+  cache::Prepared prepared = cache::prepare(store_for(settings), captured.graph, shape, [&] {
+    passes::Partition partition = passes::partition(captured, settings.memory_budget);
     cache::Prepared made;
     made.graphs.push_back(std::move(partition.forward));
     made.graphs.push_back(std::move(partition.backward));

@@ -50,6 +50,28 @@ uint64_t identity(const Trace& trace, int index) {
   return ~identity(trace, root.index);
 }
 
+std::set<uint64_t> updated_state(const Trace& trace, const capture::Wiring& wiring) {
+  std::set<uint64_t> updated;
+  const auto add = [&](int index, bool is_its_grad) {
+    const Root& root = trace.roots[index];
+    const Root& owner = root.source == Root::Source::Grad ? trace.roots[root.index] : root;
+    if (owner.source == Root::Source::State) {
+      updated.insert(is_its_grad ? ~identity(trace, index) : identity(trace, index));
+    }
+  };
+  for (const capture::Wiring::Memory& memory : wiring.memory) {
+    if (memory.written) {
+      add(memory.roots.front().first, false);
+    }
+  }
+  for (const capture::Store& store : trace.stores) {
+    if (store.result && store.field != capture::Store::Field::ResultGrad) {
+      add(store.target, store.field == capture::Store::Field::RootGrad);
+    }
+  }
+  return updated;
+}
+
 capture::Location location_of(const ir::Node& node) {
   return node.origin ? capture::Location{node.origin->file, node.origin->line}
                      : capture::Location{};
@@ -101,6 +123,8 @@ Capture::Capture(Trace recorded, std::shared_ptr<HostGuard> host_guard, uint64_t
     }
   }
   arguments_key = hasher.value();
+  summary = {key, arguments_key, trace.modes,
+             std::make_shared<const std::set<uint64_t>>(updated_state(trace, wiring))};
 }
 
 capture::Refusal disagreement(const ir::Graph& earlier, const ir::Graph& later) {

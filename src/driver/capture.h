@@ -24,6 +24,7 @@ struct Capture {
   ir::Digest key;
   /// Equal for two recordings whose arguments had the same metadata.
   uint64_t arguments_key = 0;
+  CallSummary summary;
   std::optional<Boundary> boundary;
   /// Set before it is compiled.
   std::shared_ptr<const Outline> outline;

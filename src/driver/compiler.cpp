@@ -54,6 +54,7 @@ std::shared_ptr<Variant> make_variant(const Capture& capture,
   return std::shared_ptr<Variant>(
       new Variant{.id = next_variant_id(),
                   .key = capture.key,
+                  .summary = capture.summary,
                   .guard = capture.guard,
                   .modes = capture.trace.modes,
                   .ran_backward = capture.trace.ran_backward,
@@ -172,7 +173,7 @@ JointCapture::JointCapture(const Capture& forward, capture::Trace backward)
 }
 
 Compiler::Compiler(const Settings& settings, Counters& counters)
-    : memory_budget_(settings.memory_budget),
+    : settings_(settings),
       audits_(env_flag("STOKER_CHECK")),
       counters_(counters),
       backend_(make_backend(settings.backend)) {}
@@ -203,13 +204,14 @@ std::shared_ptr<const CompiledGraph> Compiler::compile_once(const ir::Graph& sou
 }
 
 VariantRef Compiler::compile(const Capture& capture) {
-  return make_variant(capture, compile_once(*capture.graph, capture.graph,
-                                            [&] { return cached_optimize(*capture.graph); }));
+  return make_variant(capture, compile_once(*capture.graph, capture.graph, [&] {
+                        return cached_optimize(*capture.graph, settings_);
+                      }));
 }
 
 VariantRef Compiler::compile(const Capture& forward, const JointCapture& backward,
                              std::function<bool()> backward_holds, const Predecessor& predecessor) {
-  const passes::Partition partition = cached_partition(backward.joint, memory_budget_);
+  const passes::Partition partition = cached_partition(backward.joint, settings_);
   const std::optional<passes::MergedForward> merged = merge_into(predecessor, forward, partition);
   const ir::Graph& graph = merged ? merged->graph : partition.forward;
   const auto variant =

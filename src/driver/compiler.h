@@ -50,7 +50,7 @@ class Compiler {
                                                     const ir::Subgraph& oracle,
                                                     c10::function_ref<ir::Graph()> make);
 
-  double memory_budget_;
+  Settings settings_;
   bool audits_;
   Counters& counters_;
   std::shared_ptr<Backend> backend_;

@@ -19,6 +19,7 @@
 #include "driver/spot_check.h"
 #include "support/check.h"
 #include "support/log.h"
+#include "support/redact.h"
 
 namespace stoker::driver {
 namespace {
@@ -49,11 +50,13 @@ struct Recording {
   capture::Trace trace;
   std::optional<Boundary> boundary;
   autograd::InnerGraph inner;
+  CallSummary summary{.modes = capture::Modes::current()};
 
   /// Takes the trace. Throws `capture::Inexpressible`.
   std::shared_ptr<Capture> functionalize() {
     auto capture = std::make_shared<Capture>(std::move(trace), seen.guard, seen.result_shape);
     capture->boundary = std::move(boundary);
+    summary = capture->summary;
     return capture;
   }
 
@@ -148,9 +151,11 @@ class Function::Impl {
       if (is_due_for_a_spot_check(*variant, situation)) [[unlikely]] {
         if (spot_check(call, std::make_shared<SpotCheck>(ledger, variant, std::move(frame)),
                        situation)) {
+          ledger->calls().add(variant->summary);
           return true;
         }
       } else if (run(call, variant, frame, situation)) {
+        ledger->calls().add(variant->summary);
         if (variant != variants.front()) {
           ledger->promote(variant);
         }
@@ -233,7 +238,7 @@ class Function::Impl {
 
   std::string why_missed(Call& call, const Situation& situation) const {
     if (situation.failure) {
-      return "a check failed: " + *situation.failure;
+      return "a check failed: " + redacted(*situation.failure);
     }
     const auto variants = ledger->variants();
     if (variants->empty()) {
@@ -270,6 +275,7 @@ class Function::Impl {
   }
 
   void run_eagerly(Call& call) {
+    ledger->calls().add({.modes = capture::Modes::current()});
     ledger->counters().add(&Stats::eager_calls);
     const capture::Interception draws(nullptr, ledger->rng());
     call.run();
@@ -283,6 +289,7 @@ class Function::Impl {
 
     Recording recording = make_recording(call, situation);
     const std::shared_ptr<Capture> capture = weigh(recording, cause);
+    ledger->calls().add(recording.summary);
     const bool awaits_backward = capture && autograd::can_record_backward(*capture);
     if (capture && (!awaits_backward || ledger->lookup(capture->key).went_without_backward)) {
       compile(call, *capture);
@@ -467,10 +474,7 @@ std::string Function::graph(std::string_view stage) const {
 void Function::report(const std::string& path) const { write_report(*impl_->ledger, path); }
 Stats Function::stats() const { return impl_->ledger->counters().read(); }
 
-VariantRef Function::latest() const {
-  const auto variants = impl_->ledger->variants();
-  return variants->empty() ? nullptr : variants->front();
-}
+Ledger& Function::ledger() const { return *impl_->ledger; }
 
 void Function::visit_guards(
     c10::function_ref<void(const std::shared_ptr<HostGuard>&)> visit) const {

@@ -10,7 +10,7 @@
 
 namespace stoker::driver {
 
-struct Variant;
+class Ledger;
 
 struct Settings {
   /// How messages refer to the function.
@@ -50,8 +50,8 @@ class Function {
   /// Throws `std::invalid_argument` if none has been replayed, or its backend keeps no timings.
   void report(const std::string& path) const;
   Stats stats() const;
-  /// The variant that was compiled or replayed last, or null.
-  std::shared_ptr<const Variant> latest() const;
+  /// All that it has learnt, for export.
+  Ledger& ledger() const;
 
   /// For a garbage collector: visits each guard that the function holds, and drops them all.
   void visit_guards(c10::function_ref<void(const std::shared_ptr<HostGuard>&)> visit) const;

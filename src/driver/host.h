@@ -67,8 +67,9 @@ class HostGuard {
   virtual bool accepts(Call& call, Tensors& arguments) = 0;
   /// The first difference, with the old and the new value, after `accepts` has returned false.
   virtual std::string why_not(Call& call) = 0;
-  /// Refreshes the tensors that the host feeds, outside any call. False if they no longer apply.
-  virtual bool refresh_feeds() { return true; }
+  /// As `accepts` and `why_not`, but between calls, and so for all but the arguments. Empty if
+  /// nothing has changed.
+  virtual std::optional<std::string> changed_state() { return std::nullopt; }
   /// Runs one custom op of a replay, without the GIL. If the op changes what `accepts` has read,
   /// this undoes the change and returns what redoes it, or else throws. The call's end redoes it
   /// too.

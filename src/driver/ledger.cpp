@@ -7,6 +7,7 @@
 
 #include "support/check.h"
 #include "support/log.h"
+#include "support/redact.h"
 
 namespace stoker::driver {
 namespace {
@@ -32,9 +33,7 @@ Settings validated(Settings settings) {
 }  // namespace
 
 std::string to_text(const capture::Refusal& refusal) {
-  const capture::Location& where = refusal.where;
-  return concat(refusal.cause,
-                where.file.empty() ? "" : concat(" (", where.file, ':', where.line, ')'), ". ",
+  return concat(refusal.cause, cite_line(refusal.where.file, refusal.where.line), ". ",
                 refusal.remedy);
 }
 
@@ -43,7 +42,7 @@ capture::Refusal compiler_fault(const std::exception& error) {
     return {.cause = "there was not enough memory to compile it",
             .remedy = "Free some memory, or raise the process's limit."};
   }
-  return {.cause = concat("compiling it failed: ", error.what()),
+  return {.cause = concat("compiling it failed: ", redacted(error.what())),
           .remedy = "This is a fault in stoker or its backend: please report it."};
 }
 

@@ -34,6 +34,7 @@ class Ledger {
   const Settings& settings() const { return settings_; }
   capture::Rng rng() const { return rng_; }
   Counters& counters() { return counters_; }
+  CallHistory& calls() { return calls_; }
   Compiler& compiler() { return compiler_; }
   bool checks_every_call() const { return compiler_.audits(); }
 
@@ -99,6 +100,7 @@ class Ledger {
   const Settings settings_;
   const capture::Rng rng_;
   Counters counters_;
+  CallHistory calls_;
   Compiler compiler_{settings_, counters_};
 
   std::atomic<bool> has_warned_ = false;

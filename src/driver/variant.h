@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "driver/call_history.h"
 #include "driver/host.h"
 #include "driver/outline.h"
 #include "driver/program.h"
@@ -73,6 +74,7 @@ struct Variant {
   uint64_t id = 0;
   /// What two recordings agreed on.
   ir::Digest key;
+  CallSummary summary;
   std::shared_ptr<HostGuard> guard;
   capture::Modes modes;
   /// Whether it holds a backward pass, which saved-tensor hooks would have to see.

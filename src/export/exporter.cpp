@@ -7,17 +7,21 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
-#include <stdexcept>
 
 #include "capture/roots.h"
 #include "driver/generator_loan.h"
-#include "driver/variant.h"
+#include "export/allowed_ops.h"
+#include "export/choice.h"
+#include "export/tensors.h"
+#include "export/trim.h"
 #include "ir/layout.h"
 #include "ir/rewriter.h"
 #include "optim/updater.h"
 #include "passes/simplify.h"
 #include "support/check.h"
+#include "support/redact.h"
 
 namespace stoker::exporting {
 namespace {
@@ -26,16 +30,6 @@ using capture::Root;
 using capture::Store;
 using ir::Type;
 using ir::Value;
-
-[[noreturn]] void decline(const auto&... why) {
-  throw std::invalid_argument(concat("cannot export the step: ", why...));
-}
-
-Block block_of(const at::Tensor& tensor, int64_t skipped_bytes, int64_t bytes) {
-  auto* const start =
-      static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())) - skipped_bytes;
-  return {std::make_shared<at::Tensor>(tensor), {start, static_cast<size_t>(bytes)}};
-}
 
 /// Such as "optimizer2.0.lr": an optimizer, a parameter group and a setting.
 bool names_a_hyperparameter(std::string_view name) {
@@ -52,7 +46,7 @@ ir::Graph without_folders(const ir::Graph& graph) {
     if (graph[old].origin) {
       ir::Node node = rewriter.translate(old);
       ir::Origin origin = *node.origin;
-      origin.file = std::filesystem::path(origin.file).filename();
+      origin.file = std::string(file_name(origin.file));
       node.origin = std::make_shared<const ir::Origin>(std::move(origin));
       rewriter.replace(old, rewriter.builder().add(std::move(node)));
     }
@@ -81,8 +75,8 @@ class Exporter {
     }
   }
 
-  Package finish() && {
-    add_arguments();
+  Package finish(std::span<const int> order) && {
+    add_arguments(order);
     add_state();
     add_streams();
     assemble_arguments();
@@ -129,8 +123,8 @@ class Exporter {
                                               : known.source == Root::Source::State;
   }
 
-  void add_arguments() {
-    for (int position = 0; position < program_.signature().arguments(); ++position) {
+  void add_arguments(std::span<const int> order) {
+    for (const int position : order) {
       if (const std::optional<int> root = program_.signature().root_of_argument(position)) {
         const Type& type = roots_[*root].region.type;
         arguments_[*root] = b_.input(Type::dense_like(type.dtype, type));
@@ -320,25 +314,16 @@ class Exporter {
 
 }  // namespace
 
-Package package_of(const driver::Function& function) {
-  const driver::VariantRef variant = function.latest();
-  if (!variant) {
-    decline(
-        "it has no compiled program. Call it until it replays; explain() says why it does not.");
-  }
-  if (variant->boundary) {
-    decline("its results need gradients. Export a whole training step, or a call under no_grad.");
-  }
-  if (const std::string obstacle = obstacle_to_export(*variant->program.compiled().graph);
+Package package_of(const driver::Program& program, std::vector<int> order) {
+  if (const std::string obstacle = obstacle_to_export(*program.compiled().graph);
       !obstacle.empty()) {
     decline(obstacle, ".");
   }
-  if (!variant->guard->refresh_feeds()) {
-    decline(
-        "its optimizer or its module has changed since it was recorded. Call the step until it "
-        "replays again.");
+  if (order.empty()) {
+    order.resize(program.signature().arguments());
+    std::iota(order.begin(), order.end(), 0);
   }
-  return Exporter(variant->program).finish();
+  return trim(Exporter(program).finish(order));
 }
 
 }  // namespace stoker::exporting

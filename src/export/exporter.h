@@ -1,12 +1,14 @@
 #pragma once
 
-#include "driver/function.h"
+#include "driver/program.h"
 #include "export/package.h"
 
 namespace stoker::exporting {
 
-/// The function's latest program, with its state as it is now. The blocks are the live tensors'
-/// memory, not copies. Throws `std::invalid_argument`, saying why, if it cannot be exported.
-Package package_of(const driver::Function& function);
+/// The program with its state as it is now. Most blocks are the live tensors' memory, not copies.
+/// `order` has the positions of the program's arguments as the file is to take them, and may be
+/// empty to leave them as they are. Throws `std::invalid_argument`, saying why, if it cannot be
+/// exported.
+Package package_of(const driver::Program& program, std::vector<int> order = {});
 
 }  // namespace stoker::exporting

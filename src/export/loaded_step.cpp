@@ -1,5 +1,5 @@
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/from_blob.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <stoker/backend.h>
 #include <stoker/export.h>
 
@@ -9,9 +9,11 @@
 #include <stdexcept>
 
 #include "capture/recording.h"
+#include "capture/schema.h"
 #include "driver/counters.h"
 #include "driver/generator_loan.h"
 #include "export/package.h"
+#include "export/tensors.h"
 #include "export/weights.h"
 #include "ir/layout.h"
 #include "passes/pipeline.h"
@@ -24,13 +26,7 @@ namespace {
 
 using exporting::Block;
 using exporting::Entry;
-
-/// Keeps the block alive.
-at::Tensor tensor_in(const Block& block, const ir::Type& type, int64_t offset = 0) {
-  return at::from_blob(
-      block.bytes.data() + offset * byte_size(type.dtype), type.sizes, type.strides,
-      [owner = block.owner](void* /*data*/) {}, runtime::to_aten(type.dtype));
-}
+using exporting::tensor_in;
 
 at::Tensor bytes_in(const Block& block) {
   return tensor_in(block, ir::Type::contiguous(ir::DType::U8, {std::ssize(block.bytes)}));
@@ -51,6 +47,22 @@ void check_argument(size_t position, const at::Tensor& given, const ir::Type& ty
              c10::IntArrayRef(type.sizes), " as argument ", position, ", not ", actual));
 }
 
+/// Of ATen's ops, a file may call the native functions that a recording can hold. Those that only
+/// move a tensor to other memory leave no event there.
+void check_aten_calls(const ir::Graph& graph) {
+  for (const ir::Node& node : graph.nodes()) {
+    const auto op =
+        node.op == ir::Op::Call
+            ? c10::Dispatcher::singleton().findSchema({node.call().name, node.call().overload})
+            : std::nullopt;
+    if (op && capture::is_aten(*op) &&
+        (!op->hasTag(at::Tag::pt2_compliant_tag) || capture::moves_no_data(*op))) {
+      throw std::invalid_argument(
+          concat(node.call().name, " is not among the ops that a file may call"));
+    }
+  }
+}
+
 }  // namespace
 
 class LoadedStep::Impl {
@@ -59,6 +71,7 @@ class LoadedStep::Impl {
       : package_(std::move(loaded)),
         backend_(std::move(backend)),
         is_written_(package_.graph->inputs().size()) {
+    check_aten_calls(*package_.graph);
     for (const ir::Write& write : package_.graph->writes()) {
       is_written_[write.input] = true;
     }
@@ -103,7 +116,7 @@ class LoadedStep::Impl {
     counters_.add(&Stats::replays);
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (is_written_[i]) {
-        exporting::overwrite(arguments[i], staged[i]);
+        exporting::note_change(arguments[i].copy_(staged[i]));
       }
     }
     return results;

@@ -2,27 +2,26 @@
 
 #define XXH_INLINE_ALL
 #include <stoker/ir/text.h>
-#include <unistd.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <bit>
 #include <cerrno>
 #include <cmath>
-#include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <new>
 #include <set>
 #include <stdexcept>
 
+#include "export/allowed_ops.h"
 #include "ir/number.h"
 #include "ir/rules.h"
 #include "ir/scanner.h"
 #include "ir/spelling.h"
 #include "support/check.h"
+#include "support/files.h"
 
 namespace stoker::exporting {
 namespace {
@@ -93,38 +92,6 @@ std::string manifest_of(const Package& package) {
                ir::to_text(entry.type), " block ", entry.block, " offset ", entry.offset, "\n");
   }
   return text;
-}
-
-bool is_opaque(const ir::Argument& argument) {
-  const auto* list = std::get_if<ir::Argument::List>(&argument.value);
-  return list != nullptr ? std::ranges::any_of(*list, is_opaque)
-                         : std::holds_alternative<ir::Argument::Opaque>(argument.value);
-}
-
-[[noreturn]] void throw_errno(const char* action, const fs::path& path) {
-  throw fs::filesystem_error(action, path,
-                             std::error_code(errno != 0 ? errno : EIO, std::generic_category()));
-}
-
-/// Writes a file beside `path`, and gives it that name once it is safely on disk.
-void publish(const std::vector<Bytes>& parts, const fs::path& path) {
-  static std::atomic<uint64_t> drafts = 0;
-  const fs::path draft = concat(path.string(), ".", getpid(), ".", ++drafts, ".partial");
-  std::FILE* const file = std::fopen(draft.c_str(), "wbx");
-  if (file == nullptr) {
-    throw_errno("cannot write the export file", path);
-  }
-  const auto put = [file](Bytes part) {
-    return part.empty() || std::fwrite(part.data(), 1, part.size(), file) == part.size();
-  };
-  const bool written =
-      std::ranges::all_of(parts, put) && std::fflush(file) == 0 && fsync(fileno(file)) == 0;
-  if (std::fclose(file) != 0 || !written || std::rename(draft.c_str(), path.c_str()) != 0) {
-    const int cause = errno;
-    std::remove(draft.c_str());
-    errno = cause;
-    throw_errno("cannot write the export file", path);
-  }
 }
 
 void require(bool condition, std::string_view fault) {
@@ -295,26 +262,6 @@ double hyperparameter_value(const Package& package, const Entry& entry) {
   return ir::from_bits(entry.type.dtype, bits).value_or(ir::Number{.real = NAN}).real;
 }
 
-std::string obstacle_to_export(const ir::Graph& graph) {
-  for (const ir::Node& node : graph.nodes()) {
-    if (node.op == ir::Op::Group) {
-      return "it has a group, which only a backend makes";
-    }
-    if (node.op != ir::Op::Call) {
-      continue;
-    }
-    const ir::CallSpec& spec = node.call();
-    if (std::ranges::any_of(spec.arguments, is_opaque)) {
-      return concat(spec.name, " takes an object of this process, such as a process group");
-    }
-    if (spec.name == "aten::from_file" || spec.name == "aten::save" ||
-        spec.name.starts_with("debugprims::")) {
-      return concat(spec.name, " reaches for other files");
-    }
-  }
-  return {};
-}
-
 void write_package(const Package& package, const fs::path& path) {
   const std::string manifest = manifest_of(package);
   const std::string graph = ir::to_text(*package.graph);
@@ -323,7 +270,7 @@ void write_package(const Package& package, const fs::path& path) {
                       section_of({bytes_of(graph)}), section_of(parts)};
   parts.insert(parts.begin(),
                {std::as_bytes(std::span(&header, 1)), bytes_of(manifest), bytes_of(graph)});
-  publish(parts, path);
+  save_file(path, parts);
 }
 
 Package read_package(std::istream& file) { return Reader(file).read(); }
@@ -334,7 +281,8 @@ Package read_package(const fs::path& path) {
     require(!fs::exists(path) || fs::is_regular_file(path), "it is not a regular file");
     std::ifstream file(path, std::ios::binary);
     if (!file) {
-      throw_errno("cannot read the export file", path);
+      throw fs::filesystem_error("cannot read the export file", path,
+                                 std::error_code(errno, std::generic_category()));
     }
     return read_package(file);
   } catch (const std::invalid_argument& error) {

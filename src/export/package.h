@@ -54,10 +54,7 @@ struct Package {
 
 double hyperparameter_value(const Package& package, const Entry& entry);
 
-/// Why a graph cannot be put in a file, or taken from one; empty if it can.
-std::string obstacle_to_export(const ir::Graph& graph);
-
-/// Replaces the file at once or not at all. Throws `std::filesystem::filesystem_error`.
+/// As `save_file`.
 void write_package(const Package& package, const std::filesystem::path& path);
 
 /// Throws `std::invalid_argument`, naming the cause, unless the file is sound throughout. It never

@@ -1,74 +1,193 @@
 #include "export/weights.h"
 
 #include <algorithm>
+#include <regex>
 #include <set>
 #include <stdexcept>
 
-#include "runtime/plain_dispatch.h"
+#include "ir/layout.h"
 #include "support/check.h"
 
 namespace stoker::exporting {
 namespace {
 
-/// State is named by the path on which the function reached it, so a module's own names are the
-/// ends of those. Two modules with like names, such as a teacher and its student, are a tie.
-std::string likeliest_prefix(const NamedTensors& state, const NamedTensors& targets) {
-  std::map<std::string, int> votes;
+[[noreturn]] void reject(const auto&... why) {
+  throw std::invalid_argument(concat("copy_to: ", why...));
+}
+
+/// A tensor of the state, or a slice of one. See `trim`.
+struct Source {
+  struct Slice {
+    int64_t start, stop, step;
+  };
+  std::string name;
+  std::vector<Slice> slices;
+  at::Tensor tensor;
+
+  /// Where it goes in `target`. Undefined if the sizes do not fit.
+  at::Tensor place_in(at::Tensor target) const {
+    for (int64_t axis = 0; axis < std::min(std::ssize(slices), target.dim()); ++axis) {
+      target = target.slice(axis, slices[axis].start, slices[axis].stop, slices[axis].step);
+    }
+    return target.sizes() == tensor.sizes() ? target : at::Tensor();
+  }
+};
+
+std::vector<Source> sources_in(const NamedTensors& state) {
+  static const std::regex last_slice(R"([\[,](\d{1,18}):(\d{1,18}):([1-9]\d{0,17})\]?$)");
+  std::vector<Source> sources;
   for (const auto& [name, tensor] : state) {
-    for (size_t start = 0; start != std::string::npos;) {
-      if (targets.contains(name.substr(start))) {
-        ++votes[name.substr(0, start == 0 ? 0 : start - 1)];
+    Source& source = sources.emplace_back(Source{.name = name, .tensor = tensor});
+    for (std::smatch found; std::regex_search(source.name, found, last_slice);) {
+      source.slices.insert(source.slices.begin(),
+                           {std::stoll(found[1]), std::stoll(found[2]), std::stoll(found[3])});
+      source.name.resize(found.position());
+    }
+  }
+  return sources;
+}
+
+/// How the state under one prefix lines up with the targets.
+struct Match {
+  std::string prefix;
+  /// With the name of each one's target.
+  std::map<const Source*, std::string> sources;
+  /// Why this cannot be the targets' module.
+  std::string fault;
+};
+
+Match match_under(const std::string& prefix, std::span<const Source> sources,
+                  const NamedTensors& targets, bool is_guess) {
+  const std::string stem = prefix.empty() ? "" : prefix + ".";
+  Match match{prefix};
+  for (const Source& source : sources) {
+    if (!source.name.starts_with(stem)) {
+      continue;
+    }
+    const auto target = targets.find(source.name.substr(stem.size()));
+    std::string fault;
+    if (target != targets.end() && target->second.defined()) {
+      match.sources.emplace(&source, target->first);
+      if (!source.place_in(target->second).defined()) {
+        fault = concat("'", source.name, "' has sizes ", source.tensor.sizes(), ", but '",
+                       target->first, "' has ", target->second.sizes());
       }
-      const size_t dot = name.find('.', start);
-      start = dot == std::string::npos ? dot : dot + 1;
+    } else if (is_guess && !prefix.empty() && source.name.ends_with(".weight")) {
+      fault = concat("the module has no place for '", source.name, "'. If it is meant to take the ",
+                     "rest of the state under '", prefix, "', give the prefix");
+    }
+    match.fault = match.fault.empty() ? fault : match.fault;
+  }
+  return match;
+}
+
+/// Whether tensors that the step reached through a list, and not by their names in a module, could
+/// take the place of all the weights that are matched.
+bool has_unnamed_double(const Match& match, std::span<const Source> sources) {
+  std::multiset<std::vector<int64_t>> unnamed;
+  for (const Source& source : sources) {
+    if (source.name.ends_with(']') || source.name.starts_with("captured.")) {
+      unnamed.insert(source.tensor.sizes().vec());
     }
   }
-  const auto best =
-      std::ranges::max_element(votes, {}, [](const auto& vote) { return vote.second; });
-  for (const auto& [prefix, count] : votes) {
-    if (count == best->second && prefix != best->first) {
-      throw std::invalid_argument(concat("copy_to: the state under '", best->first, "' and under '",
-                                         prefix, "' fits equally well: give the prefix"));
+  bool has_weights = false;
+  for (const auto& [source, name] : match.sources) {
+    if (name.ends_with("weight")) {
+      has_weights = true;
+      if (unnamed.extract(source->tensor.sizes().vec()).empty()) {
+        return false;
+      }
     }
   }
-  return votes.empty() ? "" : best->first;
+  return has_weights;
+}
+
+/// State is named by the path on which the function reached it, so a module's own names are the
+/// ends of those. Nothing tells a teacher from its student, so only one module may fit at all.
+Match only_match(std::span<const Source> sources, const NamedTensors& targets) {
+  std::set<std::string> prefixes;
+  for (const Source& source : sources) {
+    for (size_t dot = 0; dot != std::string::npos; dot = source.name.find('.', dot + 1)) {
+      if (targets.contains(source.name.substr(dot == 0 ? 0 : dot + 1))) {
+        prefixes.insert(source.name.substr(0, dot));
+      }
+    }
+  }
+  std::vector<Match> matches;
+  for (const std::string& prefix : prefixes) {
+    matches.push_back(match_under(prefix, sources, targets, /*is_guess=*/true));
+  }
+  if (matches.empty()) {
+    return {};
+  }
+  // A larger match with a fault wins too: its module may have been edited since.
+  std::ranges::stable_sort(matches, std::greater(), [](const Match& match) {
+    return std::pair(match.sources.size(), match.fault.empty());
+  });
+  const Match& best = matches.front();
+  for (const Match& other : matches) {
+    // A submodule may have names in common with the module around it.
+    const bool is_part = std::ranges::all_of(
+        other.sources, [&](const auto& matched) { return best.sources.contains(matched.first); });
+    if (other.fault.empty() && !is_part) {
+      reject("the state under '", best.prefix, "' and under '", other.prefix,
+             "' could both be this module's: give the prefix");
+    }
+  }
+  if (has_unnamed_double(best, sources)) {
+    reject("the state under '", best.prefix, "' fits, but so do tensors that the step reached ",
+           "without their names: give the prefix");
+  }
+  return best;
+}
+
+/// Whatever would make a copy fail, or lose the values.
+void check_target(const std::string& name, const at::Tensor& target, const at::Tensor& source) {
+  if (target.is_meta() || target.layout() != c10::kStrided || target.is_quantized() ||
+      target.key_set().has(c10::DispatchKey::Python) ||
+      ir::may_overlap(ir::Dims(target.sizes()), ir::Dims(target.strides()))) {
+    reject("'", name, "' is not a plain tensor with memory for each element");
+  }
+  if (!c10::canCast(source.scalar_type(), target.scalar_type())) {
+    reject("'", name, "' is ", target.scalar_type(), ", and cannot take the step's ",
+           source.scalar_type());
+  }
 }
 
 }  // namespace
 
-void overwrite(const at::Tensor& target, const at::Tensor& source) {
-  const runtime::PlainDispatch plain;
-  target.copy_(source);
-  if (!target.is_inference()) {
-    target.unsafeGetTensorImpl()->bump_version();
+void note_change(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
   }
 }
 
 std::vector<std::string> copy_weights(const NamedTensors& state, const NamedTensors& targets,
                                       const std::optional<std::string>& prefix) {
-  const std::string stem = prefix ? *prefix : likeliest_prefix(state, targets);
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
-  std::set<const c10::TensorImpl*> covered;
-  for (const auto& [name, target] : targets) {
-    const auto found = state.find(stem.empty() ? name : concat(stem, ".", name));
-    if (found == state.end() || !target.defined()) {
-      continue;
-    }
-    if (found->second.sizes() != target.sizes()) {
-      throw std::invalid_argument(concat("copy_to: '", found->first, "' has sizes ",
-                                         found->second.sizes(), ", but '", name, "' has ",
-                                         target.sizes()));
-    }
-    copies.emplace_back(target, found->second);
-    covered.insert(target.unsafeGetTensorImpl());
+  const std::vector<Source> sources = sources_in(state);
+  const Match match = prefix ? match_under(*prefix, sources, targets, /*is_guess=*/false)
+                             : only_match(sources, targets);
+  if (match.sources.empty()) {
+    reject("no name fits the step's state",
+           state.empty() ? "" : concat(", which has names such as '", state.begin()->first, "'"));
   }
-  if (copies.empty()) {
-    throw std::invalid_argument(concat(
-        "copy_to: no name fits the step's state",
-        state.empty() ? "" : concat(", which has names such as '", state.begin()->first, "'")));
+  if (!match.fault.empty()) {
+    reject(match.fault);
   }
-  for (const auto& [target, source] : copies) {
-    overwrite(target, source);
+  std::map<const c10::TensorImpl*, const Source*> covered;
+  for (const auto& [source, name] : match.sources) {
+    const at::Tensor& target = targets.at(name);
+    check_target(name, target, source->tensor);
+    const Source* first = covered.try_emplace(target.unsafeGetTensorImpl(), source).first->second;
+    if (first->tensor.const_data_ptr() != source->tensor.const_data_ptr()) {
+      reject("'", first->name, "' and '", source->name,
+             "' are tied in the module, but not in the step");
+    }
+  }
+  for (const auto& [source, name] : match.sources) {
+    const at::Tensor& target = targets.at(name);
+    source->place_in(target).copy_(source->tensor);
+    note_change(target);
   }
   // A tied weight may be in the state under just one of its names.
   std::vector<std::string> unused;

@@ -4,10 +4,10 @@
 
 namespace stoker::exporting {
 
-/// Copies below autograd, but lets autograd know that `target` has changed.
-void overwrite(const at::Tensor& target, const at::Tensor& source);
+/// Lets autograd know of a write that was made below it.
+void note_change(const at::Tensor& tensor);
 
-/// See `LoadedStep::copy_to`.
+/// See `LoadedStep::copy_to`. To be called under `runtime::PlainDispatch`.
 std::vector<std::string> copy_weights(const NamedTensors& state, const NamedTensors& targets,
                                       const std::optional<std::string>& prefix);
 

@@ -9,11 +9,10 @@
 
 #include "cache/store.h"
 #include "cpu/about.h"
-#include "driver/variant.h"
+#include "export/choice.h"
 #include "export/exporter.h"
 #include "python/bindings.h"
-#include "python/guard.h"
-#include "support/check.h"
+#include "python/exportable.h"
 
 namespace stoker::python {
 namespace {
@@ -29,16 +28,23 @@ void translate_file_error(std::exception_ptr thrown) {
   }
 }
 
-void export_step(py::handle compiled, const std::string& path) {
-  const driver::Function& function = function_of(compiled);
-  if (const driver::VariantRef variant = function.latest()) {
-    if (const auto name = dynamic_cast<const Guard&>(*variant->guard).replaced_state()) {
-      throw std::invalid_argument(
-          concat("cannot export the step: `", *name,
-                 "` was replaced since it was recorded. Call the step until it replays again."));
+/// The GIL stays held, so that no other thread steps the model while it is being written. But the
+/// reader of a pipe may be such a thread, so a pipe is given a copy.
+void export_step(py::handle compiled, const std::string& path, const py::list& parameters) {
+  const driver::VariantRef variant = exporting::choose_variant(function_of(compiled));
+  check_exportable(*variant);
+  exporting::Package package =
+      exporting::package_of(variant->program, order_arguments(*variant, parameters));
+  std::optional<py::gil_scoped_release> unlocked;
+  if (std::filesystem::is_other(path)) {
+    for (exporting::Block& block : package.blocks) {
+      const auto copy =
+          std::make_shared<std::vector<std::byte>>(block.bytes.begin(), block.bytes.end());
+      block = {copy, *copy};
     }
+    unlocked.emplace();
   }
-  exporting::write_package(exporting::package_of(function), path);
+  exporting::write_package(package, path);
 }
 
 void bind_loaded_step(py::module_& module) {
@@ -81,7 +87,6 @@ void bind_command(py::module_& module) {
 
 void bind_export(py::module_& module) {
   py::register_local_exception_translator(translate_file_error);
-  // The GIL stays held, so that no other thread steps the model while it is being written.
   module.def("export", &export_step);
   bind_loaded_step(module);
   bind_command(module);

@@ -7,9 +7,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstddef>
-#include <system_error>
 
 #include "python/bindings.h"
 #include "python/call.h"
@@ -182,13 +180,10 @@ void add_methods() {
       "report",
       [](py::handle self, py::handle path) {
         const auto name = py::module_::import("os").attr("fsencode")(path).cast<std::string>();
-        try {
-          function_of(self).report(name);
-        } catch (const std::system_error& error) {
-          errno = error.code().value();
-          PyErr_SetFromErrnoWithFilename(PyExc_OSError, name.c_str());
-          throw py::error_already_set();
-        }
+        const driver::Function& function = function_of(self);
+        // The reader of a pipe may be another thread.
+        const py::gil_scoped_release unlocked;
+        function.report(name);
       },
       py::arg("path"), "Writes an HTML page of source lines, kernels, time and memory.");
   add_method("__repr__", [](py::handle self) {

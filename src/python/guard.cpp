@@ -107,6 +107,13 @@ bool Guard::refresh_feeds() {
   return parts_->optimizers == nullptr || parts_->optimizers->accepts();
 }
 
+std::optional<std::string> Guard::changed_state() {
+  if (auto change = parts_->paths.first_change(parts_->checklist.entries())) {
+    return change;
+  }
+  return refresh_feeds() ? std::nullopt : std::optional(parts_->optimizers->why_not());
+}
+
 std::string Guard::why_not(driver::Call& any_call) {
   const Arguments& arguments = as_python(any_call).arguments;
   if (!parts_->checklist.holds(arguments)) {

@@ -75,17 +75,14 @@ class Guard final : public driver::HostGuard {
 
   bool accepts(driver::Call& call, driver::Tensors& arguments) override;
   std::string why_not(driver::Call& call) override;
-  bool refresh_feeds() override;
+  std::optional<std::string> changed_state() override;
   std::function<void()> watch_custom_op(driver::Call& call, c10::function_ref<void()> op) override;
   void deliver(driver::Call& call, std::span<at::Tensor> results) override;
 
   driver::Tensors rerun(std::span<const at::Tensor> arguments) override;
   driver::WatchedBackward watch_backward(c10::function_ref<void()> backward) override;
 
-  /// The name of some state that the function would no longer reach, if there is any.
-  std::optional<std::string> replaced_state() const {
-    return parts_->paths.first_replaced(parts_->checklist.entries());
-  }
+  const Parts& parts() const { return *parts_; }
   int traverse(visitproc visit, void* argument) const;
 
  private:
@@ -98,6 +95,7 @@ class Guard final : public driver::HostGuard {
     bool operator==(const Found& other) const;
   };
 
+  bool refresh_feeds();
   Forward& forward();
   /// Empty if the call would no longer be accepted.
   std::optional<Found> find_objects(const Call& call);

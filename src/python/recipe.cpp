@@ -51,7 +51,7 @@ size_t hash_of(PyObject* object) {
     return Access::item(object).number;
   }
   // Unlike `hash`, this tells -1 from -2, and takes a NaN for a NaN.
-  return std::hash<std::string>()(describe(object));
+  return std::hash<std::string>()(repr_of(object));
 }
 
 }  // namespace

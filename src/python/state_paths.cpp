@@ -2,6 +2,9 @@
 
 #include <vector>
 
+#include "python/guards/checklist.h"
+#include "support/check.h"
+
 namespace stoker::python {
 namespace {
 
@@ -46,28 +49,40 @@ std::optional<PyObject*> StatePaths::look_up(std::span<const Entry> entries, Ent
   return std::nullopt;
 }
 
-std::optional<std::string> StatePaths::first_replaced(std::span<const Entry> entries) const {
-  const CollectorPause pause;
-  std::vector<bool> leads_to_state(entries.size());
-  for (EntryId id = 0; id < std::ssize(entries); ++id) {
-    if (!is_state(entries[id])) {
-      continue;
-    }
-    if (look_up(entries, id).value_or(entries[id].value) != entries[id].value) {
-      return name_of(entries, id);
-    }
-    for (EntryId place = id; place != kNoEntry; place = entries[place].owner) {
-      leads_to_state[place] = true;
-    }
+std::optional<std::string> StatePaths::change_at(std::span<const Entry> entries, EntryId id) const {
+  using Expect = Entry::Expect;
+  const Entry& entry = entries[id];
+  const std::optional<PyObject*> found = look_up(entries, id);
+  if (!found || entry.expect == Expect::kAnything) {
+    return std::nullopt;
   }
-  // Only the first path to an object has its contents under it.
-  for (EntryId id = 0; id < std::ssize(entries); ++id) {
-    const Entry& entry = entries[id];
-    if (entry.expect == Entry::Expect::kSameAs && leads_to_state[entry.same_as]) {
-      const auto here = look_up(entries, id);
-      const auto there = look_up(entries, entry.same_as);
-      if (here && there && here != there) {
-        return name_of(entries, id);
+  PyObject* now = *found;
+  const auto say = [&](const std::string& what) {
+    return concat('`', name_of(entries, id), "` ", what);
+  };
+  if (entry.expect == Expect::kEqual && !same_value(entry.value, now)) {
+    return say("changed" + describe_change(entry.access, entry.value, now));
+  }
+  if ((entry.expect == Expect::kIdentity && now != entry.value) ||
+      (entry.expect == Expect::kStructure && (now == nullptr || Py_TYPE(now) != entry.type)) ||
+      (entry.expect == Expect::kSameAs && now != look_up(entries, entry.same_as).value_or(now))) {
+    return say("was replaced");
+  }
+  if (entry.size >= 0 &&
+      (size_of(now) != entry.size ||
+       (entry.members != nullptr && first_other_member(now, entry.members) >= 0))) {
+    return say("got other items");
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> StatePaths::first_change(std::span<const Entry> entries) const {
+  const CollectorPause pause;
+  // A replaced module differs in many places, of which its weights tell most.
+  for (const bool of_state : {true, false}) {
+    for (EntryId id = 0; id < std::ssize(entries); ++id) {
+      if (auto change = is_state(entries[id]) == of_state ? change_at(entries, id) : std::nullopt) {
+        return change;
       }
     }
   }

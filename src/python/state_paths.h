@@ -9,8 +9,9 @@
 
 namespace stoker::python {
 
-/// Tells, between calls, whether a function would still reach the state of one recording: the same
-/// tensors, optimizers and generators on the same paths. An export must not write any other.
+/// Tells, between calls, whether a function would still find what one recording did: the same
+/// tensors, optimizers, generators and values on the same paths. An export must not write any
+/// other.
 ///
 /// A path may start at an argument, such as `self`, which no guard keeps alive. It is then followed
 /// from the first object on it that takes a weak reference and still exists.
@@ -18,12 +19,13 @@ class StatePaths {
  public:
   StatePaths(const Snapshot& snapshot, Keep& keep);
 
-  /// The name of the first place that holds something else now. `entries` are the checklist's.
-  std::optional<std::string> first_replaced(std::span<const Entry> entries) const;
-
- private:
+  /// Describes the first place that holds something else now. `entries` are the checklist's.
+  std::optional<std::string> first_change(std::span<const Entry> entries) const;
   /// What the place holds now, which is null if the path is broken. Empty if there is no telling.
   std::optional<PyObject*> look_up(std::span<const Entry> entries, EntryId id) const;
+
+ private:
+  std::optional<std::string> change_at(std::span<const Entry> entries, EntryId id) const;
 
   /// Weak references to the objects that were reached through arguments.
   std::unordered_map<EntryId, PyObject*> references_;

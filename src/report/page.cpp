@@ -1,7 +1,7 @@
 #include "report/page.h"
 
 #include <algorithm>
-#include <cerrno>
+#include <array>
 #include <fstream>
 #include <iomanip>
 #include <map>
@@ -10,6 +10,8 @@
 #include <system_error>
 
 #include "support/check.h"
+#include "support/files.h"
+#include "support/redact.h"
 
 namespace stoker::report {
 namespace {
@@ -204,7 +206,7 @@ class Page {
         }
       }
     }
-    out_ << "<h3>" << (file.path.empty() ? "No source line" : escaped(file.path))
+    out_ << "<h3>" << (file.path.empty() ? "No source line" : escaped(file_name(file.path)))
          << "</h3><table><tr class=dim><th colspan=3>Time<th><th><th>Stages\n";
     for (const int number : shown) {
       if (number != *shown.begin() && !shown.contains(number - 1)) {
@@ -219,7 +221,7 @@ class Page {
       }
       out_ << "<td class='number dim'>" << (number > 0 ? concat(number) : "") << "<td class='code"
            << (line == file.lines.end() ? " dim'>" : "'>")
-           << (exists(number) ? escaped(text[number - 1]) : "") << "<td class=links>";
+           << (exists(number) ? escaped(redacted(text[number - 1])) : "") << "<td class=links>";
       if (line != file.lines.end()) {
         print_links(line->second);
       }
@@ -243,8 +245,8 @@ class Page {
     }
     out_ << "</span>";
     for (const auto& [path, line] : lines) {
-      out_ << "<a href='#" << anchor(path, line) << "'>"
-           << escaped(std::filesystem::path(path).filename().string()) << ':' << line << "</a> ";
+      out_ << "<a href='#" << anchor(path, line) << "'>" << escaped(file_name(path)) << ':' << line
+           << "</a> ";
     }
     out_ << "</div>";
   }
@@ -286,11 +288,7 @@ std::string render(const Report& report) { return Page(report).render(); }
 
 void write(const Report& report, const std::filesystem::path& path) {
   const std::string page = render(report);
-  std::ofstream out(path, std::ios::binary);
-  out << page << std::flush;
-  if (!out) {
-    throw std::system_error(errno, std::generic_category(), concat("report: cannot write ", path));
-  }
+  save_file(path, std::array{std::as_bytes(std::span(page))});
 }
 
 }  // namespace stoker::report

@@ -22,9 +22,10 @@ struct Report {
 };
 
 /// One self-contained HTML page, with no script. It quotes the source files that the origins name.
+/// See Note [What messages may show].
 std::string render(const Report& report);
 
-/// Throws `std::system_error`, naming the path, if it cannot be written.
+/// As `save_file`.
 void write(const Report& report, const std::filesystem::path& path);
 
 }  // namespace stoker::report

@@ -213,8 +213,6 @@ def test_state_that_the_step_no_longer_reaches_is_not_exported(change, name, as_
     if as_argument:
         step = stoker.compile(Trainer.eager_step, fullgraph=True, backend="reference")
         warm_up(step, trainer, *batch(0))
-    # A file holds the program that ran last, so a mode does not count.
-    trainer.model.eval()
     stoker.export(step, path)
     change(trainer)
     with pytest.raises(ValueError, match=f"{name}` was replaced.*replays again"):
@@ -272,3 +270,36 @@ def test_a_version_1_file_still_trains(backend):
     loaded = stoker.load(FIXTURE, backend=backend)
     losses = [loaded(*batch(number)).item() for number in range(1, 4)]
     assert losses == pytest.approx([1.247000, 1.222325, 1.044853], 1e-4)
+
+
+@torch.library.custom_op("fixtures::shift", mutates_args=())
+def shift(x: torch.Tensor, way: str) -> torch.Tensor:
+    return x + 1 if way == "up" else x - 1
+
+
+def many_calls(x):
+    index, square = torch.tensor([2, 0, 0]), x @ x.t() + torch.eye(3)
+    torch._assert_async(x.isfinite().all(), "not finite")
+    return (
+        shift(x, "up"),
+        torch.ops.prims.cbrt(x),
+        torch.linalg.eigvalsh(square, "U"),
+        torch.linalg.svdvals(x),
+        torch.linalg.qr(square, "r").R.abs(),
+        torch.linalg.lstsq(square, x, driver="gelsd").solution,
+        torch.linalg.cholesky(square),
+        torch.fft.rfft(x, norm="ortho").abs(),
+        torch.searchsorted(x[0].sort().values, x[1], side="right"),
+        x.clone().scatter_reduce_(0, index.expand(3, 3), x, "prod"),
+        x.index_reduce(0, index, x, "amax"),
+        torch.segment_reduce(x, "max", lengths=torch.tensor([1, 2])),
+        x.quantile(0.3, interpolation="nearest"),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_the_ops_that_a_version_1_file_calls_are_allowed():
+    """The file is `many_calls` as the first release exported it. Never make it anew."""
+    x = torch.arange(9.0).square().sin().view(3, 3)
+    loaded = stoker.load(FIXTURE.with_name("version1_calls.stoker"))
+    torch.testing.assert_close(loaded(x), many_calls(x))

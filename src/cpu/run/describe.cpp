@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "support/check.h"
+#include "support/redact.h"
 
 namespace stoker::cpu {
 namespace {
@@ -49,7 +50,7 @@ void describe_step(std::ostream& out, const Step& step) {
       ops.insert(origin->op.substr(origin->op.starts_with("aten::") ? 6 : 0));
     }
     if (!origin->file.empty()) {
-      lines.insert(concat(origin->file.substr(origin->file.rfind('/') + 1), ':', origin->line));
+      lines.insert(concat(file_name(origin->file), ':', origin->line));
     }
   }
   list(out, ops, " from ");

@@ -39,7 +39,7 @@ bool must_stay_distinct(const Entry& entry) {
 
 std::string signature(Py_ssize_t positional, PyObject* keywords) {
   return concat(positional, " positional",
-                keywords == nullptr ? "" : " and the keywords " + describe(keywords));
+                keywords == nullptr ? "" : " and the keywords " + repr_of(keywords));
 }
 
 }  // namespace
@@ -279,8 +279,9 @@ std::string Checklist::difference(const Arguments& arguments) const {
     case Fault::kMembers: {
       const Py_ssize_t index = first_other_member(now, entry.members);
       return concat("the ", entry.nature == Nature::kDict ? "keys" : "members", " of ", name,
-                    " changed: ", describe(PyList_GET_ITEM(entry.members, index)), " became ",
-                    describe(members_of(now)[index].ptr()));
+                    " changed",
+                    describe_change(entry.access, PyList_GET_ITEM(entry.members, index),
+                                    members_of(now)[index].ptr()));
     }
     case Fault::kSplit:
       return concat(name, " is no longer the same object as `", name_of(entries_, other_), "`");
@@ -294,9 +295,9 @@ std::string Checklist::difference(const Arguments& arguments) const {
   }
   const bool has_value =
       entry.type == nullptr || entry.nature == Nature::kConstant || entry.nature == Nature::kClass;
-  return concat(name, " changed from ",
-                has_value ? describe(entry.value) : concat("a ", entry.type->tp_name), " to ",
-                describe(now));
+  return concat(name, " changed",
+                has_value ? describe_change(entry.access, entry.value, now)
+                          : concat(" from a ", entry.type->tp_name, " to ", describe(now)));
 }
 
 }  // namespace stoker::python

@@ -31,6 +31,7 @@ class Checklist {
   /// Right after a failed check: what differs, with the old and the new value.
   std::string difference(const Arguments& arguments) const;
 
+  Py_ssize_t positional() const { return positional_; }
   PyObject* found(EntryId id) const { return found_[id]; }
   std::span<const Entry> entries() const { return entries_; }
   /// From now on only `object`, the entry's recorded value, will do.

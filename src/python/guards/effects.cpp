@@ -81,8 +81,8 @@ class Finder {
     }
     if (kind == Kind::kQuery || (entry.expect == Expect::kEqual && is_number(entry.value) &&
                                  is_number(now) && !same_value(entry.value, now))) {
-      object(id, concat("`", snapshot_.name(id), "` changed from ", describe(entry.value), " to ",
-                        describe(now)));
+      object(id, concat("`", snapshot_.name(id), "` changed",
+                        describe_change(entry.access, entry.value, now)));
     } else if (kind == Kind::kItem && now != nullptr) {
       dictionaries_.insert(entry.owner);
     } else if (kind == Kind::kItem || kind == Kind::kField ||

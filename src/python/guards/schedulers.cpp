@@ -100,8 +100,10 @@ class Schedulers::Search {
           add_names(item, globals);
         } else if (PyUnicode_CheckExact(item.ptr())) {
           found_.names_.insert(text_of(found_.keep_(item)));
-          names_.push_back(borrow(item));
-          add(Access::item(item.ptr()).read(globals));
+          if (std::string_view(table) != "co_freevars") {
+            names_.push_back(borrow(item));
+            add(Access::item(item.ptr()).read(globals));
+          }
         }
       }
     }
@@ -154,6 +156,14 @@ bool Schedulers::is_step(PyObject* function) {
   return text_of(code->co_name) == "step" &&
          text_of(PyDict_GetItemString(PyFunction_GET_GLOBALS(function), "__name__")) ==
              "torch.optim.lr_scheduler";
+}
+
+py::list Schedulers::reach_of(PyObject* work) {
+  Schedulers found;
+  Search search(found);
+  search.add(work);
+  search.run();
+  return borrow(found.keep_.list());
 }
 
 void Schedulers::postpone(Reader& reader, PyObject* step, PyObject* scheduler) {

@@ -19,6 +19,8 @@ class Schedulers {
  public:
   /// Whether `function` is the `step` of one of torch's schedulers.
   static bool is_step(PyObject* function);
+  /// The objects that calling `work`, or what it holds, may touch. It is found as for a scheduler.
+  static py::list reach_of(PyObject* work);
 
   /// Takes the place of calling `step` on `scheduler`.
   void postpone(Reader& reader, PyObject* step, PyObject* scheduler);

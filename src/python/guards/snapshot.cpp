@@ -56,7 +56,7 @@ std::string name_of(std::span<const Entry> entries, EntryId id) {
       if (owner.nature == Nature::kDict && !is_constant(access.key)) {
         return concat(prefix, "[...]");
       }
-      return concat(prefix, "[", describe(access.key), "]");
+      return concat(prefix, "[", describe_key(access.key), "]");
     case Kind::kIndex:
       return concat(prefix, "[", access.number, "]");
     case Kind::kField:
@@ -74,6 +74,17 @@ std::string name_of(std::span<const Entry> entries, EntryId id) {
     default:
       return prefix;
   }
+}
+
+std::string describe_change(const Access& place, PyObject* before, PyObject* now) {
+  // The answers to queries are torch's settings.
+  if (place.kind == Kind::kQuery && !text_of(before).empty() && !text_of(now).empty()) {
+    return concat(" from ", describe_key(before), " to ", describe_key(now));
+  }
+  // The old value may have been a variable's, before that changed too.
+  const bool is_shown =
+      before == nullptr || now == nullptr || !(is_private(before) || is_private(now));
+  return is_shown ? concat(" from ", describe(before), " to ", describe(now)) : "";
 }
 
 size_t Snapshot::PlaceHash::operator()(const Place& place) const {

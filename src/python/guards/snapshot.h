@@ -73,6 +73,8 @@ struct Entry {
 
 /// How the user would write the place, such as `model.0.weight` or `batch['ids']`.
 std::string name_of(std::span<const Entry> entries, EntryId id);
+/// Such as " from 1 to 2", to follow "changed". Empty if the values must not be shown.
+std::string describe_change(const Access& place, PyObject* before, PyObject* now);
 
 /// See Note [Guards on Python state]. Owners come before the entries that they own.
 class Snapshot {

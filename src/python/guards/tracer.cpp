@@ -10,6 +10,7 @@
 #include "autograd/forward_node.h"
 #include "python/guards/kernels.h"
 #include "support/check.h"
+#include "support/redact.h"
 
 namespace stoker::python {
 namespace {
@@ -220,7 +221,8 @@ int Tracer::trace(PyObject* /*argument*/, PyFrameObject* frame, int event, PyObj
     self->handle(frame, event);
   } catch (py::error_already_set& error) {
     // The function may catch the error and go on, with this instruction unread.
-    self->reader_.object(concat("watching it failed (", error.what(), ")"), "Please report this.");
+    self->reader_.object(concat("watching it failed (", redacted(error.what()), ")"),
+                         "Please report this.");
     // An error with a traceback is the program's own: it comes from Python code that the reader
     // called, such as a `__hash__`, or from a signal handler that ran there.
     if (error.trace() || !error.matches(PyExc_Exception)) {
@@ -228,7 +230,8 @@ int Tracer::trace(PyObject* /*argument*/, PyFrameObject* frame, int event, PyObj
       return -1;
     }
   } catch (const std::exception& error) {
-    self->reader_.object(concat("watching it failed (", error.what(), ")"), "Please report this.");
+    self->reader_.object(concat("watching it failed (", redacted(error.what()), ")"),
+                         "Please report this.");
   }
   const TraceFunction& chained = self->chained_;
   if (chained.function == nullptr || event == PyTrace_OPCODE) {

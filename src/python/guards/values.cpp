@@ -5,6 +5,7 @@
 #include <span>
 
 #include "python/guards/tensors.h"
+#include "support/redact.h"
 
 namespace stoker::python {
 namespace {
@@ -49,6 +50,10 @@ bool is_record(PyTypeObject* type, PyTypeObject* base) {
 
 bool same_bits(double first, double second) {
   return std::bit_cast<uint64_t>(first) == std::bit_cast<uint64_t>(second);
+}
+
+std::string shortened(const std::string& text) {
+  return text.size() > kLongestDescription ? text.substr(0, kLongestDescription) + "..." : text;
 }
 
 }  // namespace
@@ -192,6 +197,23 @@ std::string_view text_of(PyObject* object) {
   return {text, static_cast<size_t>(size)};
 }
 
+std::string repr_of(PyObject* constant) {
+  const auto text = py::reinterpret_steal<py::object>(PyObject_ASCII(constant));
+  forgive(PyExc_ValueError);
+  return std::string(text_of(text.ptr()));
+}
+
+bool is_private(PyObject* object) {  // NOLINT(misc-no-recursion): as deep as tuples are nested
+  if (PyTuple_Check(object)) {
+    return std::ranges::any_of(items_of(object), is_private);
+  }
+  if (PyUnicode_Check(object) || PyBytes_Check(object)) {
+    return true;
+  }
+  return (PyLong_CheckExact(object) || PyFloat_CheckExact(object)) &&
+         is_environment_value(repr_of(object));
+}
+
 std::string describe(PyObject* object) {
   if (object == nullptr) {
     return "nothing";
@@ -199,17 +221,12 @@ std::string describe(PyObject* object) {
   if (PyType_Check(object)) {
     return std::string("the class ") + as_type(object)->tp_name;
   }
-  if (is_constant(object)) {
-    // An integer can be too long to print.
-    const auto text = py::reinterpret_steal<py::object>(PyObject_ASCII(object));
-    forgive(PyExc_ValueError);
-    const std::string_view all = text_of(text.ptr());
-    if (!all.empty()) {
-      return std::string(all.substr(0, kLongestDescription)) +
-             (all.size() > kLongestDescription ? "..." : "");
-    }
-  }
-  return std::string("a ") + Py_TYPE(object)->tp_name;
+  const std::string text = is_constant(object) && !is_private(object) ? repr_of(object) : "";
+  return text.empty() ? std::string("a ") + Py_TYPE(object)->tp_name : shortened(text);
+}
+
+std::string describe_key(PyObject* key) {
+  return is_constant(key) ? shortened(redacted(repr_of(key))) : describe(key);
 }
 
 }  // namespace stoker::python

@@ -66,7 +66,13 @@ std::vector<PyObject*> referents_of(PyObject* object);
 
 /// The text of a `str`, or nothing for any other object.
 std::string_view text_of(PyObject* object);
+/// The `repr` of a constant, in ASCII. Empty for an integer that is too long to print.
+std::string repr_of(PyObject* constant);
+/// Whether it is a constant that messages leave out. See Note [What messages may show].
+bool is_private(PyObject* object);
 /// A few words for a message. `object` may be null.
 std::string describe(PyObject* object);
+/// The same for the key of an item, which is shown even if it is a string.
+std::string describe_key(PyObject* key);
 
 }  // namespace stoker::python

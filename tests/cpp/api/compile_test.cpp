@@ -6,7 +6,10 @@
 
 #include <thread>
 
+#include <fstream>
+
 #include "optim/stock_check.h"
+#include "reseal.h"
 #include "temporary_folder.h"
 
 namespace {
@@ -84,6 +87,47 @@ TEST(Export, TrainsOnAndGivesTheWeightsBack) {
   }
   EXPECT_THAT(loaded.copy_to(*receiver.net), testing::IsEmpty());
   expect_same_model(receiver, trainer);
+}
+
+TEST(Export, TakesTheProgramOfTheNextCallOrSaysWhyNot) {
+  torch::nn::BatchNorm1d norm(torch::nn::BatchNorm1dOptions(3).affine(false));
+  norm->to(torch::kFloat64);
+  const auto step = stoker::compile([&](const Tensor& x) { return norm(x); }, {.modules = {norm}});
+  const auto deferring = stoker::compile([](const Tensor& x) {
+    stoker::defer([] {});
+    return x + 1;
+  });
+  const stoker::test::TemporaryFolder folder;
+  const auto expect_refusal = [&](const auto& function, const char* cause) {
+    EXPECT_THAT([&] { function.export_to(folder.path() / "step"); },
+                testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr(cause)));
+  };
+  for (int i = 0; i < 5; ++i) {
+    step(batch());
+    deferring(batch());
+  }
+  expect_refusal(deferring, "the work that it defers");
+  norm->eval();
+  expect_refusal(step, "is now in evaluation mode");
+  for (int i = 0; i < 5; ++i) {
+    step(batch());
+  }
+  norm->train();
+  step.export_to(folder.path() / "step");
+  const Tensor x = batch();
+  EXPECT_TRUE(stoker::load(folder.path() / "step")({x})[0].allclose(norm(x), 1e-7));
+}
+
+TEST(Export, AFileMayNotCallAnOpThatNoRecordingHolds) {
+  const stoker::test::TemporaryFolder folder;
+  std::string header = "STOKER\r\n\1";
+  header.resize(64);
+  std::ofstream(folder.path() / "step")
+      << stoker::test::resealed(header + "arguments 1\nblocks 0\n%0: f32[2] = input\n" +
+                                "%1 = call %0 aten::resize_($0, [9], none) -> ()\nreturn\n");
+  EXPECT_THAT([&] { stoker::load(folder.path() / "step"); },
+              testing::ThrowsMessage<std::invalid_argument>(
+                  testing::HasSubstr("aten::resize_ is not among the ops")));
 }
 
 class EachOptimizer : public testing::TestWithParam<MakeOptimizer> {};

@@ -112,6 +112,44 @@ TEST_F(StoreTest, ClearRemovesEntriesAndNothingElse) {
   EXPECT_EQ(files(".txt").size(), 1);
 }
 
+TEST_F(StoreTest, TouchesNothingThatOnlyLooksLikeItsOwn) {
+  store_.save(key(0), contents(0));
+  const fs::path entry = files(".stoker")[0];
+  std::vector<fs::path> mine;
+  for (const std::string& name :
+       {std::string("model.stoker"), key(1).text() + ".stoker", std::string("2024-01.stoker-draft"),
+        key(1).text() + "-0123456789abcdef.stoker", std::string("stoker-ledger")}) {
+    fs::copy_file(entry, mine.emplace_back(folder_ / name));
+  }
+  fs::create_directory(folder_ / "runs.stoker");
+  fs::copy_file(entry, mine.emplace_back(folder_ / "runs.stoker" / entry.filename()));
+  const auto size = fs::file_size(entry);
+  fs::remove(entry);
+  fs::create_symlink(mine[0], mine.emplace_back(entry));
+  EXPECT_EQ(store_.info().bytes, 0);
+
+  for (int i = 1; i < 200; ++i) {
+    store_.save(key(i), contents(i));
+  }
+  EXPECT_EQ(store_.load(key(1)), std::nullopt);
+  EXPECT_GT(store_.clear(), 0);
+  for (const fs::path& path : mine) {
+    EXPECT_EQ(fs::file_size(path), size) << path;
+  }
+}
+
+TEST_F(StoreTest, ClearRemovesTornEntriesAndThoseOfTheFirstRelease) {
+  store_.save(key(1), contents(1));
+  fs::resize_file(files(".stoker")[0], 0);
+  const std::string name = key(2).text() + ".stoker";
+  const Key checksum = Key::of({name, "old"});
+  std::ofstream(folder_ / name).write(reinterpret_cast<const char*>(&checksum), sizeof checksum)
+      << "old";
+  fs::permissions(folder_ / name, fs::perms::owner_read | fs::perms::owner_write);
+  EXPECT_EQ(store_.clear(), 2);
+  EXPECT_TRUE(fs::is_empty(folder_));
+}
+
 TEST_F(StoreTest, RefusesAFolderThatOthersCanWriteWithOneWarning) {
   store_.save(key(1), contents(1));
   fs::permissions(folder_, fs::perms::group_write, fs::perm_options::add);

@@ -53,6 +53,9 @@ TEST(Package, RefusesForgeries) {
       {"\"w\"", "\"optimizer.0.lr\"", "given twice"},
       {"return %0", "%3: f32[9] = view %1\nreturn %3", "leaves the memory"},
       {"return %0", "%3 = call aten::from_file(\"notes\") -> ()\nreturn", "other files"},
+      {"return %0", "%3 = call aten::new_op(\"notes\") -> ()\nreturn", "not among the ops"},
+      {"return %0", "%3 = call _c10d_functional::wait_tensor() -> ()\nreturn", "not among the ops"},
+      {"return %0", "%3 = call inductor::resize_storage_bytes_() -> ()\nreturn", "not among"},
   };
   for (const auto& edit : cases) {
     EXPECT_THAT([&] { read_with(edit[0], edit[1]); },

@@ -1,0 +1,229 @@
+// A file repeats one program for ever, so that program has to stand for the function. The guards
+// tell which programs fit the modes and the state as they are now. Which of those the next calls
+// would run depends on their arguments and on values, and is judged by the calls so far.
+
+#include "export/choice.h"
+
+#include <algorithm>
+
+#include "capture/roots.h"
+#include "driver/ledger.h"
+
+namespace stoker::exporting {
+namespace {
+
+using capture::Root;
+using capture::Store;
+using driver::CallSummary;
+using driver::Variant;
+using Runs = std::deque<driver::CallHistory::Run>;
+
+/// What a program does with one root.
+struct Use {
+  bool is_in_memory = false;
+  bool is_updated = false;
+  bool gets_new_grad = false;
+};
+
+std::vector<Use> uses_of(const driver::Program& program) {
+  std::vector<Use> uses(program.signature().roots().size());
+  for (const capture::Wiring::Memory& memory : program.signature().memory()) {
+    for (const auto& [root, distance] : memory.roots) {
+      uses[root] = {.is_in_memory = true, .is_updated = memory.written};
+    }
+  }
+  for (const Store& store : program.stores()) {
+    if (store.field == Store::Field::RootData) {
+      uses[store.target].is_updated = true;
+    } else if (store.field == Store::Field::RootGrad && store.result) {
+      uses[store.target].gets_new_grad = true;
+    }
+  }
+  return uses;
+}
+
+bool is_state(const Root& root) {
+  return root.source == Root::Source::State && root.guarded && !root.same_as;
+}
+
+/// The tensor guards that concern state, but for gradients that the program drops unread.
+std::optional<std::string> changed_tensor(const Variant& variant) {
+  const driver::Signature& signature = variant.program.signature();
+  const std::vector<Use> uses = uses_of(variant.program);
+  for (int i = 0; i < std::ssize(uses); ++i) {
+    const Root& root = signature.roots()[i];
+    if (!is_state(root)) {
+      continue;
+    }
+    const std::string name = capture::label(signature.roots(), i);
+    const at::Tensor tensor = capture::lock(root.tensor);
+    if (!tensor.defined()) {
+      return name + " no longer exists";
+    }
+    if (!root.facts.describe(*tensor.unsafeGetTensorImpl())) {
+      return concat(name, ": ", root.facts.difference(tensor));
+    }
+    if (!variant.ran_backward || !root.facts.requires_grad) {
+      continue;
+    }
+    if (capture::count_gradient_hooks(tensor) != root.facts.hooks) {
+      return "the gradient hooks changed on " + name;
+    }
+    const bool has_grad = tensor.unsafeGetTensorImpl()->grad().defined();
+    if (root.grad ? !has_grad && uses[*root.grad].is_in_memory
+                  : has_grad && !uses[i].gets_new_grad) {
+      return concat(name, has_grad ? " now has" : " no longer has", " a gradient");
+    }
+  }
+  return std::nullopt;
+}
+
+/// Why the variant would not serve a call now, whatever its arguments.
+std::optional<std::string> misfit(const Variant& variant, const capture::Modes& modes) {
+  if (variant.modes != modes) {
+    return concat(variant.modes.difference(modes),
+                  " since it was recorded. Export it under the modes that it is called under.");
+  }
+  std::optional<std::string> change = variant.guard->changed_state();
+  change = change ? change : changed_tensor(variant);
+  if (change) {
+    *change += " since it was recorded. Undo that, or call the step until it replays again.";
+  }
+  return change;
+}
+
+/// A function that has only ever been called under one `no_grad` or `autocast` will be again.
+capture::Modes modes_of_next_call(const Runs& runs) {
+  const auto differ = [](const auto& a, const auto& b) {
+    return a.summary.modes != b.summary.modes;
+  };
+  return !runs.empty() && std::ranges::adjacent_find(runs, differ) == runs.end()
+             ? runs.front().summary.modes
+             : capture::Modes::current();
+}
+
+bool updates_more(const CallSummary& other, const CallSummary& chosen) {
+  return other.updated && !std::ranges::includes(*chosen.updated, *other.updated);
+}
+
+/// Whether leaving out such calls would change the training. It would not for an evaluation, or for
+/// the same work on other shapes, which a loaded step rejects.
+bool matters(const CallSummary& other, const CallSummary& chosen) {
+  if (other.modes != chosen.modes || other.is_like(chosen)) {
+    return false;
+  }
+  if (!other.updated || updates_more(other, chosen)) {
+    return true;
+  }
+  const bool is_evaluation = other.updated->empty() && !chosen.updated->empty();
+  return !is_evaluation && other.arguments_key == chosen.arguments_key;
+}
+
+/// Whether the calls like `other` take turns with the chosen ones: they have come in between, and
+/// are not overdue. One that came once and updated nothing more, as a skipped step, was an
+/// accident.
+bool takes_turns(const Runs& runs, const CallSummary& other, const CallSummary& chosen) {
+  int turns = 0;
+  int64_t longest_wait = 0;
+  int64_t wait = 0;
+  bool has_chosen_run = false;
+  bool came_between = false;
+  for (const auto& [summary, calls] : runs) {
+    has_chosen_run |= summary.is_like(chosen);
+    if (summary.is_like(other)) {
+      ++turns;
+      came_between |= has_chosen_run;
+      longest_wait = std::max(longest_wait, std::exchange(wait, 0));
+    } else {
+      wait += calls;
+    }
+  }
+  return came_between && wait <= longest_wait && (turns > 1 || updates_more(other, chosen));
+}
+
+void reject_alternation(const Runs& runs, const CallSummary& chosen) {
+  constexpr std::string_view kRemedy =
+      "A file holds one program: compile a function that does the same on every call, such as a "
+      "whole cycle, and export that.";
+  bool has_run_since = false;
+  for (auto run = runs.rbegin(); run != runs.rend(); ++run) {
+    has_run_since |= run->summary.is_like(chosen);
+    if (!matters(run->summary, chosen)) {
+      continue;
+    }
+    if (takes_turns(runs, run->summary, chosen)) {
+      decline("its calls alternate between programs, as when gradients are accumulated. ", kRemedy);
+    }
+    if (!has_run_since) {
+      decline(
+          "its latest calls did something other than its compiled program does; explain() says "
+          "what changed. Call the step until it replays again.");
+    }
+  }
+}
+
+/// A step may leave the update, or the clearing of gradients, to the loop around it.
+void reject_half_of_a_step(const driver::Program& program) {
+  const std::span<const Root> roots = program.signature().roots();
+  const std::vector<Use> uses = uses_of(program);
+  std::vector<int> parameters;
+  for (int i = 0; i < std::ssize(roots); ++i) {
+    if (is_state(roots[i]) && roots[i].facts.requires_grad) {
+      parameters.push_back(i);
+    }
+  }
+  const bool updates = std::ranges::any_of(parameters, [&](int i) { return uses[i].is_updated; });
+  for (const int i : parameters) {
+    const Root& root = roots[i];
+    const bool gets_grad = uses[i].gets_new_grad || (root.grad && uses[*root.grad].is_updated);
+    if (gets_grad && !updates && capture::lock(root.tensor)._version() != root.version) {
+      decline("it computes the gradient of ", capture::label(roots, i),
+              ", which is updated outside it. Move the optimizer's step into the function.");
+    }
+    if (uses[i].gets_new_grad && !root.grad) {
+      decline("it was recorded with the gradient of ", capture::label(roots, i),
+              " cleared, and leaves one behind. Call zero_grad inside the function, and not "
+              "between its calls.");
+    }
+  }
+}
+
+}  // namespace
+
+driver::VariantRef choose_variant(const driver::Function& function) {
+  const auto variants = function.ledger().variants();
+  if (variants->empty()) {
+    decline(
+        "it has no compiled program. Call it until it replays; explain() says why it does not.");
+  }
+  const Runs runs = function.ledger().calls().runs();
+  const capture::Modes modes = modes_of_next_call(runs);
+  std::vector<driver::VariantRef> fitting;
+  std::ranges::copy_if(*variants, std::back_inserter(fitting),
+                       [&](const auto& variant) { return !misfit(*variant, modes); });
+  if (fitting.empty()) {
+    const auto nearest = std::ranges::find(*variants, modes, &Variant::modes);
+    decline(
+        misfit(nearest != variants->end() ? **nearest : *variants->front(), modes).value_or(""));
+  }
+
+  const driver::VariantRef chosen = fitting.front();
+  if (chosen->boundary) {
+    decline("its results need gradients. Export a whole training step, or a call under no_grad.");
+  }
+  reject_alternation(runs, chosen->summary);
+  for (const driver::VariantRef& other : fitting) {
+    if (other->summary.updated->size() > chosen->summary.updated->size()) {
+      decline(
+          "its arguments or its tensors' values choose between programs, and the latest updates "
+          "less than another, as an evaluation does. Compile the case that you want as a function "
+          "of its own, and export that.");
+    }
+  }
+  reject_half_of_a_step(chosen->program);
+  // Variants share the tensors that carry hyperparameters, so the chosen one fills them last.
+  chosen->guard->changed_state();
+  return chosen;
+}
+
+}  // namespace stoker::exporting

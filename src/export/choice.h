@@ -1,0 +1,19 @@
+#pragma once
+
+#include <stdexcept>
+
+#include "driver/function.h"
+#include "driver/variant.h"
+#include "support/check.h"
+
+namespace stoker::exporting {
+
+[[noreturn]] void decline(const auto&... why) {
+  throw std::invalid_argument(concat("cannot export the step: ", why...));
+}
+
+/// The variant that the function's next calls would run, with its hyperparameters brought up to
+/// date. Declines, saying why, if there is none, or if no one variant would serve them all.
+driver::VariantRef choose_variant(const driver::Function& function);
+
+}  // namespace stoker::exporting

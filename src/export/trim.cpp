@@ -1,0 +1,295 @@
+// A block is a stretch of the user's memory, of which a step may use little: a few rows of a data
+// set, or one column. Such a block gives way to dense *pieces*. The graph first lays them out where
+// they were, in memory that is otherwise empty, and the simplifier then reads them directly.
+
+#include "export/trim.h"
+
+#include <ATen/ops/zeros.h>
+#include <stoker/ir/builder.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "export/choice.h"
+#include "export/tensors.h"
+#include "ir/layout.h"
+#include "passes/simplify.h"
+#include "runtime/aten_types.h"
+#include "runtime/plain_dispatch.h"
+
+namespace stoker::exporting {
+namespace {
+
+using ir::Op;
+using ir::Type;
+using ir::Value;
+
+/// Some elements of a block.
+struct Region {
+  Type type;
+  int64_t offset = 0;
+
+  int64_t element_bytes() const { return type.numel() * byte_size(type.dtype); }
+  bool operator==(const Region&) const = default;
+};
+using Regions = std::vector<Region>;
+
+struct Accesses {
+  Regions all;
+  Regions writes;
+};
+
+/// The same elements, each once: without broadcast axes, and with sliding windows merged.
+Region distinct(const Region& region) {
+  ir::Dims sizes;
+  ir::Dims strides;
+  for (const int64_t axis : ir::inner_to_outer(region.type.sizes, region.type.strides)) {
+    const int64_t size = region.type.sizes[axis];
+    const int64_t stride = region.type.strides[axis];
+    if (!sizes.empty() && stride % strides[0] == 0 && stride / strides[0] < sizes[0]) {
+      sizes[0] += (size - 1) * (stride / strides[0]);
+    } else if (stride > 0) {
+      sizes.insert(sizes.begin(), size);
+      strides.insert(strides.begin(), stride);
+    }
+  }
+  return {{region.type.dtype, sizes, strides}, region.offset};
+}
+
+/// By input. What an update leaves as it was passes through, and so is not accessed.
+std::vector<Accesses> find_accesses(const ir::Graph& graph) {
+  std::vector<Accesses> found(graph.inputs().size());
+  // For an input, and for each update that stands on one.
+  std::vector<Accesses*> memory(graph.size());
+  const auto note = [&](Value value, const Region& region) {
+    if (memory[value] != nullptr && region.type.numel() > 0) {
+      memory[value]->all.push_back(region);
+    }
+  };
+  for (Value value = 0; value < graph.size(); ++value) {
+    const ir::Node& node = graph[value];
+    std::span<const Value> used_whole = node.operands;
+    if (node.op == Op::Input) {
+      memory[value] = &found[node.get<ir::Position>().index];
+    } else if (node.op == Op::View) {
+      note(node.operands[0], {node.type, node.get<ir::Window>().offset});
+      used_whole = {};
+    } else if (node.op == Op::Update && memory[node.operands[0]] != nullptr) {
+      const Type& stored = graph.type(node.operands[1]);
+      const auto& window = node.get<ir::Window>();
+      memory[value] = memory[node.operands[0]];
+      note(value, memory[value]->writes.emplace_back(
+                      Region{{stored.dtype, stored.sizes, window.strides}, window.offset}));
+      used_whole = used_whole.subspan(1);
+    }
+    for (const Value operand : used_whole) {
+      note(operand, {graph.type(operand)});
+    }
+  }
+  for (const Value output : graph.outputs()) {
+    note(output, {graph.type(output)});
+  }
+  for (const auto [input, value] : graph.writes()) {
+    if (memory[value] != &found[input]) {
+      note(value, {graph.type(value)});
+      note(graph.inputs()[input], {graph.type(graph.inputs()[input])});
+    }
+  }
+  return found;
+}
+
+/// Whether `regions` touch each byte of `wanted`: its sizes, and then the bytes of an element.
+at::Tensor coverage(const Regions& regions, const Region& wanted, const Block& block) {
+  const at::Tensor flags = at::zeros({std::ssize(block.bytes)}, at::kBool);
+  const auto flags_of = [&](const Region& region) {
+    const int64_t width = byte_size(region.type.dtype);
+    ir::Dims sizes = region.type.sizes;
+    ir::Dims strides = region.type.strides;
+    std::ranges::for_each(strides, [&](int64_t& stride) { stride *= width; });
+    sizes.push_back(width);
+    strides.push_back(1);
+    return flags.as_strided(sizes, strides, region.offset * width);
+  };
+  for (const Region& region : regions) {
+    flags_of(distinct(region)).fill_(true);
+  }
+  return flags_of(wanted);
+}
+
+bool cover(const Regions& regions, const Region& wanted, const Block& block) {
+  if (std::ranges::count(regions, wanted) > 0) {
+    return true;
+  }
+  // This spares a large data set its flags.
+  int64_t bytes = 0;
+  for (const Region& region : regions) {
+    bytes += region.element_bytes();
+  }
+  return bytes >= distinct(wanted).element_bytes() &&
+         coverage(regions, wanted, block).all().item<bool>();
+}
+
+/// The smallest slice of `entry` that has all of its elements that `writes` touch, if any do.
+std::optional<Entry> written_slice(Entry entry, const Regions& writes, const Block& block) {
+  if (writes.empty()) {
+    return std::nullopt;
+  }
+  const at::Tensor places = coverage(writes, {entry.type, entry.offset}, block).any(-1).nonzero();
+  if (places.size(0) == 0) {
+    return std::nullopt;
+  }
+  for (int64_t axis = 0; axis < entry.type.rank(); ++axis) {
+    const at::Tensor column = places.select(1, axis).contiguous();
+    const std::span indices(column.const_data_ptr<int64_t>(), column.numel());
+    const auto [first, last] = std::ranges::minmax(indices);
+    int64_t step = 0;
+    for (const int64_t index : indices) {
+      step = std::gcd(step, index - first);
+    }
+    step = std::max<int64_t>(step, 1);
+    entry.name += concat(axis == 0 ? '[' : ',', first, ':', last + 1, ':', step);
+    entry.offset += first * entry.type.strides[axis];
+    entry.type.sizes[axis] = ((last - first) / step) + 1;
+    entry.type.strides[axis] *= step;
+  }
+  entry.name += ']';
+  return entry;
+}
+
+class Trimmer {
+ public:
+  explicit Trimmer(const Package& whole)
+      : whole_(whole),
+        accesses_(find_accesses(*whole.graph)),
+        trimmed_{.arguments = whole.arguments, .streams = whole.streams} {}
+
+  Package finish() && {
+    const ir::Graph& graph = *whole_.graph;
+    std::vector<Value> contents;
+    for (int64_t input = 0; input < std::ssize(graph.inputs()); ++input) {
+      const int64_t block = input - whole_.arguments;
+      contents.push_back(block >= 0 && block < std::ssize(whole_.blocks) ? add_block(input, block)
+                                                                         : keep(input));
+    }
+    const std::vector<Value> values = b_.splice(graph, contents);
+    std::vector<Value> outputs;
+    for (const Value output : graph.outputs()) {
+      outputs.push_back(values[output]);
+    }
+    std::vector<ir::Write> writes;
+    for (const auto [input, value] : graph.writes()) {
+      const Value memory = b_.with_type(values[value], whole_.input_type(input));
+      for (int64_t i = 0; i < std::ssize(pieces_); ++i) {
+        if (const auto& [source, region] = pieces_[i]; source == input) {
+          writes.push_back({i, b_.view(memory, region.type, region.offset)});
+        }
+      }
+    }
+    trimmed_.graph = std::make_shared<const ir::Graph>(passes::remove_dead_code(
+        passes::simplify(std::move(b_).finish(std::move(outputs), std::move(writes)))));
+    return std::move(trimmed_);
+  }
+
+ private:
+  /// Where an input of the new graph lay among those of the old one.
+  struct Piece {
+    int64_t source;
+    Region region;
+  };
+
+  static Type dense(const Region& region) {
+    return Type::dense_like(region.type.dtype, region.type);
+  }
+
+  Value keep(int64_t input) {
+    pieces_.push_back({input, {whole_.input_type(input)}});
+    return b_.input(whole_.input_type(input));
+  }
+
+  Value add_block(int64_t input, int64_t number) {
+    const Block& block = whole_.blocks[number];
+    const Accesses& accesses = accesses_[input];
+    std::vector<Entry> entries;
+    std::ranges::copy_if(whole_.entries, std::back_inserter(entries),
+                         [&](const Entry& entry) { return entry.block == number; });
+    if (cover(accesses.all, {whole_.input_type(input)}, block)) {
+      for (const Entry& entry : entries) {
+        trimmed_.entries.emplace_back(entry).block = std::ssize(trimmed_.blocks);
+      }
+      trimmed_.blocks.push_back(block);
+      return keep(input);
+    }
+
+    // The largest go first, so that those that lie within them share their pieces.
+    Value memory = b_.empty(whole_.input_type(input));
+    std::ranges::stable_sort(entries, std::greater(),
+                             [](const Entry& e) { return e.type.numel(); });
+    for (const Entry& entry : entries) {
+      std::optional<Entry> used = cover(accesses.all, {entry.type, entry.offset}, block)
+                                      ? entry
+                                      : written_slice(entry, accesses.writes, block);
+      if (used) {
+        const auto [piece, window] = hold(input, {used->type, used->offset}, memory);
+        used->block = piece - whole_.arguments;
+        used->offset = window.offset;
+        used->type.strides = window.strides;
+        trimmed_.entries.push_back(std::move(*used));
+      }
+    }
+    Regions regions = accesses.all;
+    std::ranges::stable_sort(regions, std::greater(), &Region::element_bytes);
+    for (const Region& region : regions) {
+      hold(input, region, memory);
+    }
+    return memory;
+  }
+
+  /// Where a piece has the region, and which piece that is.
+  std::optional<std::pair<int64_t, ir::Window>> find(int64_t input, const Region& region) const {
+    for (int64_t i = std::ssize(pieces_) - 1; i >= 0 && pieces_[i].source == input; --i) {
+      const Region& piece = pieces_[i].region;
+      const auto window =
+          ir::relocated(region.type.sizes, {region.offset - piece.offset, region.type.strides},
+                        piece.type, dense(piece));
+      if (window && piece.type.dtype == region.type.dtype) {
+        return std::pair(i, *window);
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// As `find`, but it makes a piece if none has the region, and stores that in `memory`.
+  std::pair<int64_t, ir::Window> hold(int64_t input, const Region& region, Value& memory) {
+    const Region piece = distinct(region);
+    if (!find(input, region) && !ir::may_overlap(piece.type.sizes, piece.type.strides)) {
+      const at::Tensor copy = runtime::allocate_tensor(dense(piece));
+      copy.copy_(tensor_in(whole_.blocks[input - whole_.arguments], piece.type, piece.offset));
+      trimmed_.blocks.push_back(block_of(copy, 0, dense(piece).bytes()));
+      pieces_.push_back({input, piece});
+      memory = b_.update(memory, b_.input(dense(piece)), {piece.offset, piece.type.strides});
+    }
+    const auto found = find(input, region);
+    if (!found) {
+      decline("it uses a view of sizes ", c10::IntArrayRef(region.type.sizes),
+              " whose elements overlap, and which cannot be cut from the memory around it. Give "
+              "it a contiguous copy.");
+    }
+    return *found;
+  }
+
+  const Package& whole_;
+  std::vector<Accesses> accesses_;
+  Package trimmed_;
+  ir::Builder b_;
+  /// By input of the new graph.
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace
+
+Package trim(const Package& package) {
+  const runtime::PlainDispatch plain;
+  return Trimmer(package).finish();
+}
+
+}  // namespace stoker::exporting

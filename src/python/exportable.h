@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "driver/variant.h"
+#include "python/keep.h"
+
+namespace stoker::python {
+
+/// Declines the export if the Python around the variant's program could make later calls differ.
+void check_exportable(const driver::Variant& variant);
+
+/// The positions of the variant's arguments, in the order of the function's `parameters`, which is
+/// a list of their names. Declines the export if two could be taken for each other.
+std::vector<int> order_arguments(const driver::Variant& variant, const py::list& parameters);
+
+}  // namespace stoker::python

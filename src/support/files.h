@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+
+namespace stoker {
+
+/// Saves a file of the user's. An existing one is replaced at once or not at all, and keeps its
+/// permissions. Links are followed. A pipe, a device or `/dev/stdout` is simply written to. Throws
+/// `std::filesystem::filesystem_error`, also for a file that is read-only.
+void save_file(const std::filesystem::path& path,
+               std::span<const std::span<const std::byte>> parts);
+
+}  // namespace stoker
