@@ -19,6 +19,7 @@
 #include "export/choice.h"
 #include "export/exporter.h"
 #include "support/check.h"
+#include "support/redact.h"
 
 namespace stoker::detail {
 
@@ -148,7 +149,7 @@ class CppCall final : public driver::Call {
 
   capture::Location locate() override { return state_.where; }
   void warn(const capture::Location& where, const std::string& message) override {
-    TORCH_WARN(where.file, ":", where.line, ": ", message);
+    TORCH_WARN(file_name(where.file), ":", where.line, ": ", message);
   }
 
   Invocation& invocation;

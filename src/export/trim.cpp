@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "export/accesses.h"
 #include "export/choice.h"
 #include "export/tensors.h"
 #include "ir/layout.h"
@@ -20,24 +21,15 @@
 namespace stoker::exporting {
 namespace {
 
-using ir::Op;
 using ir::Type;
 using ir::Value;
 
-/// Some elements of a block.
-struct Region {
-  Type type;
-  int64_t offset = 0;
-
-  int64_t element_bytes() const { return type.numel() * byte_size(type.dtype); }
-  bool operator==(const Region&) const = default;
-};
-using Regions = std::vector<Region>;
-
-struct Accesses {
-  Regions all;
-  Regions writes;
-};
+[[noreturn]] void decline_to_cut(const Region& region) {
+  decline("it uses a view of sizes ", c10::IntArrayRef(region.type.sizes), " and strides ",
+          c10::IntArrayRef(region.type.strides),
+          ", which cannot be cut from the memory around it. Keep those elements in a tensor of "
+          "their own.");
+}
 
 /// The same elements, each once: without broadcast axes, and with sliding windows merged.
 Region distinct(const Region& region) {
@@ -54,48 +46,6 @@ Region distinct(const Region& region) {
     }
   }
   return {{region.type.dtype, sizes, strides}, region.offset};
-}
-
-/// By input. What an update leaves as it was passes through, and so is not accessed.
-std::vector<Accesses> find_accesses(const ir::Graph& graph) {
-  std::vector<Accesses> found(graph.inputs().size());
-  // For an input, and for each update that stands on one.
-  std::vector<Accesses*> memory(graph.size());
-  const auto note = [&](Value value, const Region& region) {
-    if (memory[value] != nullptr && region.type.numel() > 0) {
-      memory[value]->all.push_back(region);
-    }
-  };
-  for (Value value = 0; value < graph.size(); ++value) {
-    const ir::Node& node = graph[value];
-    std::span<const Value> used_whole = node.operands;
-    if (node.op == Op::Input) {
-      memory[value] = &found[node.get<ir::Position>().index];
-    } else if (node.op == Op::View) {
-      note(node.operands[0], {node.type, node.get<ir::Window>().offset});
-      used_whole = {};
-    } else if (node.op == Op::Update && memory[node.operands[0]] != nullptr) {
-      const Type& stored = graph.type(node.operands[1]);
-      const auto& window = node.get<ir::Window>();
-      memory[value] = memory[node.operands[0]];
-      note(value, memory[value]->writes.emplace_back(
-                      Region{{stored.dtype, stored.sizes, window.strides}, window.offset}));
-      used_whole = used_whole.subspan(1);
-    }
-    for (const Value operand : used_whole) {
-      note(operand, {graph.type(operand)});
-    }
-  }
-  for (const Value output : graph.outputs()) {
-    note(output, {graph.type(output)});
-  }
-  for (const auto [input, value] : graph.writes()) {
-    if (memory[value] != &found[input]) {
-      note(value, {graph.type(value)});
-      note(graph.inputs()[input], {graph.type(graph.inputs()[input])});
-    }
-  }
-  return found;
 }
 
 /// Whether `regions` touch each byte of `wanted`: its sizes, and then the bytes of an element.
@@ -129,12 +79,9 @@ bool cover(const Regions& regions, const Region& wanted, const Block& block) {
          coverage(regions, wanted, block).all().item<bool>();
 }
 
-/// The smallest slice of `entry` that has all of its elements that `writes` touch, if any do.
-std::optional<Entry> written_slice(Entry entry, const Regions& writes, const Block& block) {
-  if (writes.empty()) {
-    return std::nullopt;
-  }
-  const at::Tensor places = coverage(writes, {entry.type, entry.offset}, block).any(-1).nonzero();
+/// The slice of `entry` that `write` touches, if it touches any.
+std::optional<Entry> written_slice(Entry entry, const Region& write, const Block& block) {
+  const at::Tensor places = coverage({write}, {entry.type, entry.offset}, block).any(-1).nonzero();
   if (places.size(0) == 0) {
     return std::nullopt;
   }
@@ -152,8 +99,30 @@ std::optional<Entry> written_slice(Entry entry, const Regions& writes, const Blo
     entry.type.sizes[axis] = ((last - first) / step) + 1;
     entry.type.strides[axis] *= step;
   }
-  entry.name += ']';
+  entry.name += entry.type.rank() > 0 ? "]" : "";
+  if (entry.type.numel() != places.size(0)) {
+    decline_to_cut(write);
+  }
   return entry;
+}
+
+/// Those of `entries` that are used throughout, and the written slices of the others.
+std::vector<Entry> used_parts(std::span<const Entry> entries, const Accesses& accesses,
+                              const Block& block) {
+  std::vector<Entry> parts;
+  for (const Entry& entry : entries) {
+    if (cover(accesses.all, {entry.type, entry.offset}, block)) {
+      parts.push_back(entry);
+      continue;
+    }
+    for (const Region& write : accesses.writes) {
+      const std::optional<Entry> slice = written_slice(entry, write, block);
+      if (slice && std::ranges::count(parts, slice->name, &Entry::name) == 0) {
+        parts.push_back(*slice);
+      }
+    }
+  }
+  return parts;
 }
 
 class Trimmer {
@@ -222,19 +191,15 @@ class Trimmer {
 
     // The largest go first, so that those that lie within them share their pieces.
     Value memory = b_.empty(whole_.input_type(input));
+    entries = used_parts(entries, accesses, block);
     std::ranges::stable_sort(entries, std::greater(),
                              [](const Entry& e) { return e.type.numel(); });
-    for (const Entry& entry : entries) {
-      std::optional<Entry> used = cover(accesses.all, {entry.type, entry.offset}, block)
-                                      ? entry
-                                      : written_slice(entry, accesses.writes, block);
-      if (used) {
-        const auto [piece, window] = hold(input, {used->type, used->offset}, memory);
-        used->block = piece - whole_.arguments;
-        used->offset = window.offset;
-        used->type.strides = window.strides;
-        trimmed_.entries.push_back(std::move(*used));
-      }
+    for (Entry& entry : entries) {
+      const auto [piece, window] = hold(input, {entry.type, entry.offset}, memory);
+      entry.block = piece - whole_.arguments;
+      entry.offset = window.offset;
+      entry.type.strides = window.strides;
+      trimmed_.entries.push_back(std::move(entry));
     }
     Regions regions = accesses.all;
     std::ranges::stable_sort(regions, std::greater(), &Region::element_bytes);
@@ -270,9 +235,7 @@ class Trimmer {
     }
     const auto found = find(input, region);
     if (!found) {
-      decline("it uses a view of sizes ", c10::IntArrayRef(region.type.sizes),
-              " whose elements overlap, and which cannot be cut from the memory around it. Give "
-              "it a contiguous copy.");
+      decline_to_cut(region);
     }
     return *found;
   }

@@ -179,7 +179,8 @@ std::vector<std::string> copy_weights(const NamedTensors& state, const NamedTens
     const at::Tensor& target = targets.at(name);
     check_target(name, target, source->tensor);
     const Source* first = covered.try_emplace(target.unsafeGetTensorImpl(), source).first->second;
-    if (first->tensor.const_data_ptr() != source->tensor.const_data_ptr()) {
+    if (first->name != source->name &&
+        first->tensor.const_data_ptr() != source->tensor.const_data_ptr()) {
       reject("'", first->name, "' and '", source->name,
              "' are tied in the module, but not in the step");
     }

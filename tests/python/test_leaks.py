@@ -41,6 +41,9 @@ VIEWS = {
     "crossing": lambda t: [t[:, 0], t[5]],
     "nested": lambda t: [t[:, :3], t[1:4, 1]],
     "as other elements": lambda t: [t[:, 1:2].view(torch.int32)],
+    "listed columns": lambda t: [t[:, [4, 0, -1]]],
+    "listed elements": lambda t: [t[[1, 7], [2, 3]]],
+    "selected rows": lambda t: [t.index_select(0, torch.arange(3) ** 2)],
     "only the shape": lambda t: [torch.ones_like(t), t[0]],
 }
 
@@ -81,6 +84,7 @@ def test_parts_that_the_step_updates_go_on_and_go_back(backend, tmp_path):
 
         def forward(self, x):
             self.written[1::4, :2] += x + self.read[0, :2]
+            self.written[5, 1:].neg_()
             self.column.add_(x)
             return self.written[5].sum() + self.column
 
@@ -88,14 +92,15 @@ def test_parts_that_the_step_updates_go_on_and_go_back(backend, tmp_path):
     step = stoker.compile(model, fullgraph=True, backend=backend)
     warmed(step, x)
     stoker.export(step, tmp_path / "step")
-    unused = [*model.written[2:5].flatten(), *model.read[1:].flatten(), *(make_table() + 2)[:, 4]]
+    unused = [*model.written[2:5].flatten(), model.written[1, 3]]
+    unused += [*model.read[1:].flatten(), *(make_table() + 2)[:, 4]]
     assert not numbers_in((tmp_path / "step").read_bytes(), map(int, unused))
 
     for _ in range(3):
         loaded = stoker.load(tmp_path / "step", backend=backend)
         same(loaded(x), step(x))
         loaded.save(tmp_path / "step")
-    assert set(loaded.state()) == {"written[1:10:4,0:2:1]", "column"}
+    assert set(loaded.state()) == {"written[1:10:4,0:2:1]", "written[5:6:1,1:6:1]", "column"}
     assert loaded.copy_to(behind) == ["read"]
     same(behind.state_dict(), model.state_dict())
 
@@ -109,10 +114,12 @@ def test_a_weight_that_is_read_in_pieces_keeps_its_name(tmp_path):
 
 
 def test_a_view_that_cannot_be_cut_out_is_refused(tmp_path):
-    view = make_table().as_strided((4, 4), (6, 4))
-    warmed(step := compiled(lambda x: x + view), torch.tensor(1))
-    with pytest.raises(ValueError, match=r"sizes \[4, 4\] whose elements overlap"):
-        stoker.export(step, tmp_path / "step")
+    table = make_table()
+    overlapping = table.as_strided((4, 4), (6, 4))
+    for f, sizes in (lambda x: x + overlapping, "4, 4"), (lambda x: table.diagonal().add_(x), "6"):
+        warmed(step := compiled(f), torch.tensor(1))
+        with pytest.raises(ValueError, match=rf"sizes \[{sizes}\] .* cannot be cut from"):
+            stoker.export(step, tmp_path / "step")
 
 
 @pytest.fixture
