@@ -321,9 +321,11 @@ def test_weights_go_to_a_module_only_if_no_other_could_be_meant(reload):
     for module in (student, teacher):
         with pytest.raises(ValueError, match=r"'student' and under 'teacher'.*give the prefix"):
             loaded.copy_to(module)
-    assert loaded.copy_to(fresh := block(), "teacher") == ["1.num_batches_tracked"]
+    fresh = block()
+    assert loaded.copy_to(fresh, "teacher") == ["1.num_batches_tracked"]
     same(fresh.state_dict(), teacher.state_dict())
-    assert loaded.copy_to(fresh := nn.Sequential(nn.Linear(3, 2))) == []
+    fresh = nn.Sequential(nn.Linear(3, 2))
+    assert loaded.copy_to(fresh) == []
     same(fresh.state_dict(), head.state_dict())
 
 
