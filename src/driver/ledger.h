@@ -33,6 +33,7 @@ class Ledger {
 
   const Settings& settings() const { return settings_; }
   Counters& counters() { return counters_; }
+  CallHistory& calls() { return calls_; }
   Compiler& compiler() { return compiler_; }
   bool checks_every_call() const { return compiler_.audits(); }
 
@@ -97,6 +98,7 @@ class Ledger {
 
   const Settings settings_;
   Counters counters_;
+  CallHistory calls_;
   Compiler compiler_{settings_, counters_};
 
   std::atomic<bool> has_warned_ = false;
