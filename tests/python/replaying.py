@@ -34,6 +34,15 @@ def warmed(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
+def replay_of(function, *args):
+    """The result of the CPU backend's program."""
+    step = stoker.compile(function, fullgraph=True)
+    for _ in range(3):
+        result = step(*args)
+    assert step.stats().replays == 1
+    return result
+
+
 def ones():
     return torch.ones(3)
 

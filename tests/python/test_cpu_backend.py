@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from replaying import replay_of
 
 import stoker
 
@@ -20,14 +21,6 @@ def test_stages_appear_in_the_profiler():
     assert step.stats().replays == replays + 1
     assert "stoker::exp_sum" in [event.name for event in profile.events()]
     torch.testing.assert_close(result, x.exp().sum(1))
-
-
-def replay_of(function, x):
-    compiled = stoker.compile(function, fullgraph=True)
-    for _ in range(3):
-        result = compiled(x)
-    assert compiled.stats().replays == 1
-    return result
 
 
 def gradient(function):

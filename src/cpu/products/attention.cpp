@@ -126,21 +126,22 @@ class Attend {
     tiles_.multiply(of_keys, packed.panels(), to, {}, {q.keys, padded(q), features});
   }
 
-  template <class T>
-  void hide_later_keys(const Queries& q, const Strided& scores) const {
-    for (int64_t key = q.first + 1; key < q.keys; ++key) {
-      std::fill_n(reinterpret_cast<T*>(scores.at(key, 0).data), key - q.first,
-                  -std::numeric_limits<T>::infinity());
+  /// Sets the scores that causal attention hides.
+  void fill_later_keys(const Queries& q, const Strided& scores, float value) const {
+    for (int64_t key = q.first + 1; causal_ && key < q.keys; ++key) {
+      std::byte* row = scores.at(key, 0).data;
+      if (tiles_.element() == sizeof(float)) {
+        std::fill_n(reinterpret_cast<float*>(row), key - q.first, value);
+      } else {
+        std::fill_n(reinterpret_cast<double*>(row), key - q.first, value);
+      }
     }
   }
 
   /// Leaves the weights in `x.scores`.
   void weigh(const Head& head, const Queries& q, const Buffers& x) const {
     pair_up(head[kKey], head[kQuery], features_, q, x.scores);
-    if (causal_) {
-      tiles_.element() == sizeof(float) ? hide_later_keys<float>(q, x.scores)
-                                        : hide_later_keys<double>(q, x.scores);
-    }
+    fill_later_keys(q, x.scores, -std::numeric_limits<float>::infinity());
     if (has_mask_) {
       const Strided& mask = head[back_ ? kOutputGradient + 1 : kValue + 1];
       tiles_.pack(mask.at(q.first, 0).transposed(), tiles_.in_place(x.mask), q.keys, q.count);
@@ -176,6 +177,8 @@ class Attend {
                   q.count);
       pair_up(head[kValue], head[kOutputGradient], value_features_, q, x.gradients);
       weigh(head, q, x);
+      // A query with a NaN has made its hidden weights NaN too.
+      fill_later_keys(q, x.scores, 0);
       const auto add_to = [&](const Strided& sums, const Strided& factors,
                               const Strided& of_queries, int64_t features) {
         const Packed packed(tiles_, of_queries.at(q.first, 0), q.count, features);

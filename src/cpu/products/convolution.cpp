@@ -78,9 +78,12 @@ class Convolve {
 
   void run_dense(const Operands& x) const {
     const int workers = threads(depth_ * to_.channels);
-    if (winograd_ &&
-        winograd_->convolve(x.from, x.weight, weight_tap_, x.bias.data, x.to, workers)) {
-      return;
+    PixelFlags done;
+    if (winograd_) {
+      done = winograd_->convolve(x.from, x.weight, weight_tap_, x.bias.data, x.to, workers);
+      if (are_all_set(done)) {
+        return;
+      }
     }
     // Threads that share a block of columns each pack it, which is cheap only beside many pixels.
     int64_t block = column_block_;
@@ -97,11 +100,12 @@ class Convolve {
       Operands part{x.from.at(0, group * depth_), x.weight.at(0, first),
                     has_bias_ ? x.bias.at(0, channel) : x.bias, x.to.at(0, channel)};
       part.weight.data += group * weight_group_;
-      run_block(part, std::min(block, columns_ - first), {task / blocks / groups_, parts});
+      run_block(part, std::min(block, columns_ - first), {task / blocks / groups_, parts}, done);
     });
   }
 
-  void run_block(const Operands& x, int64_t columns, Share share) const {
+  /// Skips the pixels that are `done`, if that is not empty.
+  void run_block(const Operands& x, int64_t columns, Share share, const PixelFlags& done) const {
     const Scratch room(tiles_.packed_bytes(taps_ * depth_block_, columns));
     for (int64_t k = 0; k < depth_; k += depth_block_) {
       const int64_t depth = std::min(depth_block_, depth_ - k);
@@ -110,7 +114,11 @@ class Convolve {
       pack_taps(tiles_, {x.weight.at(k, 0), weight_tap_, taps_}, of_tap, depth, columns);
       for (const Region& region : regions_) {
         const auto sums = sums_of(region, x.from.row, packed.row, depth);
-        for_pixels(region, from_, to_, share, [&](std::span<const Tables::Row> rows) {
+        for_pixels(region, from_, to_, share, [&](std::span<Tables::Row> rows) {
+          if (!done.empty()) {
+            const auto is_done = [&](const Tables::Row& row) { return done[row.c] != 0; };
+            rows = {rows.begin(), std::ranges::remove_if(rows, is_done).begin()};
+          }
           for (bool first = k == 0; const Segments& segments : sums) {
             tiles_.multiply(x.from.at(0, k), packed, x.to,
                             std::exchange(first, false) ? x.bias : x.to, {rows, segments}, columns);

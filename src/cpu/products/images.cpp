@@ -5,7 +5,7 @@
 namespace stoker::cpu::products {
 
 void for_pixels(const Region& region, const Images& from, const Images& to, Share share,
-                c10::function_ref<void(std::span<const Tables::Row>)> body) {
+                c10::function_ref<void(std::span<Tables::Row>)> body) {
   // A multiple of the height of every tile.
   constexpr int64_t kRows = 60;
   const int64_t pixels = std::ssize(region.pixels);

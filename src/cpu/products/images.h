@@ -38,7 +38,7 @@ struct Share {
 
 /// Lists a share of the region's pixels in all images, a few tiles at a time.
 void for_pixels(const Region& region, const Images& from, const Images& to, Share share,
-                c10::function_ref<void(std::span<const Tables::Row>)> body);
+                c10::function_ref<void(std::span<Tables::Row>)> body);
 
 /// Lengthens the last segment instead, if this one continues it at these steps.
 void append(c10::SmallVectorImpl<Tables::Segment>& segments, const Tables::Segment& segment,

@@ -45,10 +45,9 @@ void emit_transform(VectorBuilder& b, Transform which, ir::DType dtype) {
   const bool returns = which >= Transform::ToOutput;
   const int lanes = b.target().lanes(dtype);
   const Values arguments =
-      b.begin_kernel({b.getPtrTy(), b.getPtrTy(), b.getPtrTy(), b.getInt64Ty()}, b.getInt64Ty());
-  Value* zero = b.constant(dtype, {}, lanes);
+      b.begin_kernel({b.getPtrTy(), b.getPtrTy(), b.getPtrTy(), b.getInt64Ty()});
 
-  const auto body = [&](Value* offset, llvm::ArrayRef<Value*> carried) {
+  b.loop(b.getInt64(0), arguments[3], b.target().vector_bytes, [&](Value* offset) {
     const auto element = [&](Value* square, size_t index) {
       return (Address{&b, square} + (index * sizeof(std::byte*))).address() + offset;
     };
@@ -64,20 +63,12 @@ void emit_transform(VectorBuilder& b, Transform which, ir::DType dtype) {
       }
     }
     Value* bias = returns ? b.load(dtype, Address{&b, arguments[2]} + offset, lanes) : nullptr;
-    Value* total = zero;
     for (size_t index = 0; index < matrix.size() * matrix.size(); ++index) {
       Value* result = weighted_sum(b, matrix[index % matrix.size()], mixed[index / matrix.size()]);
-      if (returns) {
-        result = b.CreateFAdd(result, bias);
-        total = b.CreateFAdd(total, result);
-      }
-      b.store(dtype, result, element(arguments[1], index));
+      b.store(dtype, returns ? b.CreateFAdd(result, bias) : result, element(arguments[1], index));
     }
-    // Zero times a finite number is zero, and times any other is NaN.
-    return Values{returns ? b.multiply_add(total, zero, carried[0]) : carried[0]};
-  };
-  Value* probe = b.loop(b.getInt64(0), arguments[3], b.target().vector_bytes, {zero}, body)[0];
-  b.CreateRet(b.CreateZExt(b.CreateAndReduce(b.CreateFCmpOEQ(probe, zero)), b.getInt64Ty()));
+  });
+  b.CreateRetVoid();
 }
 
 }  // namespace stoker::cpu::products

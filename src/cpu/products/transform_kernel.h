@@ -17,10 +17,9 @@ constexpr int kTransforms = 5;
 /// The elements of a square, in row-major order.
 using Addresses16 = std::array<std::byte*, 16>;
 
-/// `bytes` is a multiple of a vector. The transforms that return add `bias` to every element, and
-/// give 0 unless all results are finite.
-using TransformKernel = int64_t(const Addresses16* from, const Addresses16* to,
-                                const std::byte* bias, int64_t bytes);
+/// `bytes` is a multiple of a vector. The transforms that return add `bias` to every element.
+using TransformKernel = void(const Addresses16* from, const Addresses16* to, const std::byte* bias,
+                             int64_t bytes);
 
 void emit_transform(VectorBuilder& b, Transform which, ir::DType dtype);
 

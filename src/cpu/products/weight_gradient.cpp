@@ -89,11 +89,13 @@ class WeightGradient {
                    x.weight.at(row * taps_, channel)},
           Extent{std::min(block.rows, rows_ - row), std::min(block.columns, columns_ - column)});
     };
+    const bool by_winograd =
+        winograd_ && winograd_->suits_weight_gradient(x.input, x.output, workers);
     const auto sum = [&](int64_t index, int64_t slice, std::byte* room) {
       const auto [operands, extent] = part(index);
       const Strided sums{room, layout.first.row, size_};
-      if (!winograd_ || !winograd_->weight_gradient(operands.input, operands.output, extent,
-                                                    {slice, slices}, sums)) {
+      if (!by_winograd || !winograd_->weight_gradient(operands.input, operands.output, extent,
+                                                      {slice, slices}, sums)) {
         std::memset(room, 0, layout.stride);
         accumulate(operands, extent, {slice, slices}, sums);
       }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
+#include <ranges>
 
 #include "cpu/products/blocking.h"
 #include "cpu/products/scratch.h"
@@ -27,6 +29,25 @@ Addresses16 spaced(std::byte* first, int64_t stride) {
   }
   return addresses;
 }
+
+/// The peak magnitudes of some taps or pixels. See Note [Cross terms].
+class Peaks {
+ public:
+  void add(const Magnitudes& part) {
+    lowest_ = std::min(lowest_, part.greatest);
+    highest_ = std::max(highest_, part.greatest);
+  }
+  bool are_level() const { return highest_ <= kMostRatio * lowest_ && highest_ < kMostMagnitude; }
+
+ private:
+  /// A cross term costs at most five bits. The windows of resnet18 stay within this ratio.
+  static constexpr double kMostRatio = 32;
+  /// Float32 holds the sum of 2^27 products of two such numbers.
+  static constexpr double kMostMagnitude = 0x1p50;
+
+  double lowest_ = std::numeric_limits<double>::infinity();
+  double highest_ = 0;
+};
 
 }  // namespace
 
@@ -65,7 +86,8 @@ std::optional<Winograd> Winograd::plan(const ConvolutionShape& shape, Direction 
   }
   const bool flips = direction == Direction::OutputToInput;
   const auto axis = [&](const Slide& s) {
-    return flips ? Axis{s.output, s.input, 2 - s.padding} : Axis{s.input, s.output, s.padding};
+    const Axis forward{s.input, s.output, s.padding};
+    return flips ? forward.reversed() : forward;
   };
   // Made before it is known to pay, so that another size of image needs no new kernel.
   Winograd method({axis(shape.slides[0]), axis(shape.slides[1])}, flips, from, to, dtype, kernels);
@@ -90,6 +112,7 @@ Winograd::Winograd(const std::array<Axis, 2>& axes, bool flips, const Images& fr
       flips_(flips),
       from_(from),
       to_(to),
+      magnitudes_(dtype, kernels),
       zeros_(std::max(from.channels, to.channels) * from.element) {
   for (int i = 0; i < kTransforms; ++i) {
     const std::string name = concat("winograd_", i, '_', ir::name_of(dtype));
@@ -119,14 +142,57 @@ Addresses16 Winograd::pixels_of(int64_t square, const Strided& images, bool read
   return pixels;
 }
 
-bool Winograd::transform(Transform which, const Addresses16& from, const Addresses16& to,
-                         int64_t count, const std::byte* bias) const {
-  return transforms_[static_cast<int>(which)].as<TransformKernel>()(
-             &from, &to, bias != nullptr ? bias : zeros_.data(), count * tiles_.element()) != 0;
+std::vector<Magnitudes> Winograd::pixel_magnitudes(const Strided& data, const Images& images,
+                                                   int workers) const {
+  const int64_t count = images.batch * images.pixels;
+  std::vector<Magnitudes> pixels(count);
+  run_tasks(workers, workers, [&](int64_t task) {
+    const Share share{task, workers};
+    for (int64_t i = share.begin(count); i < share.end(count); ++i) {
+      pixels[i] = magnitudes_(data.at(i, 0), 1, images.channels);
+    }
+  });
+  return pixels;
 }
 
-/// One panel of each plane.
-void Winograd::transform_weight(const Strided& weight, int64_t tap_stride, int64_t first_column,
+PixelFlags Winograd::level_windows(std::span<const Magnitudes> pixels,
+                                   const std::array<Axis, 2>& axes, int workers) const {
+  const Axis& down = axes[0];
+  const Axis& across = axes[1];
+  const auto window = [](const Axis& axis, int64_t position) {
+    const int64_t first = position - axis.padding;
+    return std::views::iota(std::clamp<int64_t>(first, 0, axis.from),
+                            std::clamp<int64_t>(first + 3, 0, axis.from));
+  };
+  const int64_t lines = from_.batch * down.to;
+  PixelFlags level(lines * across.to);
+  run_tasks(workers, workers, [&](int64_t task) {
+    const Share share{task, workers};
+    for (int64_t line = share.begin(lines); line < share.end(lines); ++line) {
+      const auto image = pixels.subspan(line / down.to * down.from * across.from);
+      const auto rows = window(down, line % down.to);
+      for (int64_t column = 0; column < across.to; ++column) {
+        Peaks peaks;
+        for (const int64_t y : rows) {
+          for (const int64_t x : window(across, column)) {
+            peaks.add(image[(y * across.from) + x]);
+          }
+        }
+        level[(line * across.to) + column] = peaks.are_level() ? 1 : 0;
+      }
+    }
+  });
+  return level;
+}
+
+void Winograd::transform(Transform which, const Addresses16& from, const Addresses16& to,
+                         int64_t count, const std::byte* bias) const {
+  transforms_[static_cast<int>(which)].as<TransformKernel>()(
+      &from, &to, bias != nullptr ? bias : zeros_.data(), count * tiles_.element());
+}
+
+/// One panel of each plane. Returns whether those weights suit the method.
+bool Winograd::transform_weight(const Strided& weight, int64_t tap_stride, int64_t first_column,
                                 const Panels& packed, int64_t plane_bytes) const {
   const int64_t stride = spread(from_.channels * packed.row);
   const Scratch room(kPlanes * stride);
@@ -134,31 +200,50 @@ void Winograd::transform_weight(const Strided& weight, int64_t tap_stride, int64
   const auto of_tap = [&](int64_t tap) {
     return tiles_.packed(taps[flips_ ? kTaps - 1 - tap : tap], from_.channels);
   };
+  const int64_t columns = std::min(tiles_.width(), to_.channels - first_column);
   pack_taps(tiles_, {weight.at(0, first_column), tap_stride, kTaps}, of_tap, from_.channels,
-            std::min(tiles_.width(), to_.channels - first_column));
+            columns);
+  Peaks peaks;
+  for (int64_t tap = 0; tap < kTaps; ++tap) {
+    const Magnitudes found =
+        magnitudes_({taps[tap], packed.row, tiles_.element()}, from_.channels, columns);
+    if (found.least == 0) {
+      return false;
+    }
+    peaks.add(found);
+  }
   transform(Transform::FromWeight, taps,
             spaced(packed.at(0, first_column / tiles_.width()).data, plane_bytes),
             from_.channels * tiles_.width());
+  return peaks.are_level();
 }
 
-bool Winograd::convolve(const Strided& from, const Strided& weight, int64_t tap_stride,
-                        const std::byte* bias, const Strided& to, int workers) const {
+PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_t tap_stride,
+                              const std::byte* bias, const Strided& to, int workers) const {
   const int64_t size = tiles_.element();
   const int64_t plane_bytes = spread(tiles_.packed_bytes(from_.channels, to_.channels));
   const Scratch weights(kPlanes * plane_bytes);
   const auto packed = [&](int64_t plane) {
     return tiles_.packed(weights.data() + (plane * plane_bytes), from_.channels);
   };
+  std::atomic<bool> suits = true;
   run_tasks(divide_up(to_.channels, tiles_.width()), workers, [&](int64_t panel) {
-    transform_weight(weight, tap_stride, panel * tiles_.width(), packed(0), plane_bytes);
+    if (suits &&
+        !transform_weight(weight, tap_stride, panel * tiles_.width(), packed(0), plane_bytes)) {
+      suits = false;
+    }
   });
+  PixelFlags done = suits ? level_windows(pixel_magnitudes(from, from_, workers), axes_, workers)
+                          : PixelFlags(to_.batch * to_.pixels);
+  if (std::ranges::none_of(done, std::identity())) {
+    return done;
+  }
 
   const int64_t tasks = round_up(divide_up(squares(), kSquareBlock), workers);
   const int64_t block = round_up(divide_up(squares(), tasks), Tiles::kHeight);
   auto* zeros = const_cast<std::byte*>(zeros_.data());
   // See Note [Short sums].
   const int64_t depth = flips_ ? from_.channels : std::max(kShortSum, from_.channels / 4);
-  std::atomic<bool> finite = true;
   run_tasks(divide_up(squares(), block), workers, [&](int64_t task) {
     const int64_t first = task * block;
     const int64_t count = std::min(block, squares() - first);
@@ -179,15 +264,21 @@ bool Winograd::convolve(const Strided& from, const Strided& weight, int64_t tap_
         }
       }
       for (int64_t i = 0; i < count; ++i) {
-        if (!transform(Transform::ToOutput, products.row(i),
-                       pixels_of(first + i, to.at(0, j), false, discarded.data()), columns,
-                       bias != nullptr ? bias + (j * size) : nullptr)) {
-          finite = false;
-        }
+        transform(Transform::ToOutput, products.row(i),
+                  pixels_of(first + i, to.at(0, j), false, discarded.data()), columns,
+                  bias != nullptr ? bias + (j * size) : nullptr);
       }
     }
   });
-  return finite;
+  return done;
+}
+
+bool Winograd::suits_weight_gradient(const Strided& from, const Strided& to, int workers) const {
+  const std::vector<Magnitudes> gradient = pixel_magnitudes(to, to_, workers);
+  return std::ranges::all_of(gradient, [](const Magnitudes& pixel) { return pixel.least > 0; }) &&
+         are_all_set(
+             level_windows(gradient, {axes_[0].reversed(), axes_[1].reversed()}, workers)) &&
+         are_all_set(level_windows(pixel_magnitudes(from, from_, workers), axes_, workers));
 }
 
 bool Winograd::weight_gradient(const Strided& from, const Strided& to, const Extent& extent,
@@ -214,12 +305,19 @@ bool Winograd::weight_gradient(const Strided& from, const Strided& to, const Ext
                       {extent.rows, extent.columns, count});
     }
   }
-  bool finite = true;
+  // A tap that misses an input at the border, which the others read, holds their rounding errors.
   for (int64_t i = 0; i < extent.rows; ++i) {
-    finite &= transform(Transform::ToWeight, totals.row(i),
-                        spaced(sums.at(i * kTaps, 0).data, sums.row), extent.columns);
+    const Strided taps = sums.at(i * kTaps, 0);
+    transform(Transform::ToWeight, totals.row(i), spaced(taps.data, taps.row), extent.columns);
+    Peaks peaks;
+    for (int64_t tap = 0; tap < kTaps; ++tap) {
+      peaks.add(magnitudes_(taps.at(tap, 0), 1, extent.columns));
+    }
+    if (!peaks.are_level()) {
+      return false;
+    }
   }
-  return finite;
+  return true;
 }
 
 }  // namespace stoker::cpu::products

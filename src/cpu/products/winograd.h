@@ -1,19 +1,38 @@
 #pragma once
 
 // Winograd's F(2x2, 3x3): a square of four outputs from 16 multiplications instead of 36, with the
-// saving also in both gradients. Its coefficients are 1 and 1/2, so it is as accurate as the direct
-// sum. Larger squares save more and lose digits.
+// saving also in both gradients. Its coefficients are 1 and 1/2. Larger squares save more and lose
+// digits.
 //
-// It subtracts inputs from each other, which can turn an infinity into NaN. So it reports a result
-// that is not finite, and its caller then computes that result directly.
+// Note [Cross terms]
+// The method multiplies every tap with every pixel of an output's window, and the products that do
+// not belong there cancel only up to rounding. Through them an output would see a pixel whose
+// weight is zero, lose its digits to a large value that has a small weight, or turn from infinite
+// to NaN. So each call looks at its operands, and leaves to the direct sum whatever fails these
+// conditions:
+// - No weight is zero, and the taps are *level*: their peak magnitudes are within a small factor of
+//   each other, and far from overflow.
+// - The pixels of the window are level. This is decided for each output alone, or a pixel would
+//   change how outputs are rounded that do not read it.
+// In the weight's gradient, the output's gradient has the part of the weight.
 
+#include <algorithm>
+#include <functional>
 #include <optional>
 
 #include "cpu/products/convolution.h"
 #include "cpu/products/images.h"
+#include "cpu/products/magnitudes.h"
 #include "cpu/products/transform_kernel.h"
 
 namespace stoker::cpu::products {
+
+/// One for each pixel of a batch. Threads may write neighbouring ones.
+using PixelFlags = std::vector<uint8_t>;
+
+inline bool are_all_set(const PixelFlags& flags) {
+  return std::ranges::all_of(flags, std::identity());
+}
 
 class Winograd {
  public:
@@ -22,13 +41,15 @@ class Winograd {
                                       const Images& from, const Images& to, ir::DType dtype,
                                       KernelBatch& kernels);
 
-  /// `weight` is the first tap's, with a row for each channel of `from`. Returns whether `to` is
-  /// finite.
-  bool convolve(const Strided& from, const Strided& weight, int64_t tap_stride,
-                const std::byte* bias, const Strided& to, int workers) const;
+  /// `weight` is the first tap's, with a row for each channel of `from`. Returns which pixels
+  /// of `to` are done.
+  PixelFlags convolve(const Strided& from, const Strided& weight, int64_t tap_stride,
+                      const std::byte* bias, const Strided& to, int workers) const;
 
+  /// Whether `weight_gradient` may be given these images.
+  bool suits_weight_gradient(const Strided& from, const Strided& to, int workers) const;
   /// Sets `sums`, which has a row for each channel of `from` and tap, to the weight's gradient over
-  /// a share of the images. `extent` counts the channels. Returns whether the result is finite.
+  /// a share of the images. `extent` counts the channels. Returns whether the result can be used.
   bool weight_gradient(const Strided& from, const Strided& to, const Extent& extent, Share share,
                        const Strided& sums) const;
 
@@ -39,6 +60,7 @@ class Winograd {
     int64_t padding;
 
     int64_t squares() const { return divide_up(to, 2); }
+    Axis reversed() const { return {to, from, 2 - padding}; }
   };
   class Planes;
 
@@ -49,9 +71,14 @@ class Winograd {
   /// The pixels that a square reads or writes, with `outside` for those beyond the image.
   Addresses16 pixels_of(int64_t square, const Strided& images, bool reads,
                         std::byte* outside) const;
-  bool transform(Transform which, const Addresses16& from, const Addresses16& to, int64_t count,
+  std::vector<Magnitudes> pixel_magnitudes(const Strided& data, const Images& images,
+                                           int workers) const;
+  /// For each pixel that `axes` lead to, whether the `pixels` of its window are level.
+  PixelFlags level_windows(std::span<const Magnitudes> pixels, const std::array<Axis, 2>& axes,
+                           int workers) const;
+  void transform(Transform which, const Addresses16& from, const Addresses16& to, int64_t count,
                  const std::byte* bias = nullptr) const;
-  void transform_weight(const Strided& weight, int64_t tap_stride, int64_t first_column,
+  bool transform_weight(const Strided& weight, int64_t tap_stride, int64_t first_column,
                         const Panels& packed, int64_t plane_bytes) const;
 
   Tiles tiles_;
@@ -61,6 +88,7 @@ class Winograd {
   Images from_;
   Images to_;
   std::array<Kernel, kTransforms> transforms_;
+  MagnitudeKernel magnitudes_;
   /// The padding, and a missing bias.
   std::vector<std::byte> zeros_;
 };

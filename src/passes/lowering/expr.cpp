@@ -207,6 +207,12 @@ Expr reduce(Expr x, Combine combine, const Dims& axes) {
   return x.sibling(x.builder().reduce(x.value(), for_dtype(combine, x.dtype()), axes));
 }
 
+Expr precise_mean(Expr x, const Dims& axes) {
+  const Expr estimate = mean(x.to(DType::F64), axes);
+  // With no bits to spare, a second pass takes the error out.
+  return x.dtype() == DType::F64 ? estimate + mean(x - estimate, axes) : estimate;
+}
+
 Expr scan(Expr x, Combine combine, int64_t axis) {
   return x.sibling(x.builder().scan(x.widened().value(), for_dtype(combine, x.dtype()), axis));
 }

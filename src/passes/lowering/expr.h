@@ -192,6 +192,8 @@ Expr power(Expr x, Scalar exponent);
 Expr reduce(Expr x, Combine combine, const Dims& axes);
 inline Expr sum(Expr x, const Dims& axes) { return reduce(x, Combine::Add, axes); }
 inline Expr mean(Expr x, const Dims& axes) { return sum(x, axes) / x.count(axes); }
+/// In f64, and exact for equal elements. A norm would scale their error of one ulp up to 1.
+Expr precise_mean(Expr x, const Dims& axes);
 Expr scan(Expr x, Combine combine, int64_t axis);
 /// Of two floats of one dtype, over a depth that is not zero.
 inline Expr matmul(Expr a, Expr b) { return a.sibling(a.builder().matmul(a.value(), b.value())); }

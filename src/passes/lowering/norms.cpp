@@ -46,16 +46,15 @@ struct Moments {
 
 /// What a batch norm subtracts is summed in float64, as eager does it. The gradient of a bias ahead
 /// of the norm is then nearer to its true value, zero; in float32 it was 3 to 5 times further off.
-Expr precise_sum(Expr x, const Dims& axes) { return sum(x.to(DType::F64), axes).to(x.dtype()); }
-
-Moments moments_about(Expr center, Expr x, const Dims& axes) {
-  const Expr centered = x - center;
-  return {.mean = center, .centered = centered, .variance = mean(square(centered), axes)};
+Expr precise_sum(Expr x, const Dims& axes) {
+  return sum(x.to(DType::F64), axes).to(widen(x.dtype()));
 }
 
 Moments moments_of(Expr x, const Dims& axes) {
   decline_unless(x.numel() > 0);
-  return moments_about(mean(x, axes), x, axes);
+  const Expr center = precise_mean(x, axes).to(widen(x.dtype()));
+  const Expr centered = x - center;
+  return {.mean = center, .centered = centered, .variance = mean(square(centered), axes)};
 }
 
 Expr scaled(Expr x, const OptionalExpr& weight) { return weight ? x * *weight : x; }
@@ -114,9 +113,8 @@ Results batch_norm(Expr x, OptionalExpr weight, OptionalExpr bias, OptionalExpr 
     return {affine(x - center, scaled(rsqrt(variance + eps), weight), bias), nothing_saved,
             nothing_saved, center, variance};
   }
-  decline_unless(x.numel() > 0);
   const Dims axes = x.axes_but(1);
-  const Moments moments = moments_about(precise_sum(x, axes) / x.count(axes), x, axes);
+  const Moments moments = moments_of(x, axes);
   const Expr rstd = rsqrt(moments.variance + eps);
   Results results{affine(moments.centered, scaled(rstd, weight), bias), moments.mean, rstd};
   if (running_mean) {
@@ -158,7 +156,7 @@ class Groups {
     decline_unless(x.numel() > 0);
   }
 
-  Expr channel_sums(Expr x) const { return precise_sum(x.widened(), pixels_); }
+  Expr channel_sums(Expr x) const { return precise_sum(x, pixels_); }
   /// Over the elements of each group, given the sums of its channels.
   Expr mean_of(Expr sums) const {
     return sum(sums.reshape({sums.size(0), count_, members_}), {2}) / elements_;
@@ -178,7 +176,8 @@ class Groups {
 Results group_norm(Expr x, OptionalExpr weight, OptionalExpr bias, Unused /*N*/, Unused /*C*/,
                    Unused /*HxW*/, int64_t count, double eps) {
   const Groups groups(x, count);
-  const Expr center = groups.mean_of(groups.channel_sums(x));
+  // Rounded once, for the reason that `precise_mean` gives.
+  const Expr center = groups.mean_of(groups.channel_sums(x.to(DType::F64))).to(widen(x.dtype()));
   const Expr centered = x - groups.for_channels(center);
   const Expr rstd = rsqrt(groups.mean_of(groups.channel_sums(square(centered))) + eps);
   const Expr scale = scaled(groups.for_channels(rstd), per_channel(weight, x));

@@ -93,8 +93,7 @@ Results min_and_max(Expr x, std::optional<int64_t> dim, Unused /*keepdim*/) {
 Results var_mean(Expr x, const OptionalDims& dims, std::optional<double> correction,
                  Unused /*keepdim*/) {
   const Dims axes = axes_of(x, dims);
-  x = x.to(DType::F64);
-  const Expr center = mean(x, axes);
+  const Expr center = precise_mean(x, axes);
   const double freedom = static_cast<double>(x.count(axes)) - correction.value_or(1);
   decline_unless(x.numel() > 0);
   return {sum(square(x - center), axes) / std::max(freedom, 0.0), center};

@@ -57,7 +57,8 @@ struct Neighbours {
       position = maximum((index + 0.5) * step - 0.5, 0);
     }
     low = minimum(position.to(DType::I64), input - 1);
-    high = minimum(low + 1, input - 1);
+    // A weight of zero would not keep out the neighbour's NaN.
+    high = input == output ? low : minimum(low + 1, input - 1);
     high_weight = clamp(position - low, 0, 1);
   }
 

@@ -97,14 +97,15 @@ struct Convolution {
     return std::move(b).finish(outputs);
   }
 
-  /// On small integers, whose sums are exact in any order. `first` replaces the first of the image.
+  /// On small integers, whose sums are exact in any order. None is zero, which would rule out
+  /// Winograd's method. `first` replaces the first of the image.
   testing::AssertionResult is_exact(std::optional<double> first = std::nullopt) const {
     const ir::Graph all = graph();
     std::minstd_rand random;
     test::Buffers inputs;
     for (const ir::Value input : all.inputs()) {
       std::vector<double> values(all.type(input).numel());
-      std::ranges::generate(values, [&] { return static_cast<double>(random() % 5) - 2; });
+      std::ranges::generate(values, [&] { return std::array{-2, -1, 1, 2}[random() % 4]; });
       if (first && inputs.size() == 1) {
         values[0] = *first;
       }
@@ -170,6 +171,7 @@ TEST(Convolution, WinogradIsExactOnIntegersAndKeepsInfinities) {
                         .padding = {padding},
                         .bias = padding > 0};
     EXPECT_TRUE(c.is_exact());
+    EXPECT_TRUE(c.is_exact(1000));
     EXPECT_TRUE(c.is_exact(INFINITY));
   }
 }

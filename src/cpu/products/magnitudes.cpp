@@ -1,0 +1,70 @@
+#include "cpu/products/magnitudes.h"
+
+#include <limits>
+
+#include "cpu/products/addressing.h"
+#include "support/check.h"
+
+namespace stoker::cpu::products {
+namespace {
+
+using ir::Combine;
+using ir::DType;
+using llvm::Value;
+using Values = VectorBuilder::Values;
+
+struct Arguments {
+  Strided matrix;
+  int64_t rows;
+  int64_t row_bytes;
+  Magnitudes result;
+};
+
+/// As integers, the bits of absolute values are in the same order, with NaN above infinity.
+void emit_magnitudes(VectorBuilder& b, DType dtype) {
+  const DType bits = dtype == DType::F64 ? DType::I64 : DType::I32;
+  const int lanes = b.target().lanes(dtype);
+  const Address arguments = begin_with_struct(b);
+  const MatrixArgument matrix{arguments + offsetof(Arguments, matrix)};
+  const Index rows = (arguments + offsetof(Arguments, rows)).index();
+  const Index row_bytes = (arguments + offsetof(Arguments, row_bytes)).index();
+
+  const auto scan_row = [&](Value* i, llvm::ArrayRef<Value*> above) {
+    const Address row = matrix.data() + (matrix.row() * i);
+    return b.loop(
+        rows.with(0), row_bytes, b.target().vector_bytes, above, [&](Value* offset, auto so_far) {
+          Value* size =
+              b.bitcast(b.apply(ir::Op::Abs, dtype, {b.load(dtype, row + offset, lanes)}), bits);
+          return Values{b.combine(Combine::Min, bits, so_far[0], size),
+                        b.combine(Combine::Max, bits, so_far[1], size)};
+        });
+  };
+  const Values extremes =
+      b.loop(rows.with(0), rows, 1,
+             {b.identity(Combine::Min, bits, lanes), b.constant(bits, {}, lanes)}, scan_row);
+
+  Value* infinity = b.constant(dtype, {.real = std::numeric_limits<double>::infinity()});
+  const auto store = [&](Value* extreme, size_t field) {
+    Value* number = b.combine(Combine::Min, bits, extreme, b.bitcast(infinity, bits));
+    b.store(DType::F64, b.convert(b.bitcast(number, dtype), dtype, DType::F64),
+            arguments + (offsetof(Arguments, result) + field));
+  };
+  store(b.reduce(Combine::Min, bits, extremes[0]), offsetof(Magnitudes, least));
+  store(b.reduce(Combine::Max, bits, extremes[1]), offsetof(Magnitudes, greatest));
+  b.CreateRetVoid();
+}
+
+}  // namespace
+
+MagnitudeKernel::MagnitudeKernel(DType dtype, KernelBatch& kernels) {
+  const std::string name = concat("magnitudes_", ir::name_of(dtype));
+  kernel_ = kernels.add(name, name, [=](VectorBuilder& b) { emit_magnitudes(b, dtype); });
+}
+
+Magnitudes MagnitudeKernel::operator()(const Strided& matrix, int64_t rows, int64_t columns) const {
+  Arguments arguments{matrix, rows, columns * matrix.column, {}};
+  kernel_.as<void(Arguments*)>()(&arguments);
+  return arguments.result;
+}
+
+}  // namespace stoker::cpu::products

@@ -1,0 +1,26 @@
+#pragma once
+
+// The least and the greatest absolute value in a matrix.
+
+#include "cpu/products/tiles.h"
+
+namespace stoker::cpu::products {
+
+struct Magnitudes {
+  double least;
+  /// NaN counts as infinite.
+  double greatest;
+};
+
+class MagnitudeKernel {
+ public:
+  MagnitudeKernel(ir::DType dtype, KernelBatch& kernels);
+
+  /// The rows are contiguous, and fill whole vectors.
+  Magnitudes operator()(const Strided& matrix, int64_t rows, int64_t columns) const;
+
+ private:
+  Kernel kernel_;
+};
+
+}  // namespace stoker::cpu::products
