@@ -14,8 +14,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from stoker._compile import compile_graph
-from stoker._dynamo_graph import as_eager_code, grad_mode_changes, nodes_within, user_frames
+from stoker._dynamo_graph import as_eager_code, nodes_within, user_frames
 from stoker._dynamo_ops import untraced
+from stoker._dynamo_tracing import adjust_tracing_for
 
 # Inductor's presets. There is nothing that they could switch on here.
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
@@ -43,6 +44,9 @@ def backend(
     pure = all(map(_is_pure, nodes_within(graph)))
     compiled = compile_graph(code, _name_of(graph), pure, **(options or {}))
     return compiled if on_exit == on_entry else _leaving_grad_mode(compiled, on_exit)
+
+
+adjust_tracing_for(backend)
 
 
 def _name_of(graph: GraphModule) -> str:
@@ -84,7 +88,7 @@ def _is_custom_composite(op: Any) -> bool:
 
 
 def _grad_mode_on_exit(graph: GraphModule) -> bool:
-    changes = grad_mode_changes(graph)
+    changes = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     return bool(changes[-1].args[0]) if changes else torch.is_grad_enabled()
 
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._functorch.autograd_function import autograd_function_apply
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from stoker import _dynamo_floats as floats
-from stoker._dynamo_ops import plain_form
+from stoker._dynamo_ops import WRITTEN_INPUTS, plain_form
 from stoker._stack import Frame, frames_in
 
 
@@ -24,17 +23,11 @@ def nodes_within(module: GraphModule) -> Iterator[Node]:
             yield from part.graph.nodes
 
 
-def as_eager_code(module: GraphModule, is_backward: bool = False) -> GraphModule:
+def as_eager_code(module: GraphModule) -> GraphModule:
     """A copy in which each call is made from the user's own line, in its plain form."""
     graph = Graph()
     copies: dict[Node, Node] = {}
-    # Dynamo traces a custom backward between two changes of grad mode. That is the engine's to set,
-    # or `create_graph` would silently lose the backward's part of a second derivative.
-    changes = grad_mode_changes(module) if is_backward else []
-    dropped = changes[:1] + changes[-1:]
     for node in module.graph.nodes:
-        if node in dropped:
-            continue
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         if node.op in ("call_function", "call_method"):
             copies[node] = graph.call_function(_at_users_line(node, _callee(node)), args, kwargs)
@@ -48,18 +41,19 @@ def as_eager_code(module: GraphModule, is_backward: bool = False) -> GraphModule
 
     copy = GraphModule(module, graph)
     copy.meta.update(module.meta)
-    backwards = {
-        node.args[1].target
-        for node in module.graph.find_nodes(op="call_function", target=autograd_function_apply)
-    }
+    copy.meta[WRITTEN_INPUTS] = tuple(map(_is_written, graph.find_nodes(op="placeholder")))
     for name, child in list(copy.named_children()):
         if isinstance(child, GraphModule):
-            setattr(copy, name, as_eager_code(child, is_backward=name in backwards))
+            setattr(copy, name, as_eager_code(child))
+    # Global module hooks must not take it for a module of the user's. Its class is its own.
+    own_class: Any = type(copy)
+    own_class.__call__ = own_class.forward
     return copy
 
 
-def grad_mode_changes(module: GraphModule) -> list[Node]:
-    return list(module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled))
+def _is_written(node: Node) -> bool:
+    traced = node.meta.get("example_value")
+    return isinstance(traced, torch.Tensor) and traced._version > 0
 
 
 def _is_float(node: Node) -> bool:

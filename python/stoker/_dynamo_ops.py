@@ -6,12 +6,16 @@ tensors, and some skip what eager code would do, such as keeping a checkpoint's 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
+
+# The key in a graph's `meta` that says of each input whether it is a tensor that the graph writes.
+# Code that stoker watches cannot look at the nodes, which are native objects.
+WRITTEN_INPUTS = "stoker_written_inputs"
 
 # The kernels of these are loops and branches over their subgraphs, which autograd can follow.
 _CONTROL_FLOW = {
@@ -50,8 +54,8 @@ def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
     # Dynamo lifts the module's tensors into arguments. A checkpoint saves its arguments, and would
     # take a buffer that the body updates for one that was modified, so the body keeps those itself.
-    placeholders = body.graph.find_nodes(op="placeholder")
-    kept = {i: arg for i, arg in enumerate(args) if _is_module_state(placeholders[i], arg)}
+    written = body.meta[WRITTEN_INPUTS]
+    kept = {i: arg for i, arg in enumerate(args) if _is_module_state(arg, written[i])}
 
     @untraced  # The backward may be called from a frame that Dynamo is watching.
     def run(*passed: Any) -> Any:
@@ -62,10 +66,8 @@ def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
     return checkpoint(run, *passed, **{**options, "use_reentrant": False})
 
 
-def _is_module_state(placeholder: Node, value: Any) -> bool:
+def _is_module_state(value: Any, is_written: bool) -> bool:
     """Whether the value is a parameter, or a buffer that the graph writes."""
-    traced = placeholder.meta.get("example_value")
-    is_written = isinstance(traced, torch.Tensor) and traced._version > 0
     return isinstance(value, torch.nn.Parameter) or (is_written and not value.requires_grad)
 
 
@@ -73,55 +75,15 @@ def _invoke_subgraph(body: GraphModule, _identifier: str | None, *args: Any) -> 
     return body(*args)
 
 
-class _TracedFunction(torch.autograd.Function):
-    """A custom function, of whose forward and backward Dynamo has made graphs."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        forward: GraphModule,
-        backward: GraphModule,
-        marks: dict[str, Sequence[int]],
-        *args: Any,
-    ) -> Any:
-        result, kept = forward(*args)
-        outputs = result if isinstance(result, (tuple, list)) else (result,)
-        ctx.mark_dirty(*(outputs[i] for i in marks.get("dirty_idx", ())))
-        ctx.mark_non_differentiable(*(outputs[i] for i in marks["non_differentiable_idx"]))
-
-        # What the user's forward saved gets a version check, and goes through saved-tensor hooks.
-        # An output that it stored as an attribute is detached, or it would keep its own node alive.
-        ctx.saved_positions = marks["saved_for_backward_idx"]
-        ctx.save_for_backward(*(kept[i] for i in ctx.saved_positions))
-        ctx.kept = [
-            None if i in ctx.saved_positions else _detach_if_among(outputs, value)
-            for i, value in enumerate(kept)
-        ]
-        ctx.backward_graph = backward
-        return result
-
-    @staticmethod
-    @untraced
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        kept = list(ctx.kept)
-        for position, tensor in zip(ctx.saved_positions, ctx.saved_tensors, strict=True):
-            kept[position] = tensor
-        result = ctx.backward_graph(*gradients, *kept)
-        return None, None, None, *(result if isinstance(result, (tuple, list)) else (result,))
-
-
-def _detach_if_among(outputs: Sequence[Any], value: Any) -> Any:
-    is_output = isinstance(value, torch.Tensor) and any(value is output for output in outputs)
-    return value.detach() if is_output else value
-
-
-def _apply_function(forward: GraphModule, backward: GraphModule, *args: Any, **marks: Any) -> Any:
-    apply: Callable[..., Any] = _TracedFunction.apply
-    return apply(forward, backward, marks, *args)
+def _refuse_traced_backward(*_args: Any, **_marks: Any) -> Any:
+    raise RuntimeError(
+        "stoker: Dynamo traced a custom autograd function for another backend, which passed the "
+        'graph on. Give backend="stoker" to torch.compile itself'
+    )
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "autograd_function_apply": _apply_function,
+    "autograd_function_apply": _refuse_traced_backward,
     "invoke_subgraph": _invoke_subgraph,
     "tag_activation_checkpoint": _checkpoint,
     "wrap_activation_checkpoint": _checkpoint,

@@ -62,7 +62,7 @@ def causal_mask():
 
 
 def assert_as_accurate_as_a_direct_sum(actual, tensors):
-    """Each element may be off by some roundings of the terms that belong to it, and of no others."""
+    """Each element may be off by some roundings of the terms that belong to it, and no more."""
     exact = convolve(*(x.double() for x in tensors))
     terms = convolve(*(x.double().abs() for x in tensors))
     for found, wanted, size in zip(actual, exact, terms, strict=True):

@@ -1,8 +1,10 @@
 """`torch.compile(backend="stoker")` behaves as eager does, and its graphs are replayed."""
 
 import os
+import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,11 @@ from torch import nn
 from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch._higher_order_ops.map import map as map_rows
 from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
-from twins import assert_same, leaf, snapshot
+from twins import assert_same, error_of, leaf, snapshot
 
 import stoker
 
@@ -244,6 +249,228 @@ def test_a_custom_backward_can_be_differentiated():
         f(x := leaf(3)).backward()
         assert_same(second_derivative(f, x), second_derivative(function, x))
     assert stoker.stats().replays > replays
+
+
+def custom_function(forward, backward):
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (Function,), methods)
+
+
+def square(ctx, x):
+    ctx.save_for_backward(x)
+    ctx.slope = 2 * x
+    ctx.result = x * x
+    return ctx.result
+
+
+def slope_without_grad(ctx, gradient):
+    with torch.no_grad():
+        slope = 2 * ctx.saved_tensors[0]
+    return gradient * slope
+
+
+Round = custom_function(lambda ctx, x: x.round(), lambda ctx, gradient: gradient)
+BACKWARDS = {
+    "no_grad": slope_without_grad,
+    "once_differentiable": once_differentiable(lambda ctx, g: g * ctx.saved_tensors[0]),
+    "detach": lambda ctx, g: g * ctx.saved_tensors[0].detach(),
+    "grad_mode": lambda ctx, g: g * (2 if torch.is_grad_enabled() else 3),
+    "requires_grad": lambda ctx, g: g * (2 if g.requires_grad else 3),
+    "layout": lambda ctx, g: g * (2 if g.is_contiguous() else 3),
+    "nested_function": lambda ctx, g: g * Round.apply(ctx.saved_tensors[0]),
+    "intermediate": lambda ctx, g: g * ctx.slope,
+    "output_as_attribute": lambda ctx, g: g * ctx.result,
+}
+
+
+@pytest.mark.parametrize("backward", BACKWARDS.values(), ids=BACKWARDS)
+def test_a_custom_backward_runs_as_written(backward):
+    function = custom_function(square, backward)
+
+    def second_derivative(f, x):
+        (slope,) = torch.autograd.grad(f(x).sin().sum(), x, create_graph=True)
+        return slope, error_of((slope * x).sum().backward), x.grad
+
+    def program(compile_with):
+        f = compile_with(lambda x: function.apply(x), fullgraph=True)
+        for step in range(12):
+            x = leaf(3)
+            if step == 5:
+                yield second_derivative(f, x)
+            else:
+                gradient = torch.ones(()).expand(3) if step == 6 else torch.ones(3)
+                yield torch.autograd.grad(f(x), x, gradient)
+
+    matches_eager(program)
+
+
+def test_a_custom_backward_reads_the_python_state_of_its_own_time():
+    def forward(ctx, x, settings):
+        ctx.settings, ctx.parts = settings, {"sizes": [x.shape]}
+        return x.sum()
+
+    def backward(ctx, gradient):
+        _, _ = ctx.needs_input_grad
+        return gradient.expand(ctx.parts["sizes"][0]) * ctx.settings.scale, None
+
+    def program(compile_with):
+        function, settings = custom_function(forward, backward), types.SimpleNamespace()
+        f = compile_with(lambda x: checkpoint(scaled, x, use_reentrant=False), fullgraph=True)
+        scaled = lambda x: function.apply(x.sin(), settings)  # noqa: E731
+        for step in range(12):
+            settings.scale = 2
+            y = f(x := leaf(3))
+            settings.scale = 5 if step == 6 else 2
+            yield torch.autograd.grad(y, x)
+
+    matches_eager(program)
+
+
+def test_a_numpy_scalar_kept_for_a_custom_backward_may_change():
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.view_as(x)
+
+    def program(compile_with):
+        reverse = custom_function(forward, lambda ctx, g: (-g * ctx.strength, None))
+        f = compile_with(lambda x, k: reverse.apply(x, k).sin().sum(), fullgraph=True)
+        for step in STEPS:
+            yield torch.autograd.grad(f(x := leaf(3), np.tanh(step)), x)
+
+    matches_eager(program)
+
+
+def test_a_custom_backward_with_a_side_effect_leaves_the_rest_compiled():
+    def program(compile_with):
+        log = []
+        function = custom_function(lambda ctx, x: x * 2, lambda ctx, g: (log.append(None), g)[1])
+        f = compile_with(lambda x: function.apply(x.sin()).cos().sum())
+        for _ in STEPS:
+            yield torch.autograd.grad(f(x := leaf(3)), x), len(log)
+
+    matches_eager(program)
+
+
+def test_a_custom_forward_gives_no_gradient_to_what_is_not_its_argument():
+    def program(compile_with):
+        weight = leaf(3)
+        function = custom_function(lambda ctx, x: x * weight, lambda ctx, g: g)
+        f = compile_with(lambda x: function.apply(x))
+        for _ in STEPS:
+            yield f(torch.ones(3)).requires_grad
+
+    matches_eager(program)
+
+
+def test_a_custom_function_keeps_its_backward_under_vmap():
+    class StraightThrough(Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.round())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+    def rows(x):
+        return torch.vmap(lambda row: StraightThrough.apply(row))(x)
+
+    gradients_match(lambda x: rows(x.sin()).exp(), (2, 3))
+
+
+def test_a_custom_function_traced_for_another_backend_is_refused():
+    backend = torch._dynamo.lookup_backend("stoker")
+    f = torch.compile(lambda x: Round.apply(x), backend=lambda *graph: backend(*graph))
+    with pytest.raises(RuntimeError, match=r'Give backend="stoker" to torch\.compile itself'):
+        f(leaf(3))
+
+
+def test_a_custom_function_in_a_graph_that_is_split_for_data_parallel():
+    class Rounded(nn.Linear):
+        def forward(self, x):
+            return Round.apply(super().forward(x))
+
+    def program(compile_with):
+        model = nn.Sequential(Rounded(600, 600), Rounded(600, 600), nn.Linear(600, 1))
+        parallel = DistributedDataParallel(model, bucket_cap_mb=1)
+        f = compile_with(parallel)
+        for _ in STEPS:
+            model.zero_grad()
+            with parallel.no_sync():
+                f(torch.randn(2, 600)).sum().backward()
+            yield model[0].bias.grad
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        matches_eager(program)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def doubled(_module, values, *_):
+    return (values[0] * 2,)
+
+
+HOOKS = {
+    "forward": lambda layer: layer.register_forward_hook(lambda _, __, y: y * 2),
+    "forward_pre": lambda layer: layer.register_forward_pre_hook(doubled),
+    "backward": lambda layer: layer.register_full_backward_hook(doubled),
+    "backward_pre": lambda layer: layer.register_full_backward_pre_hook(doubled),
+    "global": lambda _: nn.modules.module.register_module_forward_pre_hook(doubled),
+    "global_backward": lambda _: nn.modules.module.register_module_full_backward_hook(doubled),
+}
+
+
+@pytest.mark.parametrize("register", HOOKS.values(), ids=HOOKS)
+def test_a_module_hook_is_added_and_removed_between_replays(register):
+    def program(compile_with):
+        model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+        f = compile_with(lambda x: model(x).sum())
+
+        def steps():
+            for _ in range(4):
+                yield torch.autograd.grad(f(x := leaf(3)), x)
+
+        yield from steps()
+        with register(model[0]):
+            yield from steps()
+        yield from steps()
+
+    matches_eager(program)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_module_hook_is_replaced_inside_a_checkpoint(is_global):
+    def program(compile_with):
+        layer = nn.Linear(3, 3)
+        f = compile_with(lambda x: checkpoint(layer, x, use_reentrant=False).sin().sum())
+        register_globally = nn.modules.module.register_module_forward_pre_hook
+        register = register_globally if is_global else layer.register_forward_pre_hook
+        for hook in doubled, lambda _, inputs: (inputs[0] + 1,):
+            with register(hook):
+                for _ in range(4):
+                    yield torch.autograd.grad(f(x := leaf(3)), x)
+
+    matches_eager(program)
+
+
+def test_a_late_hook_is_seen_in_a_frame_that_had_no_ops():
+    layer = nn.Identity()
+    f = through_dynamo(lambda x: layer(x))
+    assert f(torch.ones(())) == 1
+    layer.register_forward_pre_hook(doubled)
+    assert f(torch.ones(())) == 2
+
+
+def test_other_backends_are_traced_as_ever():
+    def other(graph, _inputs):
+        targets = [str(node.target) for node in graph.graph.nodes]
+        seen.append((torch._dynamo.config.skip_nnmodule_hook_guards, targets))
+        return graph
+
+    seen = []
+    for backend in "stoker", other:
+        torch.compile(lambda x: Round.apply(x), backend=backend)(leaf(3))
+    ((skips_hook_guards, targets),) = seen
+    assert skips_hook_guards
+    assert "autograd_function_apply" in targets
 
 
 def test_cond_takes_each_branch():
