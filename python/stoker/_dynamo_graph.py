@@ -86,6 +86,8 @@ def _method(name: str) -> Callable[..., Any]:
 def _at_users_line(node: Node, op: Callable[..., Any]) -> Callable[..., Any]:
     """`op`, called from a frame that origins, warnings and tracebacks take for the user's."""
     call = lambda *args, **kwargs: op(*args, **kwargs)  # noqa: E731 - its code has to be one line
+    if node.op == "call_method" and not (_is_float(node) or _takes_floats(node)):
+        call = op  # It is a frame of its own.
     call.__name__ = call.__qualname__ = f"call_{node.name}"
     if frames := user_frames(node):
         file, line, function = frames[-1]

@@ -68,9 +68,16 @@ bool bind(const Backward& backward, bool has_host_code, const variable_list& gra
 }
 
 bool suits_the_pass(const Backward& backward) {
-  return !c10::GradMode::is_enabled() &&
-         backward.modes.autocast_dtype == capture::Modes::current().autocast_dtype &&
-         (!backward.holds || backward.holds());
+  const capture::Modes modes = capture::Modes::current();
+  return !c10::GradMode::is_enabled() && backward.modes.autocast_dtype == modes.autocast_dtype &&
+         backward.modes.has_settings_of(modes) &&
+         (!backward.watched.holds || backward.watched.holds());
+}
+
+/// With one result and a program for its pass, all is known that eager saves.
+bool may_be_saved(const driver::Variant& variant, int output) {
+  return variant.backwards.empty() || variant.boundary.value().results.size() > 1 ||
+         std::ranges::count(variant.backwards.front().kept_outputs, output) > 0;
 }
 
 bool is_whole(const std::vector<bool>& wanted) { return std::ranges::count(wanted, false) == 0; }
@@ -115,15 +122,16 @@ CompiledBackward::CompiledBackward(const std::shared_ptr<driver::Ledger>& ledger
     roots_.push_back({std::move(held), version_of(root) + original.version_bumps});
   }
   start_->note_draws(*variant_);
-  for (const capture::Wiring::Memory& memory : variant_->program.signature().memory()) {
-    samples_.push_back(sample_of(memory, roots_[memory.roots.front().first].tensor));
-  }
 }
 
 void CompiledBackward::save(const driver::Frame& frame, std::shared_ptr<driver::HookRecord> hooks) {
-  for (size_t i = 0; i < variant_->captured->outputs().size(); ++i) {
-    outputs_.push_back(
-        {variables::version_counter(frame.outputs[i]), version_of(frame.outputs[i])});
+  for (int i = 0; i < std::ssize(variant_->captured->outputs()); ++i) {
+    const at::Tensor& output = frame.outputs[i];
+    outputs_.push_back({variables::version_counter(output), version_of(output)});
+    if (!hooks && may_be_saved(*variant_, i)) {
+      const capture::ByteRange all{.size = static_cast<int64_t>(output.storage().nbytes())};
+      outputs_.back().memory.emplace(output.storage(), all, capture::MemoryWatch::Keeps::Hash);
+    }
   }
   hook_record_ = std::move(hooks);
   if (hook_record_ && !hook_record_->is_checkpoint()) {
@@ -157,8 +165,19 @@ void CompiledBackward::list_edges(edge_list& edges) const {
   }
 }
 
+void CompiledBackward::note_wasted_copies() const {
+  const auto is_stale = [this](int root) {
+    return version_of(roots_[root].tensor) != roots_[root].version;
+  };
+  if (start_ && start_->has_wasted_copy(is_stale)) {
+    variant_->outlives_updates = true;
+  }
+}
+
 void CompiledBackward::drop_all() {
+  note_wasted_copies();
   saved_.clear();
+  outputs_.clear();
   roots_.clear();
   weak_arguments_ = {};
   start_.reset();
@@ -171,6 +190,10 @@ void CompiledBackward::drop_all() {
 void CompiledBackward::weaken_arguments() {
   if (!weak_arguments_.empty()) {
     return;
+  }
+  start_.value().weaken_watches();
+  for (WatchedOutput& output : outputs_) {
+    output.memory.reset();
   }
   const auto roots = variant_->program.signature().roots();
   for (size_t i = 0; i < roots.size(); ++i) {
@@ -244,11 +267,23 @@ std::optional<std::string> CompiledBackward::modification(const Backward& backwa
   }
   const ir::Graph& forward = *variant_->captured;
   for (const int output : backward.kept_outputs) {
-    if (const auto& [counter, version] = outputs_[output]; counter.current_version() != version) {
-      return message(forward.type(forward.outputs()[output]), counter.current_version(), version);
+    if (const WatchedOutput& kept = outputs_[output]; kept.is_modified()) {
+      return message(forward.type(forward.outputs()[output]), kept.counter.current_version(),
+                     kept.version);
     }
   }
   return std::nullopt;
+}
+
+bool CompiledBackward::sees_changed_data(const Backward& backward) const {
+  // A checkpoint computes everything again from the new values, and so does the program under it.
+  if (hook_record_ && hook_record_->is_checkpoint()) {
+    return false;
+  }
+  return start_.value().has_changed(backward.kept_roots,
+                                    [this](int root) { return roots_[root].tensor; }) ||
+         std::ranges::any_of(backward.kept_outputs,
+                             [this](int output) { return outputs_[output].has_changed(); });
 }
 
 uint64_t CompiledBackward::inline_key() const {
@@ -257,7 +292,7 @@ uint64_t CompiledBackward::inline_key() const {
   for (const Backward& backward : variant_->backwards) {
     const bool runs = has_saved() && suits_the_pass(backward);
     if (runs && (!backward.program.streams().empty() || backward.program.has_stores() ||
-                 modification(backward))) {
+                 backward.watched.warn || modification(backward) || sees_changed_data(backward))) {
       return 0;
     }
     usable = 2 * usable + (runs ? 1 : 0);
@@ -297,6 +332,11 @@ std::optional<variable_list> CompiledBackward::run_compiled(variable_list& gradi
   if (!releases_.empty() && may_meet_freed_nodes(gradients)) {
     // Only a rerun could show that the freed nodes had saved nothing, and few have not.
     TORCH_CHECK(weak_arguments_.restore() && !changed_input(), torch::autograd::ERR_BACKWARD_TWICE);
+    return std::nullopt;
+  }
+  if (has_saved() && std::ranges::any_of(variant_->backwards, [this](const Backward& backward) {
+        return !modification(backward) && sees_changed_data(backward);
+      })) {
     return std::nullopt;
   }
   if (std::optional<variable_list> results = replay(gradients, wanted)) {
@@ -345,6 +385,7 @@ std::optional<variable_list> CompiledBackward::run_program(const Backward& backw
     // An unpack hook may return any layout.
     frame.leading.push_back(with_layout(tensor, graph.type(graph.inputs()[frame.leading.size()])));
   }
+  frame.watched = backward.watched.holds ? &backward.watched : nullptr;
   const Outcome outcome = program.run(frame);
   if (const std::shared_ptr<driver::Ledger> ledger = ledger_.lock()) {
     ledger->counters().add(&Stats::aten_calls, outcome.aten_calls);
@@ -355,6 +396,9 @@ std::optional<variable_list> CompiledBackward::run_program(const Backward& backw
   }
   program.make_results(frame);
   program.store(frame);
+  if (backward.watched.warn) {
+    backward.watched.warn();
+  }
   const auto first = std::make_move_iterator(frame.results.begin());
   return variable_list(first, first + std::ssize(boundary().roots));
 }
@@ -385,6 +429,7 @@ bool may_overwrite(const driver::Variant& variant, const driver::Frame& frame) {
 void make_differentiable_results(const std::shared_ptr<driver::Ledger>& ledger,
                                  const driver::VariantRef& variant, driver::Frame& frame,
                                  StartingState start, std::shared_ptr<driver::HookRecord> hooks) {
+  start.watch_inputs(*variant, frame, /*keeps_copies=*/!hooks || !hooks->is_checkpoint());
   // The roots' edges are taken first: a view gets another once its version has gone up.
   const auto call = std::make_shared<CompiledBackward>(ledger, variant, frame, std::move(start));
   edge_list roots;

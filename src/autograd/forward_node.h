@@ -26,6 +26,9 @@ class CompiledBackward final : public CallBackward {
   /// `frame` is that of a run whose results have not been made yet.
   CompiledBackward(const std::shared_ptr<driver::Ledger>& ledger, driver::VariantRef variant,
                    const driver::Frame& frame, StartingState start);
+  CompiledBackward(const CompiledBackward&) = delete;
+  CompiledBackward& operator=(const CompiledBackward&) = delete;
+  ~CompiledBackward() override { note_wasted_copies(); }
 
   /// Saves what the backward programs read. `hooks` is null unless saved-tensor hooks are in force.
   void save(const driver::Frame& frame, std::shared_ptr<driver::HookRecord> hooks);
@@ -47,9 +50,17 @@ class CompiledBackward final : public CallBackward {
     int64_t version;
   };
   /// The same, without keeping the tensor's memory.
-  struct WatchedCounter {
+  struct WatchedOutput {
     c10::VariableVersion counter;
     int64_t version;
+    /// None if eager is known not to save it.
+    std::optional<capture::MemoryWatch> memory;
+
+    bool is_modified() const { return counter.current_version() != version; }
+    /// As by a write through `.data`.
+    bool has_changed() const {
+      return memory && memory->is_exposed() && !is_modified() && memory->has_changed();
+    }
   };
   /// A pass that a program served, and in which eager would have freed nodes.
   struct Release {
@@ -65,19 +76,23 @@ class CompiledBackward final : public CallBackward {
   void list_edges(edge_list& edges) const override;
   void drop_all();
   void weaken_arguments();
+  void note_wasted_copies() const;
 
   /// Whether it still has all that the programs read.
   bool has_saved() const;
   /// The error that eager gives if a tensor that it saved for this pass has been modified.
   std::optional<std::string> modification(const driver::Backward& backward) const;
+  /// Whether a tensor that eager saved for this pass has changed without a new version. Eager then
+  /// mixes its new values with what it computed from the old, at other points than a program does.
+  bool sees_changed_data(const driver::Backward& backward) const;
   std::optional<variable_list> replay(const variable_list& gradients, const Wanted& wanted);
   std::optional<variable_list> run_program(const driver::Backward& backward, driver::Frame& frame);
 
   /// Unpacks what this pass has not. Hooks count on that, to recompute or to empty their stores.
   void unpack_the_rest();
 
-  /// A root that has been modified since the call, so that there can be no rerun.
-  std::optional<int> changed_input() const;
+  /// A root that has been changed for good since the call, so that there can be no rerun.
+  std::optional<int> changed_input();
   void charge_rerun() const;
   /// Runs the user's function again, and makes the graph that this gives the eager graph.
   Rerun rerun(bool records);
@@ -96,10 +111,8 @@ class CompiledBackward final : public CallBackward {
   /// Empty once no program can run any more.
   std::vector<torch::autograd::SavedVariable> saved_;
   std::vector<Watched> roots_;
-  /// By stretch of the program's memory. See `sample_of`.
-  c10::SmallVector<uint64_t, 4> samples_;
   WeakMemory weak_arguments_;
-  c10::SmallVector<WatchedCounter, 2> outputs_;
+  c10::SmallVector<WatchedOutput, 2> outputs_;
   /// None once the forward cannot, or need not, run again.
   std::optional<StartingState> start_;
   capture::CallLog calls_;
@@ -116,9 +129,6 @@ class CompiledBackward final : public CallBackward {
 /// Stands in for an argument. The argument itself would make a cycle if an in-place op later gave
 /// it a history that leads to this call's nodes, as `x += f(x)` does.
 at::Tensor stand_in(const at::Tensor& argument);
-
-/// Gives the tensor that a call had for a root of its variant.
-using RootLookup = c10::function_ref<at::Tensor(int)>;
 
 /// The variant's program for a pass with these gradients, with `frame` bound to it, or null.
 const driver::Backward* find_backward(const driver::Variant& variant,

@@ -15,6 +15,9 @@
 #include "capture/logged_call.h"
 #include "capture/recorder.h"
 #include "capture/recording.h"
+#include "driver/aliases.h"
+#include "runtime/aten_types.h"
+#include "runtime/plain_dispatch.h"
 #include "support/check.h"
 
 namespace stoker::autograd {
@@ -85,7 +88,7 @@ void CompiledBackward::unpack_the_rest() {
   }
 }
 
-std::optional<int> CompiledBackward::changed_input() const {
+std::optional<int> CompiledBackward::changed_input() {
   const driver::Signature& signature = variant_->program.signature();
   for (size_t stretch = 0; stretch < signature.memory().size(); ++stretch) {
     const capture::Wiring::Memory& memory = signature.memory()[stretch];
@@ -98,12 +101,8 @@ std::optional<int> CompiledBackward::changed_input() const {
         return root;
       }
     }
-    if (const int root = memory.roots.front().first;
-        sample_of(memory, start_.value().data_of(roots_[root].tensor)) != samples_[stretch]) {
-      return root;
-    }
   }
-  return std::nullopt;
+  return start_.value().cover_changes([this](int root) { return roots_[root].tensor; });
 }
 
 void CompiledBackward::charge_rerun() const {
@@ -175,7 +174,11 @@ std::optional<CompiledBackward::Rerun> CompiledBackward::try_rerun(
     edges.push_back(variables::gradient_edge(rerun.roots[root]));
   }
   const at::ThreadLocalStateGuard restore{at::ThreadLocalState()};
+  const auto restore_settings =
+      c10::make_scope_exit([now = capture::Modes::current()] { now.install_settings(); });
   variant_->modes.install();
+  variant_->modes.install_settings();
+  const runtime::WarningLog given_by_the_replay(runtime::WarningLog::kMute);
   const capture::Isolation isolation;
   if (records) {
     capture::Recorder recorder([] { return capture::Location{}; });
@@ -257,9 +260,17 @@ void CompiledBackward::catch_up(const Rerun& rerun) {
   const auto sources = variant_->program.sources();
   for (size_t i = 0; i < sources.size() && !hook_record_; ++i) {
     const std::optional<int> output = sources[i].output;
-    if (output && rerun.results[i].defined() &&
-        outputs_[*output].counter.current_version() != outputs_[*output].version) {
-      variables::bump_version(rerun.results[i]);
+    const at::Tensor& result = rerun.results[i];
+    if (!output || !result.defined()) {
+      continue;
+    }
+    if (const WatchedOutput& given = outputs_[*output]; given.is_modified()) {
+      variables::bump_version(result);
+    } else if (given.has_changed() && capture::Snapshot::can_take(result)) {
+      const runtime::PlainDispatch plain;
+      result.copy_(driver::tensor_on(given.memory.value().storage(),
+                                     variant_->program.results()[i].region.type,
+                                     sources[i].byte_offset));
     }
   }
   for (const auto& [results, wanted] : releases_) {

@@ -22,6 +22,7 @@ namespace {
 
 using Role = GraphWalk::Role;
 using torch::autograd::AnomalyMode;
+using torch::autograd::GraphTask;
 
 /// A walk's node counts as current until the engine, re-entered, starts on another one.
 struct Evaluating {
@@ -244,11 +245,13 @@ class Enrolment {
     }
   }
 
-  /// Whether the task runs a node at the walk's end, and has one gradient for it: the walk's.
+  /// Whether the task runs a node at the walk's end.
+  bool task_runs(Node& receiver) const {
+    return plan_for(&receiver).runs && std::ranges::count(newly_needed_, &receiver) == 0;
+  }
+
+  /// Whether the task has one gradient for such a node: the walk's.
   bool feeds_alone(Node& receiver) const {
-    if (!plan_for(&receiver).runs || std::ranges::count(newly_needed_, &receiver) != 0) {
-      return false;
-    }
     const auto feeds = [&, walker = torch::autograd::get_current_node().get()](const Node* node) {
       return node != walker && std::ranges::any_of(node->next_edges(), [&](const Edge& edge) {
                return edge.function.get() == &receiver;
@@ -258,7 +261,7 @@ class Enrolment {
   }
 
  private:
-  using ExecInfos = std::unordered_map<Node*, torch::autograd::GraphTask::ExecInfo>;
+  using ExecInfos = std::unordered_map<Node*, GraphTask::ExecInfo>;
   using Members = std::unordered_set<Node*>;
 
   ExecInfos* plan_;
@@ -271,10 +274,57 @@ class Enrolment {
 struct InnerRun {
   GraphWalk& walk;
   Enrolment enrolment{walk};
+  /// Whether another walk holds the other gradients of the pass, in the engine's place.
+  bool is_nested = current_node() != torch::autograd::get_current_node().get();
   /// The boundary's nodes whose gradients are complete.
   ska::flat_hash_map<Node*, GraphWalk::Slot> received;
 };
 thread_local InnerRun* inner_run = nullptr;
+
+/// The engine shows only some members of its current task.
+GraphTask& current_task() {
+  const auto* member =
+      reinterpret_cast<const std::byte*>(torch::autograd::get_current_graph_task_nodes_in_graph());
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the task is not const.
+  return *reinterpret_cast<GraphTask*>(
+      const_cast<std::byte*>(member - offsetof(GraphTask, nodes_in_graph_)));
+#pragma GCC diagnostic pop
+}
+
+/// What the engine has for an accumulator so far, which may be undefined. None if it awaits more
+/// than the one gradient of the running call.
+std::optional<at::Tensor> take_earlier_gradient(Node& accumulator) {
+  GraphTask& task = current_task();
+  const std::scoped_lock lock(task.mutex_);
+  if (task.dependencies_.at(&accumulator) > 1) {
+    return std::nullopt;
+  }
+  const auto waiting = task.not_ready_.find(&accumulator);
+  return waiting == task.not_ready_.end() ? at::Tensor()
+                                          : std::exchange(waiting->second.buffer[0], {});
+}
+
+/// Calls the hooks before a leaf's accumulator, and keeps the engine from calling them again.
+variable_list call_pre_hooks_early(const c10::intrusive_ptr<Node>& accumulator,
+                                   variable_list gradients) {
+  using Hooks = std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>;
+  for (Hooks* hooks : {&accumulator->tensor_pre_hooks(), &accumulator->pre_hooks()}) {
+    for (const auto& hook : *hooks) {
+      gradients = (*hook)(gradients);
+    }
+    // The task drops its callbacks however it ends.
+    std::shared_ptr<Hooks> taken(
+        new Hooks(std::exchange(*hooks, {})), [accumulator, hooks](Hooks* held) {
+          const std::unique_ptr<Hooks> owned(held);
+          hooks->insert(hooks->begin(), std::make_move_iterator(held->begin()),
+                        std::make_move_iterator(held->end()));
+        });
+    torch::autograd::Engine::get_default_engine().queue_callback([taken = std::move(taken)] {});
+  }
+  return gradients;
+}
 
 }  // namespace
 
@@ -430,12 +480,26 @@ variable_list run_inner_graph(const InnerGraph& graph, variable_list gradients, 
 
 void accumulate_early(const at::Tensor& leaf) {
   const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(leaf);
-  if (inner_run == nullptr || !accumulator || GraphWalk::has_pre_hooks(*accumulator)) {
+  if (inner_run == nullptr || !accumulator || !inner_run->enrolment.task_runs(*accumulator)) {
     return;
   }
   const auto found = inner_run->received.find(accumulator.get());
-  if (found != inner_run->received.end() && inner_run->enrolment.feeds_alone(*accumulator)) {
-    (*accumulator)({std::exchange(inner_run->walk[found->second], {})});
+  if (found == inner_run->received.end() || !inner_run->walk[found->second].defined()) {
+    return;
+  }
+  std::optional<at::Tensor> earlier = at::Tensor();
+  if (!inner_run->enrolment.feeds_alone(*accumulator)) {
+    TORCH_CHECK(
+        !inner_run->is_nested,
+        "stoker: under compiled autograd, the backward pass of a compiled forward reads the "
+        "`.grad` of a tensor that is also used outside that function. Read it after the "
+        "backward pass, or do not compile the function.");
+    earlier = take_earlier_gradient(*accumulator);
+  }
+  if (earlier) {
+    const at::Tensor gradient = std::exchange(inner_run->walk[found->second], {});
+    (*accumulator)(
+        call_pre_hooks_early(accumulator, {earlier->defined() ? *earlier + gradient : gradient}));
   }
 }
 

@@ -115,8 +115,7 @@ variable_list run_inner_graph(const InnerGraph& graph, variable_list gradients, 
 
 /// For a node or a hook inside `run_inner_graph` that is about to read `leaf.grad`. If eager would
 /// have accumulated the leaf's gradient by now, this does, and the run returns none for the leaf.
-/// It cannot if hooks come before its accumulator, or if it has other gradients that the engine
-/// holds.
+/// Throws if it cannot tell, as under compiled autograd for a leaf that other nodes feed too.
 void accumulate_early(const at::Tensor& leaf);
 
 /// Frees what the nodes that `run_inner_graph` would run have saved.

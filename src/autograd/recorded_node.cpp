@@ -164,7 +164,8 @@ driver::VariantRef compile_backward(Ledger& ledger, const driver::Capture& forwa
   driver::VariantRef variant;
   const bool succeeded = ledger.attempt([&] {
     const driver::JointCapture joint(forward, std::move(trace));
-    const bool needs_witness = forward.boundary->has_host_code && !ledger.settings().pure;
+    const bool needs_witness = (forward.boundary->has_host_code && !ledger.settings().pure) ||
+                               !joint.trace.warnings.empty();
     if (needs_witness && ledger.witness(joint.key).recordings == 0) {
       setback({.cause = "its backward pass does something else on each call",
                .remedy = "Keep custom backwards and hooks free of values that vary."},
@@ -174,7 +175,7 @@ driver::VariantRef compile_backward(Ledger& ledger, const driver::Capture& forwa
     } else if (!joint.trace.complete) {
       setback(capture::new_state_refusal(), true);
     } else {
-      variant = ledger.compiler().compile(forward, joint, watched.holds, predecessor);
+      variant = ledger.compiler().compile(forward, joint, watched, predecessor);
       if (replaced != nullptr && replaced->replays < kReplaysOfAShortLife) {
         variant->short_lived_forebears = replaced->short_lived_forebears + 1;
       }

@@ -1,19 +1,17 @@
 #include "autograd/rewind.h"
 
-#include <c10/util/hash.h>
-
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <cstring>
 #include <mutex>
 #include <ranges>
 
 #include "capture/roots.h"
 #include "driver/aliases.h"
+#include "runtime/aten_types.h"
 
 namespace stoker::autograd {
 namespace {
+
+using capture::MemoryWatch;
 
 /// Running statistics and the like fit many times over. Beyond it, the copy would cost every call
 /// more than the rare rerun is worth.
@@ -22,8 +20,6 @@ constexpr int64_t kMostBytesKept = int64_t{4} << 20;
 /// known before it has been recorded, so all such inputs up to this size are kept. So are those of
 /// a forward with no backward program yet, whose first pass is a rerun.
 constexpr int64_t kMostBytesOfABuffer = int64_t{16} << 10;
-constexpr int64_t kBlocksSampled = 16;
-constexpr int64_t kBytesOfABlock = 64;
 
 runtime::GeneratorState state_of(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
@@ -39,14 +35,19 @@ bool is_buffer(const capture::Wiring::Memory& memory, const at::Tensor& tensor) 
   return memory.bytes <= kMostBytesOfABuffer && !tensor.requires_grad();
 }
 
-uint64_t hash_block(const std::byte* start, int64_t bytes) {
-  std::array<uint64_t, kBytesOfABlock / sizeof(uint64_t)> words{};
-  std::memcpy(words.data(), start, bytes);
-  uint64_t hash = 0;
-  for (const uint64_t word : words) {
-    hash = std::rotl(hash, 7) + word;
-  }
-  return hash;
+int64_t byte_offset(const at::Tensor& tensor) {
+  return tensor.storage_offset() * tensor.element_size();
+}
+
+/// `root` is the stretch's first.
+capture::ByteRange range_of(const capture::Wiring::Memory& memory, const at::Tensor& root) {
+  return {byte_offset(root) - memory.roots.front().second, memory.bytes};
+}
+
+uint64_t sample_of(const capture::Wiring::Memory& memory, const at::Tensor& root) {
+  return root.defined() && root.has_storage()
+             ? capture::sample_of(root.storage(), range_of(memory, root))
+             : 0;
 }
 
 /// Writes nothing where nothing has changed, since the memory may be read-only.
@@ -80,29 +81,19 @@ int64_t version_of(const at::Tensor& tensor) {
   return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
 }
 
-uint64_t sample_of(const capture::Wiring::Memory& memory, const at::Tensor& root) {
-  if (!root.defined() || !root.has_storage()) {
-    return 0;
+bool can_afford_watches(const driver::Variant& variant, const driver::Frame& frame) {
+  int64_t bytes = 0;
+  for (const capture::Wiring::Memory& memory : variant.program.signature().memory()) {
+    if (!memory.written &&
+        MemoryWatch::must_hash(frame.roots[memory.roots.front().first].storage())) {
+      bytes += memory.bytes;
+    }
   }
-  // An assignment to `.data` may have given the root less memory.
-  const c10::Storage& storage = root.storage();
-  const int64_t first = (root.storage_offset() * root.element_size()) - memory.roots.front().second;
-  if (first < 0 || std::cmp_greater(first + memory.bytes, storage.nbytes())) {
-    return 0;
-  }
-  const std::byte* start = static_cast<const std::byte*>(storage.data()) + first;
-  const int64_t step = std::max(kBytesOfABlock, memory.bytes / kBlocksSampled);
-  uint64_t hash = 0;
-  int64_t offset = 0;
-  for (; offset + kBytesOfABlock <= memory.bytes; offset += step) {
-    hash = c10::twang_mix64(hash) + hash_block(start + offset, kBytesOfABlock);
-  }
-  return offset < memory.bytes
-             ? c10::twang_mix64(hash) + hash_block(start + offset, memory.bytes - offset)
-             : hash;
+  return bytes <= kMostBytesKept || 2 * bytes <= variant.outline->bytes;
 }
 
-StartingState::StartingState(const driver::Variant& variant, const driver::Frame& frame) {
+StartingState::StartingState(const driver::Variant& variant, const driver::Frame& frame)
+    : signature_(&variant.program.signature()) {
   const driver::Program& program = variant.program;
   const auto memory = program.signature().memory();
   int64_t bytes = 0;
@@ -124,10 +115,96 @@ StartingState::StartingState(const driver::Variant& variant, const driver::Frame
   }
 }
 
-const at::Tensor& StartingState::data_of(const at::Tensor& root) const {
-  const auto found = std::ranges::find_if(
-      rebound_, [&](const Rebound& rebound) { return rebound.tensor.is_same(root); });
-  return found == rebound_.end() ? root : found->data;
+void StartingState::watch_inputs(const driver::Variant& variant, const driver::Frame& frame,
+                                 bool keeps_copies) {
+  const auto memory = signature_->memory();
+  keeps_copies_ = keeps_copies;
+  inputs_.reserve(memory.size());
+  int64_t bytes_shared = 0;
+  for (size_t i = 0; i < memory.size(); ++i) {
+    if (memory[i].written || memory[i].bytes == 0) {
+      continue;
+    }
+    const at::Tensor& root = frame.roots[memory[i].roots.front().first];
+    // Shared memory is copied on each call, and other memory on each update that the call outlives.
+    const bool is_shared = MemoryWatch::must_hash(root.storage());
+    const bool is_cheap = is_shared
+                              ? bytes_shared + memory[i].bytes <= kMostBytesKept
+                              : !variant.outlives_updates || memory[i].bytes <= kMostBytesOfABuffer;
+    bytes_shared += is_shared && is_cheap ? memory[i].bytes : 0;
+    using enum MemoryWatch::Keeps;
+    inputs_.push_back(
+        {i,
+         {root.storage(), range_of(memory[i], root), keeps_copies && is_cheap ? Copy : Hash},
+         root.storage()});
+  }
+}
+
+void StartingState::weaken_watches() {
+  for (Input& input : inputs_) {
+    input.watch.weaken();
+    input.storage = {};
+  }
+}
+
+bool StartingState::is_rebound(const Input& input, int root, int64_t distance,
+                               const at::Tensor& tensor) const {
+  const auto is_this = [&](const Rebound& rebound) { return rebound.tensor.is_same(tensor); };
+  return tensor.defined() && std::ranges::none_of(rebound_, is_this) &&
+         !(input.watch.is_on(tensor.storage()) &&
+           byte_offset(tensor) == input.watch.range().offset + distance &&
+           tensor.sizes() == c10::IntArrayRef(signature_->roots()[root].facts.sizes) &&
+           tensor.strides() == c10::IntArrayRef(signature_->roots()[root].facts.strides));
+}
+
+bool StartingState::has_changed(std::span<const int> roots, RootLookup root_at) const {
+  for (const Input& input : inputs_) {
+    const bool is_exposed = input.watch.is_exposed();
+    for (const auto& [root, distance] : signature_->memory()[input.stretch].roots) {
+      const bool is_moved = is_rebound(input, root, distance, root_at(root));
+      if ((is_exposed || is_moved) && std::ranges::count(roots, root) > 0 &&
+          (is_moved || input.watch.has_changed())) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+std::optional<int> StartingState::cover_changes(RootLookup root_at) {
+  for (const Input& input : inputs_) {
+    const auto& roots = signature_->memory()[input.stretch].roots;
+    const c10::Storage storage = input.watch.storage();
+    const auto [offset, size] = input.watch.range();
+    for (const auto& [root, distance] : roots) {
+      if (const at::Tensor tensor = root_at(root); is_rebound(input, root, distance, tensor)) {
+        if (!storage || !keeps_copies_) {
+          return root;
+        }
+        rebound_.push_back(
+            {tensor,
+             driver::tensor_on(storage, signature_->roots()[root].region.type, offset + distance)});
+      }
+    }
+    if (!covers(input.stretch) && input.watch.has_changed()) {
+      const std::vector<std::byte>* bytes = input.watch.copy();
+      if (bytes == nullptr || std::cmp_less(storage.nbytes(), offset + size)) {
+        return roots.front().first;
+      }
+      memory_.push_back(
+          {input.stretch,
+           driver::tensor_on(storage, ir::Type::contiguous(ir::DType::U8, {size}), offset),
+           *bytes});
+    }
+  }
+  return std::nullopt;
+}
+
+bool StartingState::has_wasted_copy(c10::function_ref<bool(int)> is_stale) const {
+  return std::ranges::any_of(inputs_, [&](const Input& input) {
+    return input.watch.copy() != nullptr && input.watch.range().size > kMostBytesOfABuffer &&
+           is_stale(signature_->memory()[input.stretch].roots.front().first);
+  });
 }
 
 bool StartingState::covers(size_t stretch) const {

@@ -6,13 +6,18 @@
 #include <span>
 #include <vector>
 
+#include "capture/memory_watch.h"
 #include "capture/private_draws.h"
 #include "driver/generator_loan.h"
 #include "driver/variant.h"
 
 namespace stoker::autograd {
 
-/// What a replay and its backward pass are about to change: generators, and inputs.
+/// Gives the tensor that a call had for a root of its variant.
+using RootLookup = c10::function_ref<at::Tensor(int)>;
+
+/// What a replay and its backward pass are about to change: generators, and inputs. It watches the
+/// other inputs. See Note [Writes that no version counter sees].
 class StartingState {
  public:
   StartingState(const driver::Variant& variant, const driver::Frame& frame);
@@ -20,10 +25,20 @@ class StartingState {
   /// To be called after the replay. Only its loan knows where it began to draw, since other threads
   /// may draw at any time.
   void note_draws(const driver::Variant& variant);
+  /// To be called after the replay, before anything else refers to the inputs' storages. Unless
+  /// `keeps_copies`, a change cannot be rewound.
+  void watch_inputs(const driver::Variant& variant, const driver::Frame& frame, bool keeps_copies);
+  /// From now on it holds no memory for its watches.
+  void weaken_watches();
+  /// Whether one of these roots has other contents or other memory than it had, its version aside.
+  bool has_changed(std::span<const int> roots, RootLookup root_at) const;
+  /// Makes such changes part of a rewind. Returns a root for which it cannot.
+  std::optional<int> cover_changes(RootLookup root_at);
+  /// Whether it has copied a root that `is_stale`, and so rules out any rerun.
+  bool has_wasted_copy(c10::function_ref<bool(int)> is_stale) const;
+
   /// Whether a rewind puts this stretch of the program's memory back.
   bool covers(size_t stretch) const;
-  /// What this root showed before the forward assigned to its `.data`, or else the root.
-  const at::Tensor& data_of(const at::Tensor& root) const;
   /// Its own aliases of those stretches.
   std::vector<at::Tensor> aliases() const;
 
@@ -38,12 +53,26 @@ class StartingState {
     int64_t version = 0;
   };
 
-  /// An input whose `.data` the forward assigns to.
+  /// An input whose `.data` is assigned to.
   struct Rebound {
     at::Tensor tensor;
     at::Tensor data;
   };
 
+  /// A stretch that the program only reads.
+  struct Input {
+    size_t stretch = 0;
+    capture::MemoryWatch watch;
+    /// An assignment to `.data` would free it.
+    c10::Storage storage;
+  };
+
+  /// Whether the root, which starts `distance` bytes into the input, has been given other memory.
+  bool is_rebound(const Input& input, int root, int64_t distance, const at::Tensor& tensor) const;
+
+  const driver::Signature* signature_;
+  std::vector<Input> inputs_;
+  bool keeps_copies_ = false;
   std::span<const capture::Wiring::Stream> streams_;
   std::vector<driver::GeneratorLoan::Lent> draws_;
   std::vector<Memory> memory_;
@@ -120,11 +149,10 @@ class RerunForecast {
   int64_t bytes_written_ = 0;
 };
 
+/// False if hashing the inputs that are shared with NumPy would cost about what a replay gains.
+bool can_afford_watches(const driver::Variant& variant, const driver::Frame& frame);
+
 /// 0 for a tensor that has none.
 int64_t version_of(const at::Tensor& tensor);
-
-/// A hash of a stretch of memory, to catch the writes that no version counter sees. A large stretch
-/// is only sampled. `root` is its first root.
-uint64_t sample_of(const capture::Wiring::Memory& memory, const at::Tensor& root);
 
 }  // namespace stoker::autograd

@@ -1,9 +1,11 @@
 #include "capture/custom_ops.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ThreadLocalState.h>
 
 #include <algorithm>
 
+#include "capture/memory_watch.h"
 #include "capture/roots.h"
 #include "support/check.h"
 
@@ -16,11 +18,6 @@ bool is_custom_call(const ir::Node& node) {
 
 bool is_among(const std::vector<int>& positions, int position) {
   return std::ranges::find(positions, position) != positions.end();
-}
-
-/// Whether NumPy or the like may hold the storage's address, and so reach it without an op.
-bool is_shared_with_host(const c10::Storage& storage) {
-  return !storage.resizable() && (storage.allocator() == nullptr || storage.use_count() > 1);
 }
 
 bool surely_overlap(const at::Tensor& a, const at::Tensor& b) {
@@ -52,7 +49,8 @@ std::string name_of_buffer(const Trace& trace, int buffer) {
 
 }  // namespace
 
-Conflicts::Conflicts(const Trace& trace) : buffers_(trace.buffers.size()) {
+Conflicts::Conflicts(const Trace& trace)
+    : buffers_(trace.buffers.size()), warnings_(trace.custom_warnings) {
   for (const Event& event : trace.events) {
     note_event(event);
   }
@@ -71,6 +69,11 @@ Conflicts::Conflicts(const Trace& trace) : buffers_(trace.buffers.size()) {
       }
     }
   }
+}
+
+bool Conflicts::expects(const runtime::Warnings& warnings, int call) const {
+  return std::ranges::equal(warnings, warnings_.at(call), {}, &c10::Warning::msg,
+                            &c10::Warning::msg);
 }
 
 void Conflicts::note_event(const Event& event) {
@@ -104,6 +107,7 @@ std::optional<Refusal> CustomOpTracker::record(std::span<const at::Tensor> opera
       snapshots.emplace_back(i, operands[i]);
     }
   }
+  const runtime::WarningLog log(runtime::WarningLog::kPassOn);
   Footprint footprint = watch(run);
   for (const auto& [operand, before] : snapshots) {
     if (!before.matches(operands[operand])) {
@@ -113,7 +117,7 @@ std::optional<Refusal> CustomOpTracker::record(std::span<const at::Tensor> opera
   for (const at::Tensor& operand : operands) {
     footprint.storages.erase(operand.storage().unsafeGetStorageImpl());
   }
-  add(std::move(footprint), origin, spec.name);
+  add(std::move(footprint), log.warnings(), origin, spec.name);
 
   if (const std::optional<std::string> change = changed_mode()) {
     return Refusal{.cause = concat("it calls ", spec.name, " after ", *change),
@@ -128,7 +132,9 @@ std::optional<Refusal> CustomOpTracker::record(std::span<const at::Tensor> opera
 
 /// What has changed since the recording began that a `CallContext` does not hold.
 std::optional<std::string> CustomOpTracker::changed_mode() const {
+  const at::ThreadLocalStateGuard restore{at::ThreadLocalState()};
   const runtime::CallContextGuard as_at_first(first_context_);
+  trace_.modes.install();
   const Modes now = Modes::current();
   if (now.switches == trace_.modes.switches && now.default_dtype == trace_.modes.default_dtype) {
     return std::nullopt;
@@ -155,7 +161,9 @@ Footprint CustomOpTracker::watch(c10::function_ref<void()> run) const {
   return footprint;
 }
 
-void CustomOpTracker::add(Footprint footprint, const ir::OriginRef& origin, std::string op) {
+void CustomOpTracker::add(Footprint footprint, runtime::Warnings warnings,
+                          const ir::OriginRef& origin, std::string op) {
+  trace_.custom_warnings.push_back(std::move(warnings));
   calls_.push_back({.footprint = std::move(footprint),
                     .op = std::move(op),
                     .where = {origin->file, origin->line},

@@ -35,6 +35,8 @@ class Conflicts {
   bool is_used(int buffer) const { return buffers_[buffer].is_used; }
   /// Whether, at this one of the custom calls, a replay has yet to store what eager has by then.
   bool is_stale(int buffer, int call) const { return call >= buffers_[buffer].stale_from; }
+  /// Whether these are the warnings that this one of the custom calls gave when it was recorded.
+  bool expects(const runtime::Warnings& warnings, int call) const;
 
  private:
   struct Use {
@@ -47,6 +49,7 @@ class Conflicts {
 
   std::vector<Use> buffers_;
   int calls_ = 0;
+  std::vector<runtime::Warnings> warnings_;
 };
 
 /// Follows the custom ops of one recording.
@@ -59,7 +62,8 @@ class CustomOpTracker {
   std::optional<Refusal> record(std::span<const at::Tensor> operands, ir::CallSpec& spec,
                                 const ir::OriginRef& origin, c10::function_ref<void()> run);
   /// For a call that a compiled program made.
-  void add(Footprint footprint, const ir::OriginRef& origin, std::string op);
+  void add(Footprint footprint, runtime::Warnings warnings, const ir::OriginRef& origin,
+           std::string op);
   /// Refuses the trace if a call has a conflict. The trace must have its stores.
   void finish();
 

@@ -13,6 +13,10 @@
 #include <algorithm>
 #include <array>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #include "capture/interception.h"
 #include "capture/lazy.h"
 #include "runtime/aten_types.h"
@@ -28,7 +32,27 @@ struct Switch {
   bool (*is_on)();
   /// Whether it has to see each op run.
   bool watches_ops = false;
+  /// At most one of these is set. The first is for a mode that `at::ThreadLocalState` holds.
+  void (*set_mode)(bool) = nullptr;
+  void (*set_setting)(bool) = nullptr;
 };
+
+template <bool (at::Context::*is_on)() const, void (at::Context::*set)(bool)>
+constexpr Switch setting(const char* name) {
+  return {.name = name,
+          .is_on = [] { return (at::globalContext().*is_on)(); },
+          .set_setting = [](bool on) { (at::globalContext().*set)(on); }};
+}
+
+/// torch cannot be asked.
+bool flushes_denormals() {
+#ifdef __x86_64__
+  return _MM_GET_FLUSH_ZERO_MODE() == _MM_FLUSH_ZERO_ON;
+#else
+  const volatile float least = std::numeric_limits<float>::min();
+  return least / 2 == 0;
+#endif
+}
 
 /// Work inside a backward pass makes no nodes to note stacks for, and compiled autograd records the
 /// checks for NaN along with it.
@@ -37,17 +61,42 @@ bool detects_anomalies() {
          (c10::GradMode::is_enabled() || torch::autograd::get_current_node() == nullptr);
 }
 
-constexpr size_t kGradMode = 0;
+using at::Context;
+using TorchFunction = at::impl::PythonTorchFunctionTLS;
+
+/// What is left out is read only by ATen's kernels, each time that a replay calls one.
 constexpr std::array kSwitches{
-    Switch{"grad mode", [] { return c10::GradMode::is_enabled(); }},
+    Switch{.name = "grad mode",
+           .is_on = [] { return c10::GradMode::is_enabled(); },
+           .set_mode = [](bool on) { c10::GradMode::set_enabled(on); }},
     Switch{"inference mode", [] { return c10::InferenceMode::is_enabled(); }},
     Switch{"deterministic algorithms",
            [] { return at::globalContext().deterministicAlgorithms(); }},
-    Switch{"the filling of uninitialised memory",
-           [] { return at::globalContext().deterministicFillUninitializedMemory(); }},
-    Switch{"oneDNN", [] { return at::globalContext().userEnabledMkldnn(); }},
-    Switch{"flash attention", [] { return at::globalContext().userEnabledFlashSDP(); }},
-    Switch{"math attention", [] { return at::globalContext().userEnabledMathSDP(); }},
+    setting<&Context::deterministicFillUninitializedMemory,
+            &Context::setDeterministicFillUninitializedMemory>(
+        "the filling of uninitialised memory"),
+    setting<&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn>("oneDNN"),
+    setting<&Context::userEnabledNNPACK, &Context::setUserEnabledNNPACK>("NNPACK"),
+    setting<&Context::userEnabledFlashSDP, &Context::setSDPUseFlash>("flash attention"),
+    setting<&Context::userEnabledMathSDP, &Context::setSDPUseMath>("math attention"),
+    setting<&Context::allowFP16BF16ReductionMathSDP, &Context::setAllowFP16BF16ReductionMathSDP>(
+        "half precision in math attention"),
+    Switch{.name = "the flushing of denormals",
+           .is_on = flushes_denormals,
+           .set_setting = [](bool on) { Context::setFlushDenormal(on); }},
+    Switch{"warning of nondeterministic ops",
+           [] { return at::globalContext().deterministicAlgorithmsWarnOnly(); }},
+    Switch{"warning always", [] { return c10::WarningUtils::get_warnAlways(); }},
+    Switch{.name = "forward-mode autograd",
+           .is_on = [] { return c10::AutogradState::get_tls_state().get_fw_grad_mode(); },
+           .set_mode = [](bool on) { c10::AutogradState::get_tls_state().set_fw_grad_mode(on); }},
+    Switch{.name = "__torch_function__",
+           .is_on = [] { return TorchFunction::get_disabled_state() == at::impl::ENABLED; },
+           .set_mode =
+               [](bool on) {
+                 TorchFunction::set_disabled_state(on ? at::impl::ENABLED
+                                                      : at::impl::SUBCLASSES_DISABLED);
+               }},
     Switch{"anomaly detection", detects_anomalies, true},
     Switch{"a dispatch mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); },
            true},
@@ -212,10 +261,34 @@ void Modes::install() const {
   keys.excluded_ =
       c10::DispatchKeySet(c10::DispatchKeySet::RAW, excluded_keys) | (keys.excluded_ & kOurKeys);
   c10::impl::_force_tls_local_dispatch_key_set(keys);
-  c10::GradMode::set_enabled(has_bit(switches, kGradMode));
+  for (size_t i = 0; i < kSwitches.size(); ++i) {
+    if (kSwitches[i].set_mode != nullptr && kSwitches[i].is_on() != has_bit(switches, i)) {
+      kSwitches[i].set_mode(has_bit(switches, i));
+    }
+  }
   if (autocasts()) {
     at::autocast::set_autocast_dtype(at::kCPU, autocast_dtype);
   }
+}
+
+void Modes::install_settings() const {
+  for (size_t i = 0; i < kSwitches.size(); ++i) {
+    if (kSwitches[i].set_setting != nullptr && kSwitches[i].is_on() != has_bit(switches, i)) {
+      kSwitches[i].set_setting(has_bit(switches, i));
+    }
+  }
+  if (c10::get_default_dtype_as_scalartype() != default_dtype) {
+    c10::set_default_dtype(c10::scalarTypeToTypeMeta(default_dtype));
+  }
+}
+
+bool Modes::has_settings_of(const Modes& other) const {
+  for (size_t i = 0; i < kSwitches.size(); ++i) {
+    if (kSwitches[i].set_setting != nullptr && has_bit(switches ^ other.switches, i)) {
+      return false;
+    }
+  }
+  return default_dtype == other.default_dtype;
 }
 
 bool Modes::autocasts() const {

@@ -57,8 +57,12 @@ struct Modes {
   std::string difference(const Modes& now) const;
 
   bool autocasts() const;
-  /// Puts this thread's grad mode and autocast back as they were.
+  /// Puts this thread's modes, such as grad mode and autocast, back as they were.
   void install() const;
+  /// The same for the settings of the process, such as the default dtype and the kernels of
+  /// attention.
+  void install_settings() const;
+  bool has_settings_of(const Modes& other) const;
   /// Set under a mode that must see each op, which a replay cannot show it.
   std::optional<Refusal> refusal() const;
 };

@@ -67,6 +67,13 @@ void FootprintWatch::note_call(const c10::OperatorHandle& op,
       }
     });
   }
+  // `numpy` detaches its tensor, and what becomes of the array is not seen.
+  if (innermost->listener_ && op.operator_name().name == "aten::detach") {
+    if (const at::Tensor& tensor = arguments[0].toTensor();
+        tensor.is_cpu() && tensor.has_storage()) {
+      innermost->listener_(tensor.storage(), /*writes=*/true);
+    }
+  }
 }
 
 void FootprintWatch::note_tensor(const at::Tensor& tensor, bool writes) {

@@ -32,7 +32,7 @@ struct Footprint {
 /// While one lives, this thread's ops add to `footprint`. They are called unrecorded all the same.
 class FootprintWatch {
  public:
-  /// Told of a storage before its first read and before its first write. It may throw.
+  /// Told of a storage before its first read, and before what may be its first write. It may throw.
   using Listener = std::function<void(const c10::Storage&, bool writes)>;
 
   explicit FootprintWatch(Footprint& footprint, Listener listener = nullptr);

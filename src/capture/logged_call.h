@@ -12,6 +12,7 @@
 
 #include "capture/footprint.h"
 #include "runtime/generator_state.h"
+#include "runtime/warning_log.h"
 
 namespace stoker::capture {
 
@@ -41,6 +42,7 @@ struct LoggedCall {
   /// The default generator before and after, if it moved.
   std::vector<runtime::GeneratorState> draw;
   Footprint footprint;
+  runtime::Warnings warnings;
 
   /// Whether it wrote to more than these operands, as far as the step can tell.
   bool writes_beyond(std::span<const int> operands) const;

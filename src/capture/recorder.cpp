@@ -473,7 +473,7 @@ void Recorder::record_program(const ir::Subgraph& graph, std::span<const Program
   begin_event();
   Event event{.what = Event::Splice{graph}, .origin = origin("")};
   for (const auto& call : calls) {
-    custom_ops_.add(call->footprint, event.origin, call->op.name);
+    custom_ops_.add(call->footprint, call->warnings, event.origin, call->op.name);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Region anchor = touch(inputs[i].tensor, /*uses_contents=*/true);
@@ -554,6 +554,7 @@ Trace Recorder::finish(std::vector<at::Tensor>& results) && {
   if (versions_.any_has_moved()) {
     trace_.refuse(other_thread_refusal(), /*may_pass=*/true);
   }
+  trace_.warnings = warnings_.warnings();
   draws_.finish();
   if (!trace_.refusal) {
     trace_.host_results = results.size();

@@ -104,6 +104,7 @@ class Recorder {
   CustomOpTracker custom_ops_{trace_};
   NativeBackwardWatch native_backward_;
   VersionWatch versions_;
+  runtime::WarningLog warnings_{runtime::WarningLog::kPassOn};
   Blanks blank_;
   /// The value of the last event, if that read one number for the host.
   std::optional<c10::Scalar> last_read_;

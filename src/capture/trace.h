@@ -20,6 +20,7 @@
 #include "capture/facts.h"
 #include "capture/refusal.h"
 #include "capture/weak_tensor.h"
+#include "runtime/warning_log.h"
 
 namespace stoker::capture {
 
@@ -183,6 +184,9 @@ struct Trace {
   std::vector<Store> stores;
   /// Each is among the differentiable results too.
   std::vector<Overwrite> overwrites;
+  /// Those that the host did not take, and those of each custom call. See Note [Warnings].
+  runtime::Warnings warnings;
+  std::vector<runtime::Warnings> custom_warnings;
 
   /// Autograd nodes with a lower sequence number were made before the call.
   uint64_t first_sequence_nr = 0;

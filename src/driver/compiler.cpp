@@ -208,7 +208,7 @@ VariantRef Compiler::compile(const Capture& capture) {
 }
 
 VariantRef Compiler::compile(const Capture& forward, const JointCapture& backward,
-                             std::function<bool()> backward_holds, const Predecessor& predecessor) {
+                             WatchedBackward watched, const Predecessor& predecessor) {
   const passes::Partition partition = cached_partition(backward.joint, memory_budget_);
   const std::optional<passes::MergedForward> merged = merge_into(predecessor, forward, partition);
   const ir::Graph& graph = merged ? merged->graph : partition.forward;
@@ -222,7 +222,7 @@ VariantRef Compiler::compile(const Capture& forward, const JointCapture& backwar
       .program = {backward.trace, backward.wiring,
                   compile_once(partition.backward, nullptr, [&] { return partition.backward; })},
       .modes = backward.trace.modes,
-      .holds = std::move(backward_holds),
+      .watched = std::move(watched),
       .outline = std::make_shared<const Outline>(backward.trace),
       .saved = positions_in(variant->saved, merged ? merged->saved : partition.saved),
       .kept_roots = kept_roots(forward, backward.joint),

@@ -40,8 +40,8 @@ class Compiler {
   /// These throw `capture::Inexpressible`, or whatever the passes and the backend throw.
   VariantRef compile(const Capture& capture);
   /// The variant also has the predecessor's backwards, if one forward can serve them all.
-  VariantRef compile(const Capture& forward, const JointCapture& backward,
-                     std::function<bool()> backward_holds, const Predecessor& predecessor);
+  VariantRef compile(const Capture& forward, const JointCapture& backward, WatchedBackward watched,
+                     const Predecessor& predecessor);
 
  private:
   /// Variants whose guards differ often have equal graphs, and share what `make` gave the first.

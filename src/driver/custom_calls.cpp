@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 #include <stdexcept>
+#include <unordered_set>
 
+#include "capture/memory_watch.h"
 #include "capture/roots.h"
 #include "capture/schema.h"
 #include "runtime/aten_types.h"
@@ -15,6 +18,10 @@ namespace stoker::driver {
 namespace {
 
 using capture::Snapshot;
+using runtime::WarningLog;
+
+/// Of the tensors shared with NumPy that are copied for each call of an op, at about 100 us a MB.
+constexpr int64_t kMostSharedBytes = int64_t{4} << 20;
 
 runtime::GeneratorState default_generator_state() {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
@@ -48,15 +55,9 @@ class CustomCalls::Call {
         protect_operand(i);
       }
     }
+    protect_shared_roots();
     const runtime::GeneratorState before = default_generator_state();
-    if (const Frame& frame = calls_.frame_; frame.guard == nullptr) {
-      run_kernel(kernel);
-    } else {
-      log_error_of([&] {
-        log_.redo_host_write =
-            frame.guard->watch_custom_op(*frame.call, [&] { run_kernel(kernel); });
-      });
-    }
+    log_error_of([&] { run_under_host_guard(kernel); });
     if (const runtime::GeneratorState after = default_generator_state(); after != before) {
       log_.draw = {before, after};
     }
@@ -73,13 +74,28 @@ class CustomCalls::Call {
     }
   }
 
+  void run_under_host_guard(c10::function_ref<void()> kernel) {
+    const Frame& frame = calls_.frame_;
+    if (frame.guard != nullptr) {
+      log_.redo_host_write = frame.guard->watch_custom_op(*frame.call, [&] { run_kernel(kernel); });
+      return;
+    }
+    run_kernel(kernel);
+    TORCH_CHECK(frame.watched == nullptr || frame.watched->holds(), "stoker: ", log_.op.name,
+                " has changed Python state that a hook or a custom backward of the same compiled "
+                "forward reads, which it left alone when it was recorded. Have the op return the "
+                "new value, or make the change after the backward pass.");
+  }
+
   void run_kernel(c10::function_ref<void()> kernel) {
+    const WarningLog warnings(WarningLog::kMute);
     log_error_of([&] {
       const capture::FootprintWatch watch(
           log_.footprint, [this](const c10::Storage& s, bool writes) { admit(s, writes); });
       kernel();
       log_.set_returns(torch::jit::last(stack_, op_.schema().returns().size()), operands_);
     });
+    log_.warnings = warnings.warnings();
   }
 
   bool is_mutated(size_t operand) const {
@@ -90,6 +106,21 @@ class CustomCalls::Call {
     if (!is_mutated(operand) && Snapshot::can_take(operands_[operand]) &&
         !protected_operands_.contains(operand)) {
       protected_operands_.emplace(operand, operands_[operand]);
+    }
+  }
+
+  /// The op may hold an array on their memory, and write to that.
+  void protect_shared_roots() {
+    int64_t bytes = 0;
+    for (const capture::Wiring::Memory& memory : calls_.signature_.memory()) {
+      for (const auto& [index, distance] : memory.roots) {
+        const at::Tensor& root = calls_.frame_.roots[index];
+        if (capture::is_shared_with_host(root.storage()) && Snapshot::can_take(root) &&
+            bytes + memory.bytes <= kMostSharedBytes) {
+          bytes += memory.bytes;
+          protected_tensors_.emplace_back(root, root);
+        }
+      }
     }
   }
 
@@ -114,9 +145,9 @@ class CustomCalls::Call {
                 " by a way that it did not take when it was recorded, and the compiled function "
                 "has yet to store its update of that tensor. Pass the tensor as an argument and "
                 "use that, or call the op outside the function.");
-    if (writes) {
+    if (writes && protected_storages_.insert(storage.unsafeGetStorageImpl()).second) {
       const at::Tensor bytes = bytes_of(storage);
-      protected_storages_.emplace_back(bytes, bytes);
+      protected_tensors_.emplace_back(bytes, bytes);
     }
   }
 
@@ -130,9 +161,9 @@ class CustomCalls::Call {
       }
       log_.footprint.storages.erase(operands_[i].storage().unsafeGetStorageImpl());
     }
-    for (const auto& [bytes, before] : protected_storages_) {
-      if (!before.matches(bytes)) {
-        log_.undone_writes.emplace_back(bytes, bytes);
+    for (const auto& [tensor, before] : protected_tensors_) {
+      if (!before.matches(tensor)) {
+        log_.undone_writes.emplace_back(tensor, tensor);
       }
     }
     if (log_.writes_beyond(mutated_)) {
@@ -146,8 +177,10 @@ class CustomCalls::Call {
         before.restore(operands_[operand]);
       }
     }
-    for (const auto& [bytes, before] : protected_storages_) {
-      before.restore(bytes);
+    for (const auto& [tensor, before] : std::views::reverse(protected_tensors_)) {
+      if (!before.matches(tensor)) {
+        before.restore(tensor);
+      }
     }
   }
 
@@ -157,7 +190,8 @@ class CustomCalls::Call {
   std::vector<at::Tensor> operands_;
   std::span<const int> mutated_;
   std::unordered_map<size_t, Snapshot> protected_operands_;
-  std::vector<std::pair<at::Tensor, Snapshot>> protected_storages_;
+  std::vector<std::pair<at::Tensor, Snapshot>> protected_tensors_;
+  std::unordered_set<const c10::StorageImpl*> protected_storages_;
   capture::LoggedCall log_;
 };
 
@@ -199,7 +233,11 @@ void CustomCalls::call(const c10::OperatorHandle& op, torch::jit::Stack& stack,
   if (log->writes_beyond(mutated)) {
     throw std::runtime_error("it wrote to state that it left alone when it was recorded");
   }
+  if (!conflicts_.expects(log->warnings, static_cast<int>(frame_.calls.size()) - 1)) {
+    throw std::runtime_error("it gave other warnings than when it was recorded");
+  }
   if (is_logged) {
+    const WarningLog given_by_the_replay(WarningLog::kMute);
     log->repeat(op, stack);
   } else if (log->error) {
     std::rethrow_exception(log->error);

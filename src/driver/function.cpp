@@ -174,13 +174,15 @@ class Function::Impl {
            !situation.hooked;
   }
 
-  bool should_replay_forward(const Variant& variant, const Situation& situation) const {
+  bool should_replay_forward(const Variant& variant, const Frame& frame,
+                             const Situation& situation) const {
     const HookIdentity& hooks = situation.hook_identity;
     if (situation.hooked && !hooks.checkpoint &&
         (was_recomputed_by_hooks_ || !situation.hooks->is_lossless())) {
       return false;
     }
-    return hooks.recomputation || variant.reruns.admit();
+    return hooks.recomputation ||
+           (autograd::can_afford_watches(variant, frame) && variant.reruns.admit());
   }
 
   static std::optional<HookCheck> check_hooks(Call& call, const Situation& situation,
@@ -197,7 +199,7 @@ class Function::Impl {
       if (!autograd::may_overwrite(*variant, frame)) {
         return false;
       }
-      if (!should_replay_forward(*variant, situation)) {
+      if (!should_replay_forward(*variant, frame, situation)) {
         situation.declined = true;
         return false;
       }
@@ -426,7 +428,8 @@ class Function::Impl {
                       .remedy = "Pad to fewer shapes, and pass numbers that vary as tensors."});
       });
     }
-    const bool agreed = ledger->settings().pure || earlier.recordings > 0;
+    const bool agreed =
+        (ledger->settings().pure && capture->trace.warnings.empty()) || earlier.recordings > 0;
     const std::optional<Refusal> difference =
         agreed ? std::nullopt : ledger->compare_with_last(*capture);
     if (seen.verdict.refusal || difference) {

@@ -54,6 +54,8 @@ struct WatchedBackward {
   /// Whether its host code would do the same again. Empty if it always would. It may be called for
   /// as long as the guard that watched lives, without the GIL.
   std::function<bool()> holds;
+  /// Gives the warnings that its host code gave, on the same terms. Empty if there were none.
+  std::function<void()> warn;
 };
 
 /// The host's half of one recording: when it applies, and what a replay of it owes the host.
@@ -78,7 +80,7 @@ class HostGuard {
   }
 
   /// Ends a replay: builds the call's return value from `results`, which stand as in
-  /// `Observation::results`, stores into attributes and runs deferred work.
+  /// `Observation::results`, stores into attributes, warns and runs deferred work.
   virtual void deliver(Call& call, std::span<at::Tensor> results) = 0;
 
   /// Runs the function again as it was recorded, on `arguments`, for a backward that no program

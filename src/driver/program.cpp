@@ -49,6 +49,7 @@ Program::Program(const capture::Trace& trace, capture::Wiring wiring,
       host_results_(trace.host_results),
       owners_(wiring.outputs),
       conflicts_(trace),
+      warnings_(trace.warnings),
       writes_(std::ranges::any_of(signature_.memory(), &capture::Wiring::Memory::written)) {
   const ir::Graph& graph = *compiled_->graph;
   for (size_t i = 0; i < results_.size(); ++i) {
@@ -305,6 +306,7 @@ void Program::store(Frame& frame) const {
     }
   }
   frame.gradient_locks.unlock();
+  runtime::give(warnings_);
 }
 
 }  // namespace stoker::driver

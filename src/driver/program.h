@@ -74,6 +74,7 @@ class Program {
   std::vector<std::optional<size_t>> owners_;
   std::vector<Heir> heirs_;
   capture::Conflicts conflicts_;
+  runtime::Warnings warnings_;
   /// The roots whose `.grad` a backward pass adds to, or sets if there is none.
   std::vector<int> accumulating_leaves_;
   bool writes_;

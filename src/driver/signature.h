@@ -27,6 +27,8 @@ struct Frame {
   /// The call that is being replayed, and the guard that accepted it. Null in a backward pass.
   Call* call = nullptr;
   HostGuard* guard = nullptr;
+  /// What a backward pass has instead, if it has host code.
+  const WatchedBackward* watched = nullptr;
   /// Held from the run until its gradients are stored.
   GradientLocks gradient_locks;
 };

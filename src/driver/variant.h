@@ -55,8 +55,7 @@ struct Boundary {
 struct Backward {
   Program program;
   capture::Modes modes;
-  /// See `WatchedBackward`.
-  std::function<bool()> holds;
+  WatchedBackward watched;
   std::shared_ptr<const Outline> outline;
   /// The forward's root for each argument after the gradients.
   std::vector<std::optional<int>> roots;
@@ -94,6 +93,8 @@ struct Variant {
   mutable std::atomic<int64_t> replays = 0;
   mutable std::atomic<int64_t> failures = 0;
   mutable RerunBudget reruns;
+  /// Whether its calls tend to outlive an in-place update of their inputs. See `StartingState`.
+  mutable std::atomic<bool> outlives_updates = false;
   /// How many variants in a row, ending with the one that this replaced, were soon replaced.
   mutable std::atomic<int> short_lived_forebears = 0;
 };

@@ -8,18 +8,31 @@
 namespace stoker::python {
 namespace {
 
-thread_local std::vector<py::object>* deferrals = nullptr;
+thread_local DeferralScope* innermost = nullptr;
 
 }  // namespace
 
 DeferralScope::DeferralScope(std::vector<py::object>& list)
-    : outer_(std::exchange(deferrals, &list)) {}
-DeferralScope::~DeferralScope() { deferrals = outer_; }
+    : list_(&list), outer_(std::exchange(innermost, this)) {}
+DeferralScope::DeferralScope() : outer_(std::exchange(innermost, this)) {}
+DeferralScope::~DeferralScope() { innermost = outer_; }
+
+/// Outside a recording, only the frames tell.
+bool DeferralScope::is_inside_custom_op() const {
+  if (is_in_kernel() || ops_are_recorded()) {
+    return is_in_kernel();
+  }
+  static const py::handle ask = imported("stoker._tracing", "calls_custom_op");
+  const DynamoPause pause;
+  const auto object = [](PyFrameObject* frame) {
+    return frame == nullptr ? py::none() : borrow(reinterpret_cast<PyObject*>(frame));
+  };
+  return ask(object(PyEval_GetFrame()), object(frame_)).cast<bool>();
+}
 
 void DeferralScope::defer(const py::object& work) {
-  // A custom op defers its work again in each replay, where no scope is open.
-  if (deferrals != nullptr && !is_in_kernel()) {
-    deferrals->push_back(work);
+  if (innermost != nullptr && innermost->list_ != nullptr && !innermost->is_inside_custom_op()) {
+    innermost->list_->push_back(work);
     return;
   }
   const DynamoPause pause;
@@ -53,7 +66,10 @@ driver::Preparation Call::prepare() {
   return observer_->prepare();
 }
 
-driver::Observation Call::observe() { return std::exchange(observer_, nullptr)->observe(); }
+driver::Observation Call::observe() {
+  was_observed = true;
+  return std::exchange(observer_, nullptr)->observe();
+}
 
 void Call::complete() {
   for (const py::object& work : std::exchange(deferred, {})) {

@@ -29,15 +29,23 @@ struct Subject {
 class DeferralScope {
  public:
   explicit DeferralScope(std::vector<py::object>& list);
+  /// Has no list.
+  DeferralScope();
   DeferralScope(const DeferralScope&) = delete;
   DeferralScope& operator=(const DeferralScope&) = delete;
   ~DeferralScope();
 
-  /// Adds to the innermost scope's list, or runs the work now if there is none.
+  /// Adds to the innermost scope's list, or runs the work now if there is none. A custom op has
+  /// none, since it defers its work again in each replay.
   static void defer(const py::object& work);
 
  private:
-  std::vector<py::object>* outer_;
+  bool is_inside_custom_op() const;
+
+  std::vector<py::object>* list_ = nullptr;
+  /// The running frame when it began.
+  PyFrameObject* frame_ = PyEval_GetFrame();
+  DeferralScope* outer_;
 };
 
 /// Calls with the arguments, out of Dynamo's sight.
@@ -66,6 +74,7 @@ class Call final : public driver::Call {
   const Arguments arguments;
   py::object result;
   std::vector<py::object> deferred;
+  bool was_observed = false;
   /// The lasting objects that the guard which last accepted this call needs to deliver it. Another
   /// thread may run that guard in between.
   c10::SmallVector<py::object, 4> lasting;

@@ -14,6 +14,7 @@
 #include <string_view>
 
 #include "autograd/compiled_scope.h"
+#include "autograd/graph_walk.h"
 #include "capture/recording.h"
 #include "python/bindings.h"
 #include "python/guards/frame.h"
@@ -193,6 +194,8 @@ class StandIn {
     if (!capture::is_recording() && scopes_++ == 0) {
       real_ = variable_.attr(kAttribute);
       variable_.attr(kAttribute) = engine_;
+      real_current_node_ = bindings_.attr(kCurrentNode);
+      bindings_.attr(kCurrentNode) = current_node_;
     }
   }
 
@@ -202,6 +205,7 @@ class StandIn {
     }
     if (--scopes_ == 0) {
       variable_.attr(kAttribute) = real_;
+      bindings_.attr(kCurrentNode) = real_current_node_;
     }
   }
 
@@ -209,6 +213,20 @@ class StandIn {
 
  private:
   static constexpr const char* kAttribute = "_execution_engine";
+  /// The engine's own node is the one for the whole pass.
+  static constexpr const char* kCurrentNode = "_current_autograd_node";
+
+  static py::object make_current_node() {
+    static PyMethodDef method = {kCurrentNode,
+                                 [](PyObject* /*self*/, PyObject* /*none*/) {
+                                   autograd::Node* node = autograd::current_node();
+                                   return node == nullptr
+                                              ? Py_NewRef(Py_None)
+                                              : torch::autograd::functionToPyObject(node->getptr());
+                                 },
+                                 METH_NOARGS, nullptr};
+    return checked(PyCFunction_NewEx(&method, nullptr, py::str("torch._C").ptr()));
+  }
 
   static py::object make_engine() {
     static PyMethodDef method = {
@@ -225,6 +243,9 @@ class StandIn {
   py::handle variable_ = imported("torch.autograd", "Variable");
   py::object engine_ = make_engine();
   py::object real_;
+  py::object bindings_ = py::module_::import("torch._C");
+  py::object current_node_ = make_current_node();
+  py::object real_current_node_;
   int scopes_ = 0;
 };
 

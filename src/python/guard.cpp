@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "python/call.h"
+#include "python/guards/tracer.h"
 
 namespace stoker::python {
 namespace {
@@ -29,7 +30,8 @@ Guard::~Guard() {
 bool Guard::accepts(driver::Call& any_call, driver::Tensors& arguments) {
   Call& call = as_python(any_call);
   Checklist& checklist = parts_->checklist;
-  if (!checklist.holds(call.arguments)) {
+  // The warnings come first, since matching them may run Python code.
+  if ((!parts_->warnings.empty() && !parts_->warnings.hold()) || !checklist.holds(call.arguments)) {
     return false;
   }
   for (const EntryId id : parts_->arguments) {
@@ -70,6 +72,35 @@ std::optional<Guard::Found> Guard::find_objects(const Call& call) {
   return found;
 }
 
+/// The checklist must have just held.
+void Guard::run_kernel(Call& call, c10::function_ref<void()> op) {
+  if (parts_->written.empty()) {
+    call.unlocked(op);
+    return;
+  }
+  const Checklist& checklist = parts_->checklist;
+  const std::span<const Entry> entries = checklist.entries();
+  std::vector<py::object> owners;
+  for (const EntryId id : parts_->written) {
+    owners.push_back(borrow(checklist.found(entries[id].owner)));
+  }
+  Snapshot seen;
+  Reader::Fresh fresh;
+  Reader reader(seen, fresh);
+  {
+    const Tracer tracer(reader, reader.keep, Tracer::OfKernel());
+    call.unlocked(op);
+  }
+  for (size_t i = 0; i < owners.size(); ++i) {
+    const EntryId id = parts_->written[i];
+    const EntryId owner = seen.find(owners[i].ptr());
+    TORCH_CHECK(owner == kNoEntry || seen.place(owner, entries[id].access) == kNoEntry,
+                "stoker: a custom op has used `", name_of(entries, id),
+                "`, which it left alone when it was recorded, and which the compiled function "
+                "assigns to only when it ends. Pass that value to the op as an argument.");
+  }
+}
+
 std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::function_ref<void()> op) {
   if (!parts_->has_kernels) {
     return HostGuard::watch_custom_op(any_call, op);
@@ -78,7 +109,12 @@ std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::functi
   const py::gil_scoped_acquire gil;
   // If the state differs already, another thread has changed it.
   const auto before = find_objects(call);
-  call.unlocked(op);
+  const DeferralScope at_once;
+  if (before) {
+    run_kernel(call, op);
+  } else {
+    call.unlocked(op);
+  }
   if (!before || find_objects(call) == before) {
     return nullptr;
   }
@@ -109,6 +145,9 @@ bool Guard::refresh_feeds() {
 
 std::string Guard::why_not(driver::Call& any_call) {
   const Arguments& arguments = as_python(any_call).arguments;
+  if (std::string reason; !parts_->warnings.hold(&reason)) {
+    return reason;
+  }
   if (!parts_->checklist.holds(arguments)) {
     return parts_->checklist.difference(arguments);
   }
@@ -133,6 +172,10 @@ void Guard::deliver(driver::Call& any_call, std::span<at::Tensor> results) {
   call.result = builder.build(ending.result);
   for (const Ending::Store& store : ending.stores) {
     store.access.write(builder.build(store.owner).ptr(), builder.build(store.value).ptr());
+  }
+  // A recorded call that is delivered has given its own.
+  if (!parts_->warnings.empty() && !call.was_observed) {
+    parts_->warnings.repeat();
   }
   if (!ending.deferred.empty()) {
     call.deferred.clear();

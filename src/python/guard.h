@@ -11,6 +11,7 @@
 #include "python/optimizers.h"
 #include "python/recipe.h"
 #include "python/state_paths.h"
+#include "python/warnings.h"
 
 namespace stoker::python {
 
@@ -66,6 +67,9 @@ class Guard final : public driver::HostGuard {
     StatePaths paths;
     /// Whether it calls custom ops that run Python code.
     bool has_kernels = false;
+    /// The places that it writes, if it writes any before such an op. See kernels.h.
+    std::vector<EntryId> written;
+    Warnings warnings;
   };
 
   explicit Guard(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
@@ -99,6 +103,11 @@ class Guard final : public driver::HostGuard {
   };
 
   Forward& forward();
+  /// Sums up a backward pass that was watched. `state_holds` may be empty, and is called with the
+  /// GIL.
+  driver::WatchedBackward conclude(std::optional<Objection> objection, Warnings warnings,
+                                   std::function<bool()> state_holds);
+  void run_kernel(Call& call, c10::function_ref<void()> op);
   /// Empty if the call would no longer be accepted.
   std::optional<Found> find_objects(const Call& call);
 

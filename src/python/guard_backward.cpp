@@ -162,6 +162,11 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors) {
 
   std::vector<py::object> deferred;
   const DeferralScope scope(deferred);
+  Keep scratch;
+  std::optional<WarningWatch> given_by_the_replay;
+  if (!parts_->warnings.empty()) {
+    given_by_the_replay.emplace(scratch, parts_->warnings);
+  }
   Rerun rerun(ending.is_float.size());
   const bool is_traced = !forward.pure && (ops_are_recorded() || !ending.deferred.empty());
   const py::object result = is_traced ? rerun.trace(forward.callable, arguments, deferred)
@@ -183,15 +188,20 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors) {
 
 driver::WatchedBackward Guard::watch_backward(c10::function_ref<void()> backward) {
   const py::gil_scoped_acquire gil;
-  const auto run = [backward] {
-    const DynamoPause pause;
-    const py::gil_scoped_release released;
-    backward();
-  };
   Forward& forward = this->forward();
+  Warnings warnings;
+  const auto run = [&] {
+    const DynamoPause pause;
+    WarningWatch watch(parts_->keep);
+    {
+      const py::gil_scoped_release released;
+      backward();
+    }
+    warnings = std::move(watch).finish();
+  };
   if (forward.pure) {
     run();
-    return {};
+    return conclude(std::nullopt, std::move(warnings), nullptr);
   }
 
   Snapshot snapshot;
@@ -245,14 +255,34 @@ driver::WatchedBackward Guard::watch_backward(c10::function_ref<void()> backward
   if (reads_grad) {
     return {.verdict = {reads_grad}};
   }
+  return conclude(std::move(objection), std::move(warnings),
+                  [checklist, tensors = TensorsSeen(snapshot)] {
+                    return checklist->holds({}) && tensors.are_alike(*checklist);
+                  });
+}
+
+driver::WatchedBackward Guard::conclude(std::optional<Objection> objection, Warnings warnings,
+                                        std::function<bool()> state_holds) {
+  Patience& patience = forward().patience;
+  objection = objection ? objection : warnings.objection();
   if (objection) {
-    return {.verdict = {objection->refusal, !forward.patience.is_final(*objection, 0)}};
+    return {.verdict = {objection->refusal, !patience.is_final(*objection, 0)}};
   }
-  forward.patience.reset();
-  return {.holds = [this, checklist, tensors = TensorsSeen(snapshot)] {
-    const py::gil_scoped_acquire held;
-    return !parts_->keep.empty() && checklist->holds({}) && tensors.are_alike(*checklist);
-  }};
+  patience.reset();
+  driver::WatchedBackward watched;
+  if (!warnings.empty()) {
+    watched.warn = [warnings] {
+      const py::gil_scoped_acquire held;
+      warnings.repeat();
+    };
+  }
+  if (state_holds || !warnings.empty()) {
+    watched.holds = [this, warnings = std::move(warnings), state_holds = std::move(state_holds)] {
+      const py::gil_scoped_acquire held;
+      return !parts_->keep.empty() && warnings.hold() && (!state_holds || state_holds());
+    };
+  }
+  return watched;
 }
 
 }  // namespace stoker::python

@@ -231,10 +231,13 @@ driver::Verdict Observer::judge(const std::optional<Objection>& objection) {
 
 driver::Observation Observer::observe() {
   driver::Observation seen;
+  Keep keep;
+  std::optional<WarningWatch> watch(std::in_place, keep);
   std::unique_ptr<OptimizerGuard> optimizers = run();
+  Warnings warnings = std::move(*watch).finish();
+  watch.reset();
   const Effects effects = subject_.pure ? Effects() : find_effects(snapshot_);
 
-  Keep keep;
   Checklist checklist(snapshot_, call_.arguments, keep);
   std::optional<Objection> objection =
       reader_.objection() ? reader_.objection() : effects.objection;
@@ -245,6 +248,9 @@ driver::Observation Observer::observe() {
   Ending ending = write_ending(effects.stores, keep, seen);
   if (reader_.objection() && (!objection || objection->is_harmless)) {
     objection = reader_.objection();
+  }
+  if (warnings.objection() && (!objection || objection->is_harmless)) {
+    objection = warnings.objection();
   }
   seen.verdict = judge(objection);
   seen.set_saved_tensor_hooks = reader_.set_saved_tensor_hooks;
@@ -274,6 +280,12 @@ driver::Observation Observer::observe() {
   }
   const auto arguments = snapshot_.arguments();
   StatePaths paths(snapshot_, keep);
+  std::vector<EntryId> written;
+  for (EntryId id = 0; reader_.wrote_before_kernel && id < snapshot_.size(); ++id) {
+    if (snapshot_[id].written) {
+      written.push_back(id);
+    }
+  }
   seen.guard = std::make_shared<Guard>(
       std::make_unique<Guard::Parts>(Guard::Parts{std::move(keep),
                                                   std::move(checklist),
@@ -282,7 +294,9 @@ driver::Observation Observer::observe() {
                                                   std::move(ending),
                                                   std::move(forward),
                                                   std::move(paths),
-                                                  reader_.ran_kernels}));
+                                                  reader_.ran_kernels,
+                                                  std::move(written),
+                                                  std::move(warnings)}));
   return seen;
 }
 

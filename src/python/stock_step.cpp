@@ -112,6 +112,7 @@ void StockStep::guard_functions(Reader& reader) const {
   for (const auto& [name, value] : globals()) {
     if (PyFunction_Check(value.ptr())) {
       snapshot.pin(snapshot.read(module, Access::item(name.ptr())));
+      reader.enter_function(value.ptr());
     }
   }
 }

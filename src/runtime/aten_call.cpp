@@ -22,6 +22,7 @@
 #include "runtime/aten_arguments.h"
 #include "runtime/aten_types.h"
 #include "runtime/plain_dispatch.h"
+#include "runtime/warning_log.h"
 #include "support/check.h"
 
 namespace stoker::runtime {
@@ -400,6 +401,7 @@ std::optional<std::string> AtenCall::run(Pointers operands, Pointers results) co
                     results.size() == impl_->spec->results.size(),
                 impl_->spec->name);
   const PlainDispatch plain;
+  const WarningLog warnings(impl_->is_aten ? WarningLog::kMute : WarningLog::kPassOn);
   const Tensors tensors = impl_->lend(operands, results);
   std::optional<std::string> failure;
   try {

@@ -552,3 +552,12 @@ def test_a_scope_inside_or_around_a_compiled_step_joins_it():
             with scope():
                 torch.testing.assert_close(step(), x.cos())
         assert step.stats().replays > before
+
+
+def test_a_hook_is_told_its_own_node():
+    names = []
+    y = torch.ones(3, requires_grad=True).sin()
+    y.register_hook(lambda _: names.append(torch._C._current_autograd_node().name()))
+    with stoker.compiled_autograd(backend="reference"):
+        y.sum().backward()
+    assert names == ["SinBackward0"]

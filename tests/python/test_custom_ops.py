@@ -480,3 +480,85 @@ def test_an_exported_step_keeps_the_context_of_its_ops(tmp_path):
     warmed(step, x)
     stoker.export(step, tmp_path / "step")
     same(stoker.load(tmp_path / "step")(x), f(x))
+
+
+@pytest.mark.parametrize("route", ["argument", "captured", "array"])
+def test_a_late_write_through_numpy(route):
+    @twins
+    def scenario(compile):
+        weight, calls = torch.ones(3), []
+        array = weight.numpy() if route == "array" else None
+
+        def body(x):
+            calls.append(1)
+            if len(calls) > 8:
+                target = x if route == "argument" else weight
+                (array if route == "array" else target.numpy())[0] += 1
+            return x + 1
+
+        op = custom_op(body)
+        f = compile(lambda x: (y := x * weight, y * 2, op(y), y * weight)[1:])
+        for _ in LONG:
+            yield f(torch.randn(3)), weight
+
+    scenario()
+
+
+def test_a_late_read_of_what_the_function_has_stored_is_an_error():
+    box = Box(scale=1, is_read=False)
+    op = custom_op(lambda x: x * (box.scale if box.is_read else 1))
+
+    def function(x):
+        box.scale = 2
+        y = op(x)
+        box.scale = 1
+        return y
+
+    f = compiled(function)
+    same(warmed(f, ones()), ones())
+    box.is_read = True
+    with pytest.raises(RuntimeError, match=r"a custom op has used `box\.scale`"):
+        f(ones())
+
+
+def test_a_late_change_to_what_a_backward_pass_reads_is_an_error():
+    box = Box(scale=1, is_changed=False)
+
+    def body(x):
+        if box.is_changed:
+            box.scale += 1
+        return x.clone()
+
+    op = custom_op(body)
+
+    def function(x):
+        h = x * 2
+        h.register_hook(lambda gradient: op(gradient) * box.scale)
+        return h.sin().sum()
+
+    f = compiled(function)
+    for _ in CALLS:
+        f(leaf(3)).backward()
+    assert f.stats().replays > 0
+    box.is_changed = True
+    with pytest.raises(RuntimeError, match="has changed Python state that a hook"):
+        f(leaf(3)).backward()
+    assert box.scale == 2
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_an_op_runs_its_deferred_work_at_once(is_refused):
+    log = []
+    op = custom_op(lambda x: (stoker.defer(log.append, "op"), x + 1)[1])
+
+    def function(x):
+        stoker.defer(log.append, "function")
+        return op(x).data_ptr() if is_refused else op(x)
+
+    f = stoker.compile(function, backend="reference")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", stoker.EagerWarning)
+        for _ in CALLS:
+            f(ones())
+    assert log == ["op", "function"] * len(CALLS)
+    assert (f.stats().eager_calls if is_refused else f.stats().replays) > 0

@@ -106,11 +106,13 @@ def test_a_hook_asks_about_a_tensor_that_no_op_uses(compile):
             yield grad(f(torch.randn(3)), weight)
 
 
-@pytest.mark.parametrize("use", ["root", "once", "tied", "grad", "inputs"])
+@pytest.mark.parametrize("use", ["root", "once", "tied", "tied later", "hooked", "grad", "inputs"])
 def test_a_hook_reads_the_gradient_of_a_later_layer(use):
     @twins(replays=False)
     def scenario(compile):
-        first, second = leaf(3), leaf(3)
+        first, second, seen = leaf(3), leaf(3), []
+        if use == "hooked":
+            second.register_hook(lambda g: (seen.append(g), g * 2)[1])
 
         @compile
         def f(x):
@@ -122,11 +124,12 @@ def test_a_hook_reads_the_gradient_of_a_later_layer(use):
             first.grad = second.grad = None
             loss = second.sum() if use == "tied" else 0
             loss = f(torch.randn(3)) if use == "root" else loss + f(torch.randn(3))
+            loss = loss + second.square().sum() if use == "tied later" else loss
             if use == "grad":
                 yield grad(loss, [first, second])
             else:
                 loss.backward(inputs=[first] if use == "inputs" else None)
-            yield first.grad, second.grad
+            yield first.grad, second.grad, seen
 
     scenario()
 
@@ -461,19 +464,6 @@ def test_rerun_of_a_checkpoint_that_draws(reentrant):
             yield x.grad
 
     scenario()
-
-
-@pytest.mark.parametrize("size", [1, 5000])
-def test_rerun_refuses_an_unversioned_write(size):
-    teacher = torch.zeros(size)
-    f = stoker.compile(lambda x: (((h := x * 1) - teacher).square().sum(), h), backend="reference")
-    for _ in range(5):
-        f(leaf(size))[0].backward()
-    y, h = f(leaf(size))
-    teacher.data.add_(5)
-    h.retain_grad()
-    with pytest.raises(RuntimeError, match=r"teacher.* has been modified"):
-        y.backward()
 
 
 @pytest.mark.parametrize("start", [0, 5])

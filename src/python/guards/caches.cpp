@@ -1,8 +1,10 @@
 #include "python/guards/caches.h"
 
 #include <algorithm>
+#include <optional>
 #include <string_view>
 
+#include "python/warnings.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -18,11 +20,13 @@ PyObject* cache_of(PyObject* wrapper, PyObject* function) {
   return found == referents.end() ? nullptr : *found;
 }
 
-/// The platform's caches are large and shared, and nobody clears them to get another answer.
-bool is_the_platforms(PyObject* function) {
-  return PyFunction_Check(function) &&
-         author_of(reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function))) ==
-             Author::kPlatform;
+/// A bounded cache holds links, whose last field is the result, and reuses those that it evicts.
+std::optional<Access> result_in(PyObject* item) {
+  const PyTypeObject* type = Py_TYPE(item);
+  if (std::string_view(type->tp_name) != "functools._lru_list_elem") {
+    return std::nullopt;
+  }
+  return Access::field(nullptr, type->tp_basicsize - static_cast<Py_ssize_t>(sizeof(PyObject*)));
 }
 
 py::object misses_of(py::handle wrapper) {
@@ -40,10 +44,14 @@ void note_cached_result(Reader& reader, PyObject* call, PyObject* result) {
   Snapshot& snapshot = reader.snapshot();
   const py::object function = py::getattr(wrapper, "__wrapped__", py::none());
   const py::str name = py::str("{}()").format(py::getattr(function, "__name__", py::str("cache")));
+  const bool missed = !misses_of(wrapper).equal(py::handle(PyTuple_GET_ITEM(call, 1)));
+  if (missed) {
+    WarningWatch::note_cache_miss();
+  }
   if (result != nullptr && !is_constant(result)) {
     snapshot.adopt(result, name.ptr());
     // A replay would make the object anew each time, where eager goes on finding it there.
-    if (!misses_of(wrapper).equal(py::handle(PyTuple_GET_ITEM(call, 1)))) {
+    if (missed) {
       const std::string cause =
           concat("it adds to the cache of `", text_of(name.ptr()), "` on each call");
       reader.object({.refusal = {location_of(reader.line), cause, "Call that function uncached."},
@@ -52,17 +60,19 @@ void note_cached_result(Reader& reader, PyObject* call, PyObject* result) {
     }
   }
   PyObject* cache = cache_of(wrapper, function.ptr());
-  if (cache == nullptr || is_the_platforms(function.ptr())) {
+  if (cache == nullptr) {
     return;
   }
   const EntryId id = snapshot.adopt(cache, py::str("the cache of {}").format(name).ptr());
-  for (const py::handle key : members_of(cache)) {
-    // A bounded cache holds links, whose last field is the result, and reuses those that it evicts.
-    const EntryId link = snapshot.read(id, Access::item(key.ptr()));
-    if (link != kNoEntry &&
-        std::string_view(snapshot[link].type->tp_name) == "functools._lru_list_elem") {
-      snapshot.read(link,
-                    Access::field(nullptr, snapshot[link].type->tp_basicsize - sizeof(PyObject*)));
+  // The cache may be large and shared. The call's key is among those that lead to its result.
+  for (const py::handle pair : checked(PyDict_Items(cache))) {
+    PyObject* item = PyTuple_GET_ITEM(pair.ptr(), 1);
+    const std::optional<Access> field = result_in(item);
+    if (result == nullptr || result == (field ? field->read(item) : item)) {
+      const EntryId link = snapshot.read(id, Access::item(PyTuple_GET_ITEM(pair.ptr(), 0)));
+      if (link != kNoEntry && field) {
+        snapshot.read(link, *field);
+      }
     }
   }
 }

@@ -3,7 +3,7 @@
 // The Python code of a custom op runs again in each replay, so none of it is guarded. But a replay
 // reads the function's own state before any op, and writes it after the last. So the two must not
 // share a place that either changes. `Guard::watch_custom_op` meets a change that first comes
-// later.
+// later. For a read that does, it has to trace the op, if the function writes anything before one.
 
 #include <optional>
 

@@ -1,6 +1,5 @@
 #include "python/guards/reader.h"
 
-#include <array>
 #include <cstddef>
 #include <string_view>
 
@@ -68,6 +67,7 @@ void Reader::write(EntryId owner, const Access& access) {
     catch_up();
   }
   const EntryId place = snapshot_.write(owner, access);
+  has_written = true;
   snapshot_[place].touched = line;
   snapshot_[owner].touched = line;
 }
@@ -116,10 +116,17 @@ void Reader::enter_function(PyObject* function) {
       Access::field(intern("__code__"), offsetof(PyFunctionObject, func_code));
   static const Access globals =
       Access::field(intern("__globals__"), offsetof(PyFunctionObject, func_globals));
-  static const std::array tables = {
-      Access::field(intern("__defaults__"), offsetof(PyFunctionObject, func_defaults)),
-      Access::field(intern("__kwdefaults__"), offsetof(PyFunctionObject, func_kwdefaults)),
-      Access::field(intern("__closure__"), offsetof(PyFunctionObject, func_closure))};
+  static const Access defaults =
+      Access::field(intern("__defaults__"), offsetof(PyFunctionObject, func_defaults));
+  static const Access keyword_defaults =
+      Access::field(intern("__kwdefaults__"), offsetof(PyFunctionObject, func_kwdefaults));
+  static const Access closure =
+      Access::field(intern("__closure__"), offsetof(PyFunctionObject, func_closure));
+  const auto read_table = [this](EntryId owner, const Access& table) {
+    if (const EntryId found = snapshot_.read(owner, table); found != kNoEntry) {
+      snapshot_.read_contents(found);
+    }
+  };
 
   EntryId id = find(function);
   if (id == kNoEntry) {
@@ -131,8 +138,11 @@ void Reader::enter_function(PyObject* function) {
   if (!entered_.insert(id).second) {
     return;
   }
-  // Most functions that run are the platform's, and nobody edits those in place. Their identity is
-  // quicker to check.
+  snapshot_.read(id, code);
+  read_table(id, defaults);
+  read_table(id, keyword_defaults);
+  // Most functions that run are the platform's, which are not made anew for each call. Their
+  // identity vouches for the fields that cannot be assigned to.
   if (PyFunction_GET_CLOSURE(function) == nullptr &&
       author_of(reinterpret_cast<PyCodeObject*>(code.read(function))) == Author::kPlatform) {
     snapshot_.pin(id);
@@ -140,12 +150,7 @@ void Reader::enter_function(PyObject* function) {
   }
   snapshot_.adopt(globals.read(function), nullptr);
   snapshot_.read(id, globals);
-  snapshot_.read(id, code);
-  for (const Access& table : tables) {
-    if (const EntryId found = snapshot_.read(id, table); found != kNoEntry) {
-      snapshot_.read_contents(found);
-    }
-  }
+  read_table(id, closure);
 }
 
 void Reader::ask(PyObject* function, std::string_view name, std::span<PyObject* const> arguments) {

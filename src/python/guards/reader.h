@@ -59,6 +59,9 @@ class Reader {
   bool set_saved_tensor_hooks = false;
   /// Whether a custom op ran Python code. See kernels.h.
   bool ran_kernels = false;
+  /// Whether a lasting place has been written so far, and whether that was so when such an op ran.
+  bool has_written = false;
+  bool wrote_before_kernel = false;
   /// Null where nothing can be left for after the call.
   Schedulers* schedulers = nullptr;
 

@@ -9,6 +9,7 @@
 
 #include "autograd/forward_node.h"
 #include "python/guards/kernels.h"
+#include "python/warnings.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -79,6 +80,7 @@ const Tracer::Code& Tracer::code_of(const Frame& frame) {
     keep_(reinterpret_cast<PyObject*>(code));
     const auto* bytecode =
         reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(keep_(bytecode_of(code))));
+    WarningWatch::cover_globals(frame.globals());
     found = codes_.emplace(code, Code{bytecode, platform_rule_for(frame), author_of(code)}).first;
   }
   return found->second;
@@ -88,6 +90,7 @@ void Tracer::enter(PyFrameObject* raw) {
   const Activation caller = stack_.back();
   Reader& reader = is_in_kernel() ? kernel_reader_ : reader_;
   reader_.ran_kernels |= is_in_kernel();
+  reader_.wrote_before_kernel |= is_in_kernel() && reader_.has_written;
   stack_.push_back({.frame = raw,
                     .reader = &reader,
                     .ignores_callees = true,
@@ -98,7 +101,8 @@ void Tracer::enter(PyFrameObject* raw) {
     frame.report_lines(false);
   }
   // A rerun that is not recorded is followed to leave out its schedulers' steps.
-  const bool matters = ops_are_recorded() || is_in_kernel() || autograd::is_rerunning();
+  const bool matters =
+      ops_are_recorded() || is_in_kernel() || autograd::is_rerunning() || is_of_kernel_;
   if (caller.ignores_callees || !matters || is_signal_handler(raw)) {
     return;
   }
@@ -115,13 +119,13 @@ void Tracer::enter(PyFrameObject* raw) {
   }
   Activation& activation = stack_.back();
   activation.ignores_callees = false;
+  if (PyObject* function = frame.function(); function != nullptr && PyFunction_Check(function)) {
+    reader.enter_function(function);
+  }
   if (&reader == &reader_ && covers_ && covers_(raw)) {
     cover(frame);
     activation.sequel = {.kind = Sequel::Kind::kDirect};
     return;
-  }
-  if (PyObject* function = frame.function(); function != nullptr && PyFunction_Check(function)) {
-    reader.enter_function(function);
   }
   activation.following = {.bytecode = code.bytecode, .caller = caller.sequel};
   if (code.author >= caller.author) {

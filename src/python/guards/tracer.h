@@ -21,6 +21,11 @@ class Tracer {
 
   /// `keep` holds the code that the reader's lines refer to. `sequel` is that of the call to come.
   Tracer(Reader& reader, Keep& keep, Sequel sequel = {}, Covers covers = {});
+  /// For a custom op of a replay, outside any recording.
+  struct OfKernel {};
+  Tracer(Reader& reader, Keep& keep, OfKernel /*tag*/) : Tracer(reader, keep) {
+    is_of_kernel_ = true;
+  }
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer();
@@ -65,6 +70,7 @@ class Tracer {
   Reader::Fresh fresh_in_kernels_;
   Reader kernel_reader_{kernels_, fresh_in_kernels_};
   Covers covers_;
+  bool is_of_kernel_ = false;
   Tracer* outer_;
   TraceFunction previous_;
   /// Whom events are passed on to.

@@ -7,6 +7,8 @@
 
 #include <thread>
 
+#include "runtime/warning_log.h"
+
 namespace {
 
 using testing::HasSubstr;
@@ -53,6 +55,12 @@ TORCH_LIBRARY(native, library) {
     *x.data_ptr<float>() = std::min(*x.data_ptr<float>(), 5.0F);
     return x;
   });
+  library.def("warn_if_large", [](const Tensor& x) {
+    if (*x.const_data_ptr<float>() >= 5) {
+      TORCH_WARN("large");
+    }
+    return x + 1;
+  });
   library.def("raw_backward(Tensor x) -> Tensor");
   library.impl("raw_backward", torch::kCPU, raw_square);
   library.impl("raw_backward", torch::kAutograd,
@@ -92,6 +100,17 @@ TEST(NativeComposite, ReadsEachCallsValues) {
     EXPECT_EQ(f(torch::full({1}, x)).item<float>(), (x + 1) * (x + 1) + 1);
   }
   EXPECT_EQ(f.stats().replays, kCalls - 2);
+}
+
+TEST(NativeComposite, WarnsAsEagerDoes) {
+  auto f = compiled([](const Tensor& x) { return call("native::warn_if_large", x) + x.var(); });
+  for (const int value : {0, 1, 2, 3, 5, 6, 7, 0, 8}) {
+    const stoker::runtime::WarningLog log(stoker::runtime::WarningLog::kMute);
+    f(torch::full({1}, static_cast<float>(value)));
+    ASSERT_EQ(log.warnings().size(), value >= 5 ? 2 : 1);
+    EXPECT_THAT(log.warnings().back().msg(), HasSubstr("degrees of freedom"));
+  }
+  EXPECT_EQ(f.stats().replays, 6);
 }
 
 TEST(NativeComposite, MayWriteToItsArgumentOnLaterCallsAlone) {

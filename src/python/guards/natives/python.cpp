@@ -1,11 +1,13 @@
 // The native code of CPython and its standard library. See Note [Native code].
 
+#include <algorithm>
 #include <vector>
 
 #include "python/guards/caches.h"
 #include "python/guards/natives/rule.h"
 #include "python/guards/paths.h"
 #include "python/guards/tensors.h"
+#include "python/warnings.h"
 
 namespace stoker::python {
 namespace {
@@ -302,6 +304,20 @@ Sequel formats(const NativeCall& call) {
 /// The copy shows every context variable, so it counts as state, which no code may look into.
 Sequel copies_context(const NativeCall& /*call*/) { return {.kind = Sequel::Kind::kLasting}; }
 
+/// Its first dictionary is the registry, which a replay consults for itself.
+Sequel warns_explicitly(const NativeCall& call) {
+  const auto is_dictionary = [](PyObject* operand) { return PyDict_Check(operand) != 0; };
+  const auto registry = std::ranges::find_if(call.operands, is_dictionary);
+  WarningWatch::expect_explicit(registry == call.operands.end() ? nullptr : *registry);
+  for (PyObject* operand : call.operands) {
+    call.reader.use(operand, is_dictionary(operand) ? Depth::kClass : Depth::kDeep);
+    if (const EntryId id = call.reader.find(operand); id != kNoEntry) {
+      call.reader.snapshot().pin(id);
+    }
+  }
+  return kNative;
+}
+
 Sequel sets_trace(const NativeCall& call) {
   refuses(call);
   return {.kind = Sequel::Kind::kDebugs};
@@ -448,7 +464,8 @@ constexpr Row kFunctions[] = {
     {kReadsAll, "_io", "StringIO StringIO.close StringIO.getvalue StringIO.write"},
     {kReadsAll, "posix", "_path_normpath fspath"},
     {kReadsAll, "types", "GenericAlias SimpleNamespace"},
-    {kReadsAll, "_warnings", "warn warn_explicit"},
+    {kReadsAll, "_warnings", "warn"},
+    {{warns_explicitly, 4}, "_warnings", "warn_explicit"},
     {kReadsClasses, "_typing", "_idfunc"},
     {{makes_weak_reference, 0, {.positions = 0b10}}, "weakref builtins", "ReferenceType weakref"},
     {{reads_through<Access::Kind::kReferent>, 1}, "weakref.ReferenceType builtins.weakref", "__call__"},

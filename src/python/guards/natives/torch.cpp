@@ -135,9 +135,40 @@ constexpr std::pair<std::string_view, const char*> kSetters[] = {
 
 std::string_view last_part(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
+bool is_low_precision(PyObject* name) {
+  constexpr std::array kNames = {"high"sv, "medium"sv, "tf32"sv, "bf16"sv};
+  return std::ranges::count(kNames, text_of(name)) != 0;
+}
+
+/// The kernels that a replay leaves to ATen compute in the caller's precision.
+void keep_callers_precision(const NativeCall& call) {
+  constexpr const char* kGetter = "_get_fp32_precision_getter";
+  if (text_of(call[0]) == "cuda" || is_low_precision(call[call.size() - 1])) {
+    return;
+  }
+  Snapshot& snapshot = call.reader.snapshot();
+  const py::object getter = py::module_::import("torch._C").attr(kGetter);
+  for (const char* op : {"matmul", "conv", "rnn"}) {
+    const py::tuple which = py::make_tuple("mkldnn", op);
+    call.reader.ask(getter.ptr(), concat("torch._C.", kGetter),
+                    {PySequence_Fast_ITEMS(which.ptr()), 2});
+    // The entry has the first answer.
+    const EntryId callers = snapshot.place(snapshot.find(getter.ptr()),
+                                           Access::query(make_query(getter, which, "").ptr()));
+    if (is_low_precision(snapshot[callers].value)) {
+      call.reader.object(
+          "it raises the precision of float32 products, which its caller has lowered",
+          "Set the precision outside the function.");
+    }
+  }
+}
+
 /// Asks for the setting first, so that the call is refused if it ends with another. The operands
 /// before the last choose among settings, as a device does.
 Sequel changes_setting(const NativeCall& call) {
+  if (last_part(call.name).find("_precision") != std::string_view::npos) {
+    keep_callers_precision(call);
+  }
   for (const auto& [setter, getter] : kSetters) {
     if (setter == last_part(call.name)) {
       const bool chooses = setter == "set_autocast_dtype" || setter == "_set_fp32_precision_setter";

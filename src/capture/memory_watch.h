@@ -1,0 +1,68 @@
+#pragma once
+
+// Note [Writes that no version counter sees]
+// A write through `.data` or NumPy leaves a tensor's version as it was, and hashing every input of
+// every call would cost as much as a small batch does. But torch calls a storage's *materializer*
+// before it hands out a mutable pointer: to an in-place op, to `numpy`, to `data_ptr`. So a watch
+// costs nothing until then, and may still copy the contents in time.
+//
+// An array that exists already has its pointer, so memory that is shared with one is hashed at
+// once. For a pointer that nobody knows of, such as another process's, there are only samples.
+
+#include <c10/core/Storage.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace stoker::capture {
+
+/// Whether NumPy or the like may hold the storage's address, and so reach it without an op.
+bool is_shared_with_host(const c10::Storage& storage);
+
+/// Bytes of a storage.
+struct ByteRange {
+  int64_t offset = 0;
+  int64_t size = 0;
+
+  auto operator<=>(const ByteRange&) const = default;
+};
+
+/// A hash of up to a kilobyte from all over the range. 0 if the storage is too short.
+uint64_t sample_of(const c10::Storage& storage, ByteRange range);
+
+/// Tells whether some memory has changed since the watch began. Watches on the same contents share
+/// their work. Any thread may use one.
+class MemoryWatch {
+ public:
+  /// What it keeps of contents that may be about to change. With nothing, they count as changed.
+  /// With more, it holds the storage from then on. A copy is left out if there are too many.
+  enum class Keeps : uint8_t { Nothing, Hash, Copy };
+
+  MemoryWatch(const c10::Storage& storage, ByteRange range, Keeps keeps);
+
+  /// Whether a watch that began now would have to read all its memory.
+  static bool must_hash(const c10::Storage& storage);
+
+  /// Goes on as one that keeps nothing, and holds no memory.
+  void weaken();
+
+  bool is_on(const c10::Storage& storage) const;
+  /// Null if it has died.
+  c10::Storage storage() const;
+  ByteRange range() const;
+
+  /// Whether this process has had the means to write. It reads no memory.
+  bool is_exposed() const;
+  bool has_changed() const;
+  /// The contents as they were, or null.
+  const std::vector<std::byte>* copy() const;
+
+ private:
+  class Contents;
+  std::shared_ptr<const Contents> contents_;
+  /// Before it was weakened.
+  bool had_changed_ = false;
+};
+
+}  // namespace stoker::capture
