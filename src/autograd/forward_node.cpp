@@ -165,17 +165,15 @@ void CompiledBackward::list_edges(edge_list& edges) const {
   }
 }
 
-void CompiledBackward::note_wasted_copies() const {
-  const auto is_stale = [this](int root) {
-    return version_of(roots_[root].tensor) != roots_[root].version;
-  };
-  if (start_ && start_->has_wasted_copy(is_stale)) {
-    variant_->outlives_updates = true;
+void CompiledBackward::note_updates() const {
+  if (start_) {
+    start_->note_updates(
+        [this](int root) { return version_of(roots_[root].tensor) != roots_[root].version; });
   }
 }
 
 void CompiledBackward::drop_all() {
-  note_wasted_copies();
+  note_updates();
   saved_.clear();
   outputs_.clear();
   roots_.clear();
@@ -429,7 +427,7 @@ bool may_overwrite(const driver::Variant& variant, const driver::Frame& frame) {
 void make_differentiable_results(const std::shared_ptr<driver::Ledger>& ledger,
                                  const driver::VariantRef& variant, driver::Frame& frame,
                                  StartingState start, std::shared_ptr<driver::HookRecord> hooks) {
-  start.watch_inputs(*variant, frame, /*keeps_copies=*/!hooks || !hooks->is_checkpoint());
+  start.watch_inputs(frame, /*keeps_copies=*/!hooks || !hooks->is_checkpoint());
   // The roots' edges are taken first: a view gets another once its version has gone up.
   const auto call = std::make_shared<CompiledBackward>(ledger, variant, frame, std::move(start));
   edge_list roots;

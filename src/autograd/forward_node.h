@@ -28,7 +28,7 @@ class CompiledBackward final : public CallBackward {
                    const driver::Frame& frame, StartingState start);
   CompiledBackward(const CompiledBackward&) = delete;
   CompiledBackward& operator=(const CompiledBackward&) = delete;
-  ~CompiledBackward() override { note_wasted_copies(); }
+  ~CompiledBackward() override { note_updates(); }
 
   /// Saves what the backward programs read. `hooks` is null unless saved-tensor hooks are in force.
   void save(const driver::Frame& frame, std::shared_ptr<driver::HookRecord> hooks);
@@ -76,7 +76,7 @@ class CompiledBackward final : public CallBackward {
   void list_edges(edge_list& edges) const override;
   void drop_all();
   void weaken_arguments();
-  void note_wasted_copies() const;
+  void note_updates() const;
 
   /// Whether it still has all that the programs read.
   bool has_saved() const;

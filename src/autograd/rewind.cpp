@@ -93,7 +93,7 @@ bool can_afford_watches(const driver::Variant& variant, const driver::Frame& fra
 }
 
 StartingState::StartingState(const driver::Variant& variant, const driver::Frame& frame)
-    : signature_(&variant.program.signature()) {
+    : variant_(&variant) {
   const driver::Program& program = variant.program;
   const auto memory = program.signature().memory();
   int64_t bytes = 0;
@@ -115,9 +115,8 @@ StartingState::StartingState(const driver::Variant& variant, const driver::Frame
   }
 }
 
-void StartingState::watch_inputs(const driver::Variant& variant, const driver::Frame& frame,
-                                 bool keeps_copies) {
-  const auto memory = signature_->memory();
+void StartingState::watch_inputs(const driver::Frame& frame, bool keeps_copies) {
+  const auto memory = signature().memory();
   keeps_copies_ = keeps_copies;
   inputs_.reserve(memory.size());
   int64_t bytes_shared = 0;
@@ -130,7 +129,7 @@ void StartingState::watch_inputs(const driver::Variant& variant, const driver::F
     const bool is_shared = MemoryWatch::must_hash(root.storage());
     const bool is_cheap = is_shared
                               ? bytes_shared + memory[i].bytes <= kMostBytesKept
-                              : !variant.outlives_updates || memory[i].bytes <= kMostBytesOfABuffer;
+                              : !variant_->is_updated[i] || memory[i].bytes <= kMostBytesOfABuffer;
     bytes_shared += is_shared && is_cheap ? memory[i].bytes : 0;
     using enum MemoryWatch::Keeps;
     inputs_.push_back(
@@ -153,14 +152,14 @@ bool StartingState::is_rebound(const Input& input, int root, int64_t distance,
   return tensor.defined() && std::ranges::none_of(rebound_, is_this) &&
          !(input.watch.is_on(tensor.storage()) &&
            byte_offset(tensor) == input.watch.range().offset + distance &&
-           tensor.sizes() == c10::IntArrayRef(signature_->roots()[root].facts.sizes) &&
-           tensor.strides() == c10::IntArrayRef(signature_->roots()[root].facts.strides));
+           tensor.sizes() == c10::IntArrayRef(signature().roots()[root].facts.sizes) &&
+           tensor.strides() == c10::IntArrayRef(signature().roots()[root].facts.strides));
 }
 
 bool StartingState::has_changed(std::span<const int> roots, RootLookup root_at) const {
   for (const Input& input : inputs_) {
     const bool is_exposed = input.watch.is_exposed();
-    for (const auto& [root, distance] : signature_->memory()[input.stretch].roots) {
+    for (const auto& [root, distance] : signature().memory()[input.stretch].roots) {
       const bool is_moved = is_rebound(input, root, distance, root_at(root));
       if ((is_exposed || is_moved) && std::ranges::count(roots, root) > 0 &&
           (is_moved || input.watch.has_changed())) {
@@ -173,7 +172,7 @@ bool StartingState::has_changed(std::span<const int> roots, RootLookup root_at) 
 
 std::optional<int> StartingState::cover_changes(RootLookup root_at) {
   for (const Input& input : inputs_) {
-    const auto& roots = signature_->memory()[input.stretch].roots;
+    const auto& roots = signature().memory()[input.stretch].roots;
     const c10::Storage storage = input.watch.storage();
     const auto [offset, size] = input.watch.range();
     for (const auto& [root, distance] : roots) {
@@ -183,7 +182,7 @@ std::optional<int> StartingState::cover_changes(RootLookup root_at) {
         }
         rebound_.push_back(
             {tensor,
-             driver::tensor_on(storage, signature_->roots()[root].region.type, offset + distance)});
+             driver::tensor_on(storage, signature().roots()[root].region.type, offset + distance)});
       }
     }
     if (!covers(input.stretch) && input.watch.has_changed()) {
@@ -200,11 +199,13 @@ std::optional<int> StartingState::cover_changes(RootLookup root_at) {
   return std::nullopt;
 }
 
-bool StartingState::has_wasted_copy(c10::function_ref<bool(int)> is_stale) const {
-  return std::ranges::any_of(inputs_, [&](const Input& input) {
-    return input.watch.copy() != nullptr && input.watch.range().size > kMostBytesOfABuffer &&
-           is_stale(signature_->memory()[input.stretch].roots.front().first);
-  });
+void StartingState::note_updates(c10::function_ref<bool(int)> is_updated) const {
+  for (const Input& input : inputs_) {
+    if (input.watch.copy() != nullptr &&
+        is_updated(signature().memory()[input.stretch].roots.front().first)) {
+      variant_->is_updated[input.stretch] = true;
+    }
+  }
 }
 
 bool StartingState::covers(size_t stretch) const {

@@ -27,15 +27,15 @@ class StartingState {
   void note_draws(const driver::Variant& variant);
   /// To be called after the replay, before anything else refers to the inputs' storages. Unless
   /// `keeps_copies`, a change cannot be rewound.
-  void watch_inputs(const driver::Variant& variant, const driver::Frame& frame, bool keeps_copies);
+  void watch_inputs(const driver::Frame& frame, bool keeps_copies);
   /// From now on it holds no memory for its watches.
   void weaken_watches();
   /// Whether one of these roots has other contents or other memory than it had, its version aside.
   bool has_changed(std::span<const int> roots, RootLookup root_at) const;
   /// Makes such changes part of a rewind. Returns a root for which it cannot.
   std::optional<int> cover_changes(RootLookup root_at);
-  /// Whether it has copied a root that `is_stale`, and so rules out any rerun.
-  bool has_wasted_copy(c10::function_ref<bool(int)> is_stale) const;
+  /// Tells the variant which inputs were copied in vain, as their versions have moved on.
+  void note_updates(c10::function_ref<bool(int root)> is_updated) const;
 
   /// Whether a rewind puts this stretch of the program's memory back.
   bool covers(size_t stretch) const;
@@ -70,7 +70,9 @@ class StartingState {
   /// Whether the root, which starts `distance` bytes into the input, has been given other memory.
   bool is_rebound(const Input& input, int root, int64_t distance, const at::Tensor& tensor) const;
 
-  const driver::Signature* signature_;
+  const driver::Signature& signature() const { return variant_->program.signature(); }
+
+  const driver::Variant* variant_;
   std::vector<Input> inputs_;
   bool keeps_copies_ = false;
   std::span<const capture::Wiring::Stream> streams_;

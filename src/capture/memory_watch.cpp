@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <span>
@@ -66,8 +67,14 @@ bool is_shared_with_processes(const c10::Storage& storage) {
 }  // namespace
 
 bool is_shared_with_host(const c10::Storage& storage) {
+  if (storage.resizable()) {
+    return false;
+  }
   // `numpy` makes a storage one that cannot be resized, and its array holds another tensor on it.
-  return !storage.resizable() && (is_borrowed(storage.data_ptr()) || storage.use_count() > 1);
+  // A file's memory cannot be resized either.
+  const bool has_python_object =
+      storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
+  return is_borrowed(storage.data_ptr()) || storage.use_count() > (has_python_object ? 2 : 1);
 }
 
 uint64_t sample_of(const c10::Storage& storage, ByteRange range) {
@@ -132,18 +139,18 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
     const std::scoped_lock lock(all.mutex);
     const bool arms = can_arm(storage);
     const Key key{impl, range, keeps, arms ? sample_of(bytes) : hash_of(bytes)};
-    Contents*& known = (arms ? all.armed : all.hashed)[key];
+    Table& table = arms ? all.armed : all.hashed;
+    const auto known = table.find(key);
     std::shared_ptr<Contents> contents =
-        known == nullptr ? nullptr : known->weak_from_this().lock();
+        known == table.end() ? nullptr : known->second->weak_from_this().lock();
     if (contents) {
       return contents;
     }
     contents = std::make_shared<Contents>(storage, key, is_private);
-    known = contents.get();
+    table.insert_or_assign(key, contents.get());
     if (!arms) {
       contents->hash_ = key.digest;
-      contents->try_to_copy(bytes);
-      contents->evidence_ = Evidence::Hash;
+      contents->evidence_ = contents->try_to_copy(bytes) ? Evidence::Copy : Evidence::Hash;
     } else if (!impl->has_materializer()) {
       impl->set_materializer(before_write);
     }
@@ -176,7 +183,7 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
   bool is_exposed() const { return is_private_ && evidence_ != Evidence::Untouched; }
 
   const std::vector<std::byte>* copy() const {
-    return evidence_ == Evidence::Hash && !copy_.empty() ? &copy_ : nullptr;
+    return evidence_ == Evidence::Copy ? &copy_ : nullptr;
   }
 
   bool has_changed() const {
@@ -186,12 +193,16 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
       return evidence == Evidence::None;
     }
     const Bytes bytes = bytes_in(*storage, key_.range);
+    if (evidence == Evidence::Copy) {
+      return bytes.size() != copy_.size() ||
+             std::memcmp(bytes.data(), copy_.data(), bytes.size()) != 0;
+    }
     return evidence == Evidence::Hash ? hash_of(bytes) != hash_ : sample_of(bytes) != key_.digest;
   }
 
  private:
   /// What there is to compare with. In the first and the last case, that is the key's sample.
-  enum class Evidence : uint8_t { Untouched, None, Hash, Sample };
+  enum class Evidence : uint8_t { Untouched, None, Hash, Copy, Sample };
 
   /// A storage has one materializer, and copy-on-write needs it.
   static at::Tensor lazy_clone(const at::Tensor& tensor) {
@@ -205,38 +216,42 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
 
   /// torch takes the materializer off when this returns.
   static void before_write(c10::StorageImpl* storage) {
+    // This may need the GIL, so it comes before the lock.
+    const c10::Storage held(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
     Registry& all = registry();
     const std::scoped_lock lock(all.mutex);
     auto next = all.armed.lower_bound({.storage = storage});
     for (; next != all.armed.end() && next->first.storage == storage;
          next = all.armed.erase(next)) {
-      next->second->preserve();
+      next->second->preserve(held);
     }
   }
 
-  void preserve() {
+  void preserve(const c10::Storage& storage) {
     if (key_.keeps == Keeps::Nothing) {
       evidence_ = Evidence::None;
       return;
     }
-    held_ = storage();
+    held_ = storage;
     // It is too late if the storage was emptied to save memory, and is now being filled again.
     const Bytes bytes = bytes_in(*key_.storage, key_.range);
     if (sample_of(bytes) != key_.digest) {
       evidence_ = Evidence::Sample;
-      return;
+    } else if (try_to_copy(bytes)) {
+      evidence_ = Evidence::Copy;
+    } else {
+      hash_ = hash_of(bytes);
+      evidence_ = Evidence::Hash;
     }
-    hash_ = hash_of(bytes);
-    try_to_copy(bytes);
-    evidence_ = Evidence::Hash;
   }
 
-  void try_to_copy(Bytes bytes) {
+  bool try_to_copy(Bytes bytes) {
     int64_t& total = registry().bytes_copied;
     if (key_.keeps == Keeps::Copy && total + std::ssize(bytes) <= kMostBytesCopied) {
       copy_.assign(bytes.begin(), bytes.end());
       total += std::ssize(bytes);
     }
+    return !copy_.empty();
   }
 
   const Key key_;

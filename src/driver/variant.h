@@ -93,8 +93,10 @@ struct Variant {
   mutable std::atomic<int64_t> replays = 0;
   mutable std::atomic<int64_t> failures = 0;
   mutable RerunBudget reruns;
-  /// Whether its calls tend to outlive an in-place update of their inputs. See `StartingState`.
-  mutable std::atomic<bool> outlives_updates = false;
+  /// By stretch of memory: whether a call has outlived an in-place update of it. No rerun is
+  /// possible then, so later calls do not copy it.
+  mutable std::vector<std::atomic<bool>> is_updated =
+      std::vector<std::atomic<bool>>(program.signature().memory().size());
   /// How many variants in a row, ending with the one that this replaced, were soon replaced.
   mutable std::atomic<int> short_lived_forebears = 0;
 };

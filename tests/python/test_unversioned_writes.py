@@ -149,6 +149,31 @@ def test_a_large_array_that_is_hardly_read_is_not_hashed():
     assert f.stats().replays == 0 and f.stats().eager_calls > 0
 
 
+def test_weights_in_a_mapped_file_are_not_hashed(tmp_path):
+    torch.save(torch.ones(1_000_000, 4), tmp_path / "table")
+    table = torch.load(tmp_path / "table", mmap=True)
+    f = warm(compiled(lambda x: (x + table[torch.arange(2)]).sin()), 4)
+    with replayed(f):
+        y = f(x := leaf(4))
+    table.data[1] = 5
+    torch.testing.assert_close(grad(y.sum(), x, create_graph=True)[0], 2 * (x + 1).cos())
+
+
+def test_an_input_that_is_updated_under_its_graphs_is_only_hashed():
+    bias, other = leaf(5000), leaf(5000)
+    f = warm(compiled(lambda x: (x + bias + other).sin()), 5000)
+    kept = f(leaf(5000))
+    bias.detach().add_(1)
+    del kept
+    y, expected = f(x := leaf(5000)), (x + bias + other).cos()
+    other.data[-1] += 1
+    torch.testing.assert_close(grad(y.sum(), x, create_graph=True)[0], expected)
+    y = f(x)
+    bias.data[-1] += 1
+    with pytest.raises(RuntimeError, match=r"bias.* has been modified"):
+        grad(y.sum(), x, create_graph=True)
+
+
 def test_a_rerun_under_a_checkpoint_is_an_error():
     bias = leaf(1000)
     f = compiled(lambda x: (x + bias).sin())
