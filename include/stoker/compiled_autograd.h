@@ -20,7 +20,7 @@ class CompiledAutograd {
   struct Options {
     /// Throw `Unsupported` where built-in nodes would otherwise run eagerly, with a warning.
     bool fullgraph = false;
-    /// "fast" or "eager".
+    /// "eager" or "fast", which mean the same.
     std::string rng = "eager";
     std::string backend = "cpu";
   };

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.serialization import add_safe_globals
 from typing_extensions import Unpack
 
-from stoker import _C
+from stoker import _C, _process_groups
 from stoker._distributed import DataParallelCall
 from stoker._module import compiled_module, original_module
 
@@ -63,7 +63,9 @@ def compile_graph(
     If it is `pure`, it depends on nothing but its arguments: it is not watched, and one recording
     is enough.
     """
-    return _C.make_function(code, name, pure=pure, **complete_options(options))
+    function = _C.make_function(code, name, pure=pure, **complete_options(options))
+    _process_groups.holders.add(function)
+    return function
 
 
 @overload

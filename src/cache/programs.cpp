@@ -3,6 +3,7 @@
 
 #include "cache/programs.h"
 
+#include <ATen/Version.h>
 #include <stoker/ir/text.h>
 
 #include <algorithm>
@@ -127,7 +128,9 @@ Prepared prepare(const Store& store, const ir::Graph& source, std::span<const in
     return make();
   }
   const OriginTable origins(source);
-  const Key key = Key::of({"program", bytes_of(std::array{ir::digest(source)}),
+  // The lowering of random ops depends on how torch was built, and on the kernels that it chose.
+  static const std::string torch_build = at::show_config();
+  const Key key = Key::of({"program", torch_build, bytes_of(std::array{ir::digest(source)}),
                            bytes_of(origins.positions_in(source)), bytes_of(settings)});
   std::optional<std::string> entry = store.load(key);
   if (!entry) {

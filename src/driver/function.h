@@ -53,8 +53,9 @@ class Function {
   /// All that it has learnt, for export.
   Ledger& ledger() const;
 
-  /// For a garbage collector: visits each guard that the function holds, and drops them all.
+  /// For a garbage collector: visits each guard that the function holds.
   void visit_guards(c10::function_ref<void(const std::shared_ptr<HostGuard>&)> visit) const;
+  /// Drops every program and guard.
   void clear();
 
  private:

@@ -97,6 +97,9 @@ bool Ledger::holds(const Variant* variant) const {
 
 void Ledger::clear() {
   edit([](Variants& variants) { variants.clear(); });
+  ir::Subgraph dropped;
+  const std::scoped_lock lock(mutex_);
+  dropped.swap(last_graph_);
 }
 
 Ledger::Witness Ledger::witness(ir::Digest key) {

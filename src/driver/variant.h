@@ -56,8 +56,7 @@ struct Boundary {
 struct Backward {
   Program program;
   capture::Modes modes;
-  /// See `WatchedBackward`.
-  std::function<bool()> holds;
+  WatchedBackward watched;
   std::shared_ptr<const Outline> outline;
   /// The forward's root for each argument after the gradients.
   std::vector<std::optional<int>> roots;
@@ -96,6 +95,10 @@ struct Variant {
   mutable std::atomic<int64_t> replays = 0;
   mutable std::atomic<int64_t> failures = 0;
   mutable RerunBudget reruns;
+  /// By stretch of memory: whether a call has outlived an in-place update of it. No rerun is
+  /// possible then, so later calls do not copy it.
+  mutable std::vector<std::atomic<bool>> is_updated =
+      std::vector<std::atomic<bool>>(program.signature().memory().size());
   /// How many variants in a row, ending with the one that this replaced, were soon replaced.
   mutable std::atomic<int> short_lived_forebears = 0;
 };

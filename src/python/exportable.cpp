@@ -220,10 +220,9 @@ std::vector<int> order_arguments(const driver::Variant& variant, const py::list&
     if (fork.owner == kNoEntry) {
       return rank_of(*here) != rank_of(*there);
     }
-    // A dataclass keeps its fields in the order in which they were declared.
-    const Entry& owner = entries[fork.owner];
-    return fork.access.kind != Kind::kItem ||
-           (owner.access.kind == Kind::kNamespace && owner.transient);
+    // An argument is flattened in the order of its own items. Stored tensors have only the order in
+    // which the code happened to read them.
+    return fork.access.kind != Kind::kItem || entries[fork.owner].transient;
   };
   const auto are_alike = [&](int first, int second) {
     const auto a = signature.root_of_argument(first);

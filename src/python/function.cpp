@@ -166,6 +166,7 @@ void add_method(const char* name, Method method, const Extra&... extra) {
 }
 
 void add_methods() {
+  add_method("_forget_programs", [](py::handle self) { compiled_of(self.ptr()).function.clear(); });
   add_method(
       "explain", [](py::handle self) { return function_of(self).explain(); },
       "What was compiled, what was not, and why each recording happened.");

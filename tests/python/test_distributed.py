@@ -4,9 +4,12 @@ import os
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
+from replaying import compiled, ones, warmed
 
 WAYS = [
     "compiled forward",
@@ -47,3 +50,21 @@ def test_both_ranks_pass(ranks, way):
 
 def test_the_ranks_exit_cleanly(ranks):
     assert ranks.returncode == 0, ranks.stderr
+
+
+def test_a_destroyed_group_is_freed_while_its_step_lives(tmp_path, monkeypatch):
+    @compiled
+    def step(x):
+        dist.all_reduce(total := x * dist.get_world_size())
+        return total
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for attempt in "ab":
+        store = (tmp_path / attempt).as_uri()
+        dist.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+        group = weakref.ref(dist.group.WORLD)
+        try:
+            warmed(step, ones())
+        finally:
+            dist.destroy_process_group()
+        assert group() is None

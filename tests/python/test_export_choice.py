@@ -295,12 +295,11 @@ def test_like_tensors_need_a_fixed_order(refused, reload):
         b: torch.Tensor
         a: torch.Tensor
 
-    warmed(step := compiled(lambda batch: batch["a"] - batch["b"]), {"b": X, "a": X + 1})
-    refused(step, r"`batch\['b'\]` and `batch\['a'\]` have the same dtype and shape")
     warmed(step := compiled(lambda **batch: batch["a"] - batch["b"]), b=X, a=X + 1)
     refused(step, "`b` and `a` .* could swap them")
 
     for f, batch in [
+        (lambda batch: batch["a"] - batch["b"], {"b": X, "a": X + 1}),
         (lambda batch: batch.a - batch.b, Batch(X, X + 1)),
         (lambda batch: batch["views"][1] - batch["views"][0], {"views": [X, X + 1]}),
     ]:
