@@ -265,7 +265,9 @@ std::string Modes::difference(const Modes& now) const {
   if (default_dtype != now.default_dtype) {
     return changed("the default dtype", default_dtype, now.default_dtype);
   }
-  return autocast_dtype != now.autocast_dtype || autocast_caches != now.autocast_caches ? "autocast changed" : "the dispatch keys changed";
+  return autocast_dtype != now.autocast_dtype || autocast_caches != now.autocast_caches
+             ? "autocast changed"
+             : "the dispatch keys changed";
 }
 
 void Modes::install() const {

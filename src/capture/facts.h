@@ -72,7 +72,8 @@ bool has_saved_tensor_hooks();
 
 /// Autocast keeps its casts of weights until its outermost scope ends. A program neither uses nor
 /// leaves any, so they are dropped before and after every call, however it is served. A scope
-/// that turns autocast off is hidden meanwhile, or it would keep the casts of the scopes in the call.
+/// that turns autocast off is hidden meanwhile, or it would keep the casts of the scopes in the
+/// call.
 class FreshCasts {
  public:
   FreshCasts();
