@@ -6,6 +6,7 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
@@ -15,6 +16,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "autograd/compiled_run.h"
+#include "capture/recording.h"
 #include "support/check.h"
 
 namespace stoker::autograd {
@@ -245,6 +248,9 @@ class Enrolment {
     }
   }
 
+  /// Whether the walk serves a node of another walk, and not one of the engine's.
+  bool is_nested() const { return is_nested_; }
+
   /// Whether the task runs a node at the walk's end.
   bool task_runs(Node& receiver) const {
     return plan_for(&receiver).runs && std::ranges::count(newly_needed_, &receiver) == 0;
@@ -268,16 +274,15 @@ class Enrolment {
   Members* members_;
   std::vector<Node*> new_members_;
   std::vector<Node*> newly_needed_;
+  bool is_nested_ = current_node() != torch::autograd::get_current_node().get();
 };
 
 /// A run of an inner graph, as far as it has come.
 struct InnerRun {
   GraphWalk& walk;
   Enrolment enrolment{walk};
-  /// Whether another walk holds the other gradients of the pass, in the engine's place.
-  bool is_nested = current_node() != torch::autograd::get_current_node().get();
   /// The boundary's nodes whose gradients are complete.
-  ska::flat_hash_map<Node*, GraphWalk::Slot> received;
+  ska::flat_hash_map<Node*, const GraphWalk::Step*> received;
 };
 thread_local InnerRun* inner_run = nullptr;
 
@@ -306,24 +311,80 @@ std::optional<at::Tensor> take_earlier_gradient(Node& accumulator) {
                                           : std::exchange(waiting->second.buffer[0], {});
 }
 
-/// Calls the hooks before a leaf's accumulator, and keeps the engine from calling them again.
-variable_list call_pre_hooks_early(const c10::intrusive_ptr<Node>& accumulator,
-                                   variable_list gradients) {
-  using Hooks = std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>;
-  for (Hooks* hooks : {&accumulator->tensor_pre_hooks(), &accumulator->pre_hooks()}) {
-    for (const auto& hook : *hooks) {
-      gradients = (*hook)(gradients);
+/// Stands for hooks that the current task must not call again. Passes inside that task still do.
+template <class Hook, class... Inputs>
+struct SpentHooks final : Hook {
+  variable_list operator()(const variable_list& gradients, const Inputs&... inputs) override {
+    variable_list results = gradients;
+    for (size_t i = 0; i < hooks.size() && task != torch::autograd::get_current_graph_task_id();
+         ++i) {
+      results = (*hooks[i])(results, inputs...);
     }
-    // The task drops its callbacks however it ends.
-    std::shared_ptr<Hooks> taken(
-        new Hooks(std::exchange(*hooks, {})), [accumulator, hooks](Hooks* held) {
-          const std::unique_ptr<Hooks> owned(held);
-          hooks->insert(hooks->begin(), std::make_move_iterator(held->begin()),
-                        std::make_move_iterator(held->end()));
-        });
-    torch::autograd::Engine::get_default_engine().queue_callback([taken = std::move(taken)] {});
+    return results;
   }
-  return gradients;
+
+  std::vector<std::unique_ptr<Hook>> hooks;
+  int task = torch::autograd::get_current_graph_task_id();
+};
+
+/// Puts that in the place of an accumulator's hooks, until the task ends in whatever way.
+template <class... Inputs, class Hook>
+void mark_spent(Node& accumulator, std::vector<std::unique_ptr<Hook>>& hooks) {
+  using Spent = SpentHooks<Hook, Inputs...>;
+  if (hooks.empty()) {
+    return;
+  }
+  auto spent = std::make_unique<Spent>();
+  spent->hooks.swap(hooks);
+  const std::shared_ptr<Spent> loan(
+      spent.get(), [owner = accumulator.getptr(), &hooks](Spent* lent) {
+        if (const auto place = std::ranges::find(hooks, lent, &std::unique_ptr<Hook>::get);
+            place != hooks.end()) {
+          auto originals = std::move(lent->hooks);
+          hooks.insert(hooks.erase(place), std::make_move_iterator(originals.begin()),
+                       std::make_move_iterator(originals.end()));
+        }
+      });
+  hooks.push_back(std::move(spent));
+  torch::autograd::Engine::get_default_engine().queue_callback([loan] {});
+}
+
+/// Runs a leaf's accumulator, to which the walk has no more to add, if eager would have by now.
+/// Returns false if it cannot tell, since another walk holds the other gradients of the pass.
+bool accumulate(GraphWalk& walk, const GraphWalk::Step& step, const Enrolment& enrolment) {
+  Node& node = *step.node;
+  if (dynamic_cast<torch::autograd::AccumulateGrad*>(&node) == nullptr ||
+      !walk[step.first_slot].defined() || !enrolment.task_runs(node)) {
+    return true;
+  }
+  if (enrolment.is_nested()) {
+    if (!enrolment.feeds_alone(node)) {
+      return false;
+    }
+  } else if (std::optional<at::Tensor> earlier = take_earlier_gradient(node)) {
+    walk.add(step, 0, std::move(*earlier));
+  } else {
+    return true;
+  }
+  GraphWalk::Step run = step;
+  run.role = Role::Run;
+  walk.call_pre_hooks(run);
+  variable_list gradients;
+  gradients.push_back(std::exchange(walk[step.first_slot], {}));
+  apply_with_post_hooks(node, std::move(gradients));
+  mark_spent(node, node.tensor_pre_hooks());
+  mark_spent(node, node.pre_hooks());
+  mark_spent<variable_list>(node, node.post_hooks());
+  return true;
+}
+
+/// Host code may read a `.grad` at any time. While it is recorded, it says when.
+bool has_unwatched_host_code(const GraphWalk& walk) {
+  return !capture::is_recording() &&
+         std::ranges::any_of(walk.steps(), [](const GraphWalk::Step& step) {
+           return step.role == Role::Run &&
+                  (GraphWalk::has_pre_hooks(*step.node) || why_host_code(*step.node) != nullptr);
+         });
 }
 
 }  // namespace
@@ -456,11 +517,15 @@ variable_list run_inner_graph(const InnerGraph& graph, variable_list gradients, 
   const edge_list roots = roots_given(graph.roots, gradients);
   GraphWalk walk = walk_with(assign_roles(graph), roots, std::move(gradients), keep_graph);
   InnerRun run{.walk = walk};
+  const bool accumulates = has_unwatched_host_code(walk);
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(inner_run, &run)] { inner_run = outer; });
   for (const GraphWalk::Step& step : walk.steps()) {
     if (step.role == Role::Receive) {
-      run.received.emplace(step.node, step.first_slot);
+      run.received.emplace(step.node, &step);
+      if (accumulates) {
+        accumulate(walk, step, run.enrolment);
+      }
     } else {
       walk.call_pre_hooks(step);
       walk.evaluate(step);
@@ -472,7 +537,7 @@ variable_list run_inner_graph(const InnerGraph& graph, variable_list gradients, 
     const Edge& edge = graph.boundary[i];
     const auto found = run.received.find(edge.function.get());
     if (found != run.received.end() && (graph.wanted.empty() || graph.wanted[i])) {
-      arrived[i] = std::move(walk[found->second + edge.input_nr]);
+      arrived[i] = std::move(walk[found->second->first_slot + edge.input_nr]);
     }
   }
   return arrived;
@@ -480,27 +545,14 @@ variable_list run_inner_graph(const InnerGraph& graph, variable_list gradients, 
 
 void accumulate_early(const at::Tensor& leaf) {
   const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(leaf);
-  if (inner_run == nullptr || !accumulator || !inner_run->enrolment.task_runs(*accumulator)) {
+  if (inner_run == nullptr || inner_run->received.count(accumulator.get()) == 0) {
     return;
   }
-  const auto found = inner_run->received.find(accumulator.get());
-  if (found == inner_run->received.end() || !inner_run->walk[found->second].defined()) {
-    return;
-  }
-  std::optional<at::Tensor> earlier = at::Tensor();
-  if (!inner_run->enrolment.feeds_alone(*accumulator)) {
-    TORCH_CHECK(
-        !inner_run->is_nested,
-        "stoker: under compiled autograd, the backward pass of a compiled forward reads the "
-        "`.grad` of a tensor that is also used outside that function. Read it after the "
-        "backward pass, or do not compile the function.");
-    earlier = take_earlier_gradient(*accumulator);
-  }
-  if (earlier) {
-    const at::Tensor gradient = std::exchange(inner_run->walk[found->second], {});
-    (*accumulator)(
-        call_pre_hooks_early(accumulator, {earlier->defined() ? *earlier + gradient : gradient}));
-  }
+  TORCH_CHECK(
+      accumulate(inner_run->walk, *inner_run->received.at(accumulator.get()), inner_run->enrolment),
+      "stoker: under compiled autograd, the backward pass of a compiled forward reads the "
+      "`.grad` of a tensor that is also used outside that function. Read it after the "
+      "backward pass, or do not compile the function.");
 }
 
 void release_inner_graph(const InnerGraph& graph) {
@@ -547,6 +599,7 @@ void StagedWalk::complete(size_t root, at::Tensor gradient) {
 
 void StagedWalk::advance() {
   const Enrolment enrolment(walk_);
+  const bool accumulates = has_unwatched_host_code(walk_);
   while (!ready_.empty()) {
     std::ranges::pop_heap(ready_, {}, sequence_nr_of);
     const GraphWalk::Step& step = *ready_.back();
@@ -555,6 +608,10 @@ void StagedWalk::advance() {
     walk_.evaluate(step);
     for (const Edge& edge : step.node->next_edges()) {
       arrive(edge);
+      if (const auto& [next, awaited] = progress_.at(edge.function.get());
+          accumulates && awaited == 0 && next != nullptr) {
+        accumulate(walk_, *next, enrolment);
+      }
     }
   }
 }

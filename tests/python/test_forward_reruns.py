@@ -134,6 +134,32 @@ def test_a_hook_reads_the_gradient_of_a_later_layer(use):
     scenario()
 
 
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("rerun", ["create_graph", "retain_grad"])
+def test_a_hook_reads_a_gradient_in_a_pass_that_is_not_recorded(rerun):
+    @twins(backend="reference")
+    def scenario(compile):
+        first, second, seen = leaf(3), leaf(3), []
+        second.register_hook(lambda g: seen.append(g))
+
+        @compile
+        def f(x):
+            h = x * first
+            h.register_hook(lambda g: g if second.grad is None else g * second.grad)
+            return (middle := h * second).sum(), middle
+
+        for _ in LONG:
+            first.grad = second.grad = None
+            # This one's pass comes later, inside the same task.
+            loss, middle = f(checkpoint(lambda x: x * second, leaf(3), use_reentrant=True))
+            if rerun == "retain_grad":
+                middle.retain_grad()
+            (loss + second.sum()).backward(create_graph=rerun == "create_graph")
+            yield first.grad, second.grad, seen
+
+    scenario()
+
+
 @pytest.mark.parametrize("custom", [False, True])
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_calls_that_await_different_results_settle(custom, checkpointed):
