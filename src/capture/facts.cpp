@@ -84,8 +84,13 @@ constexpr std::array kSwitches{
            .is_on = [] { return c10::GradMode::is_enabled(); },
            .set_mode = [](bool on) { c10::GradMode::set_enabled(on); }},
     Switch{"inference mode", [] { return c10::InferenceMode::is_enabled(); }},
-    Switch{"deterministic algorithms",
-           [] { return at::globalContext().deterministicAlgorithms(); }},
+    Switch{.name = "deterministic algorithms",
+           .is_on = [] { return at::globalContext().deterministicAlgorithms(); },
+           .set_setting =
+               [](bool on) {
+                 Context& context = at::globalContext();
+                 context.setDeterministicAlgorithms(on, context.deterministicAlgorithmsWarnOnly());
+               }},
     setting<&Context::deterministicFillUninitializedMemory,
             &Context::setDeterministicFillUninitializedMemory>(
         "the filling of uninitialised memory"),

@@ -96,6 +96,7 @@ Trace inheritance_from(const Trace& forward) {
 Recorder::Recorder(Locator locator, Trace inherited)
     : trace_(std::move(inherited)), locator_(std::move(locator)) {
   trace_.modes = Modes::current();
+  began_deterministic_ = at::globalContext().deterministicAlgorithms();
   trace_.first_sequence_nr = at::sequence_number::peek();
 }
 
@@ -271,6 +272,11 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
                     .overload = schema.overload_name(),
                     .effect = effect_of(op),
                     .exact = at::globalContext().deterministicAlgorithms()};
+  // The kernels that a replay leaves to ATen follow the caller's setting.
+  if (spec.exact && !began_deterministic_) {
+    refuse({.cause = "it turns on deterministic algorithms, which its caller has off",
+            .remedy = "Turn them on outside the function."});
+  }
   std::vector<at::Tensor> operands;
   if (!record_arguments(op, arguments, operands, event, spec)) {
     run();

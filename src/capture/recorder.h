@@ -109,6 +109,7 @@ class Recorder {
   bool began_ = false;
   /// By ops, since idle memory was last released.
   size_t allocated_bytes_ = 0;
+  bool began_deterministic_ = false;
 };
 
 }  // namespace stoker::capture

@@ -210,7 +210,7 @@ bool Warnings::hold(std::string* reason) const {
                                              : text_of(action.ptr()) != "error";
     if (!holds && reason != nullptr) {
       *reason = concat("the filter for its ", as_type(event.category)->tp_name, " changed to ",
-                       describe(action.ptr()));
+                       repr_of(action.ptr()));
     }
     return holds;
   });

@@ -115,6 +115,19 @@ def test_programs_from_outside_the_mode_are_not_used_inside_it(request):
     assert f.stats().replays == 2 * (CALLS - 2)
 
 
+def test_a_function_that_turns_the_mode_on_itself_runs_eagerly():
+    @stoker.compile(fullgraph=True)
+    def f(x):
+        torch._C._set_deterministic_algorithms(True)
+        total = x.index_put((torch.zeros(3, dtype=torch.int64),), x, accumulate=True)
+        torch._C._set_deterministic_algorithms(False)
+        return total
+
+    with pytest.raises(stoker.Unsupported, match="turns on deterministic algorithms"):
+        for _ in range(CALLS):
+            f(torch.ones(3))
+
+
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.filterwarnings("ignore::stoker.EagerWarning")
 def test_functions_of_a_number_have_pythons_bits():

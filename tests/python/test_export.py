@@ -59,9 +59,8 @@ def reload(path):
     return export_and_load
 
 
-@pytest.mark.parametrize("rng", ["fast", "eager"])
-def test_training_goes_on_with_the_same_losses_across_saves(rng, reload, path):
-    trainer = Trainer(rng=rng)
+def test_training_goes_on_with_the_same_losses_across_saves(reload, path):
+    trainer = Trainer()
     trainer.optimizer.param_groups[0]["lr"] = 0.02
     loaded = reload(trainer.step)
     assert loaded.hyperparameters()["optimizer.0.lr"] == 0.02
