@@ -24,7 +24,7 @@ namespace stoker::runtime {
 namespace {
 
 /// With fewer tasks for each thread, the others could not share those of one that starts late.
-constexpr int64_t kTasksToSpareAThread = 2;
+constexpr int64_t kTasksToLendAThread = 2;
 
 /// The C interface logs an exception and drops it, so one is carried around it.
 struct Region {
@@ -94,9 +94,14 @@ void parallel_tasks(int64_t count, c10::function_ref<void(int64_t, int)> body) {
   for (int64_t i = 0; i < workers; ++i) {
     shares.push_back({.next = i * length, .end = std::min(count, (i + 1) * length)});
   }
-  SideJob* const side_job = count >= kTasksToSpareAThread * workers ? SideJob::pending() : nullptr;
-  parallel_ranges(workers, 1, [&](int64_t worker, int64_t /*end*/) {
-    if (side_job != nullptr && worker == workers - 1) {
+  SideJob* const side_job = SideJob::pending();
+  const bool has_spare_thread = side_job != nullptr && workers < thread_count();
+  const bool lends_thread = side_job != nullptr && count >= kTasksToLendAThread * workers;
+  parallel_ranges(workers + (has_spare_thread ? 1 : 0), 1, [&](int64_t worker, int64_t /*end*/) {
+    if (worker == workers) {
+      return;  // It goes straight on to the side job.
+    }
+    if (lends_thread && worker == workers - 1) {
       side_job->work_while([&] { return side_job->is_urgent() && !shares.back().is_spent(); });
     }
     for (int64_t i = 0; i < workers; ++i) {

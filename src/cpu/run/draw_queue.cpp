@@ -1,5 +1,7 @@
 #include "cpu/run/draw_queue.h"
 
+#include <utility>
+
 namespace stoker::cpu {
 
 bool DrawQueue::enter(const Stage& stage) {
@@ -15,6 +17,11 @@ bool DrawQueue::enter(const Stage& stage) {
 
 bool DrawQueue::has_work() const {
   return done_ < plan_.draws.size() && plan_.draws[done_].earliest <= stage_;
+}
+
+/// Whether no other stage lies between the next draw that is due and this one.
+bool DrawQueue::is_urgent() const {
+  return std::cmp_equal(plan_.draws[done_].own - plan_.draws[due_].own, done_ - due_);
 }
 
 void DrawQueue::advance() {

@@ -24,7 +24,7 @@ class DrawQueue final : public runtime::SideJob {
 
  private:
   bool has_work() const override;
-  bool is_urgent() const override { return done_ == due_; }
+  bool is_urgent() const override;
   void advance() override;
 
   const Plan& plan_;
