@@ -16,7 +16,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from replaying import ones
+from replaying import compiled, ones, same, warmed
 from scenarios import Box, assert_replay_sees, item_setter, of_tensor, refused, replays, setter
 from torch import nn
 from torch.utils._pytree import tree_map
@@ -485,3 +485,20 @@ def test_a_key_that_moves_to_the_end():
         table["a"] = table.pop("a")
 
     return f, item_setter(table, "c", 3), lambda: list(table)
+
+
+def test_a_call_that_a_property_supplies_is_looked_up_only_when_python_does():
+    class Lazy:
+        @property
+        def __call__(self):
+            return self.function
+
+    scales, lazy = [2.0], Lazy()
+    lazy.function = scales.__getitem__
+    # A copy has no `function` until it is complete.
+    f = compiled(lambda x: x * copy.copy(lazy)(0))
+    same(warmed(f, ones()), ones() * 2)
+    scales[0] = 3.0
+    same(f(ones()), ones() * 3)
+    lazy.function = lambda index: 4.0
+    same(f(ones()), ones() * 4)

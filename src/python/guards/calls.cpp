@@ -88,11 +88,15 @@ Sequel note_object_call(Reader& reader, PyObject* callable, Operands arguments, 
     }
     return note_native_call(reader, callable, arguments, is_open);
   }
-  if (PyObject_TypeCheck(method, &PyProperty_Type) == 0) {
+  if (PyObject_TypeCheck(method, &PyProperty_Type) == 0 ||
+      PyFunction_Check(reader.get_field(method, "fget"))) {
     return note_method_call(reader, method, callable, arguments, is_open);
   }
+  // A native getter, as a compiled module has, can be asked ahead. It may fail on an object that is
+  // not complete, and that nothing is going to call yet.
   reader.get_attribute(callable, call);
-  return note_call(reader, checked(PyObject_GetAttr(callable, call)).ptr(), arguments, is_open);
+  const py::object supplied = py::getattr(callable, call, py::none());
+  return note_call(reader, supplied.ptr(), arguments, is_open);
 }
 
 /// Relays the arguments that a native function is known to call.
