@@ -494,7 +494,7 @@ def test_a_call_that_a_property_supplies_is_looked_up_only_when_python_does():
             return self.function
 
     scales, lazy = [2.0], Lazy()
-    lazy.function = scales.__getitem__
+    lazy.function = lambda index: scales[index]
     # A copy has no `function` until it is complete.
     f = compiled(lambda x: x * copy.copy(lazy)(0))
     same(warmed(f, ones()), ones() * 2)
