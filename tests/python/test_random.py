@@ -1,5 +1,9 @@
 """Replays draw eager's numbers, bit for bit, and leave the generator where eager does."""
 
+import os
+import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -190,3 +194,21 @@ def test_a_version_1_file_draws_what_it_drew_in_its_release(generator, losses, b
         assert step(x).item() == pytest.approx(loss, 1e-5)
         step.save(tmp_path / "step")
         step = stoker.load(tmp_path / "step", backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("setting", "aten_calls"), [("ATEN_CPU_CAPABILITY=default", True), ("STOKER_ISA=sse4", False)]
+)
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86-64's kernels")
+def test_other_kernels_on_either_side(setting, aten_calls):
+    """ATen's scalar kernel rounds normal numbers otherwise, so that those are left to it."""
+    script = (
+        "import torch, test_random as t\n"
+        "f = lambda x: (t.F.dropout(x), torch.randn_like(x), x.clone().uniform_(-3, 0.7))\n"
+        "stats = t.assert_draws_as_eager(f, torch.rand(999)).stats()\n"
+        f"assert (stats.aten_calls > 0) == {aten_calls}"
+    )
+    environment = os.environ | dict([setting.split("=")])
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parent, env=environment, check=True
+    )

@@ -44,9 +44,10 @@ def compiled_backward(workload):
 
 
 def outcome(workload, step, batch):
-    """The loss, gradients, parameters and buffers after one step, by name."""
+    """The loss, generator, gradients, parameters and buffers after one step, by name."""
     torch.manual_seed(1)
-    found = {"loss": step(*batch), **workload.model.state_dict()}
+    found = {"loss": step(*batch), "generator": torch.get_rng_state()}
+    found |= workload.model.state_dict()
     for name, parameter in workload.model.named_parameters():
         if parameter.grad is not None:
             found[f"{name}.grad"] = parameter.grad
