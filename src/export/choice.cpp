@@ -5,6 +5,7 @@
 #include "export/choice.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "capture/roots.h"
 #include "driver/ledger.h"
@@ -92,14 +93,25 @@ std::optional<std::string> misfit(const Variant& variant, const capture::Modes& 
   return change;
 }
 
-/// A function that has only ever been called under one `no_grad` or `autocast` will be again.
-capture::Modes modes_of_next_call(const Runs& runs) {
+/// Whether the function is, under these modes, a forward whose results need gradients.
+bool is_forward(const driver::Ledger::Variants& variants, const capture::Modes& modes) {
+  auto found =
+      variants | std::views::filter([&](const auto& variant) { return variant->modes == modes; });
+  return !found.empty() && std::ranges::all_of(found, [](const auto& variant) {
+    return variant->boundary.has_value();
+  });
+}
+
+/// A function that has only ever been called under one `no_grad` or `autocast` will be again. So
+/// will a forward that was trained and then evaluated, since only its evaluation can be exported.
+capture::Modes modes_to_export(const driver::Ledger::Variants& variants, const Runs& runs) {
+  const capture::Modes now = capture::Modes::current();
   const auto differ = [](const auto& a, const auto& b) {
     return a.summary.modes != b.summary.modes;
   };
-  return !runs.empty() && std::ranges::adjacent_find(runs, differ) == runs.end()
-             ? runs.front().summary.modes
-             : capture::Modes::current();
+  const bool follows_calls =
+      std::ranges::adjacent_find(runs, differ) == runs.end() || is_forward(variants, now);
+  return follows_calls && !runs.empty() ? runs.back().summary.modes : now;
 }
 
 bool updates_more(const CallSummary& other, const CallSummary& chosen) {
@@ -190,6 +202,21 @@ void reject_half_of_a_step(const driver::Program& program) {
 
 }  // namespace
 
+bool only_accumulates(const driver::Program& program) {
+  const std::span<const Root> roots = program.signature().roots();
+  const std::vector<Use> uses = uses_of(program);
+  bool accumulates = false;
+  for (int i = 0; i < std::ssize(roots); ++i) {
+    if (is_state(roots[i]) && roots[i].facts.requires_grad) {
+      if (uses[i].is_updated) {
+        return false;
+      }
+      accumulates |= roots[i].grad && uses[*roots[i].grad].is_updated;
+    }
+  }
+  return accumulates;
+}
+
 driver::VariantRef choose_variant(const driver::Function& function) {
   const auto variants = function.ledger().variants();
   if (variants->empty()) {
@@ -197,7 +224,7 @@ driver::VariantRef choose_variant(const driver::Function& function) {
         "it has no compiled program. Call it until it replays; explain() says why it does not.");
   }
   const Runs runs = function.ledger().calls().runs();
-  const capture::Modes modes = modes_of_next_call(runs);
+  const capture::Modes modes = modes_to_export(*variants, runs);
   std::vector<driver::VariantRef> fitting;
   std::ranges::copy_if(*variants, std::back_inserter(fitting),
                        [&](const auto& variant) { return !misfit(*variant, modes); });

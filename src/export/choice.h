@@ -16,4 +16,7 @@ namespace stoker::exporting {
 /// date. Declines, saying why, if there is none, or if no one variant would serve them all.
 driver::VariantRef choose_variant(const driver::Function& function);
 
+/// Whether it adds to the gradients of parameters, and updates none of them.
+bool only_accumulates(const driver::Program& program);
+
 }  // namespace stoker::exporting

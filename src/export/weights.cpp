@@ -81,12 +81,20 @@ Match match_under(const std::string& prefix, std::span<const Source> sources,
   return match;
 }
 
-/// Whether tensors that the step reached through a list, and not by their names in a module, could
-/// take the place of all the weights that are matched.
-bool has_unnamed_double(const Match& match, std::span<const Source> sources) {
+/// Whether the weights of the best match, which comes first, could all be replaced by tensors that
+/// the step reached through a list or through single layers, and not by their names in a module.
+bool has_unnamed_double(std::span<const Match> matches, std::span<const Source> sources) {
+  const Match& match = matches.front();
   std::multiset<std::vector<int64_t>> unnamed;
   for (const Source& source : sources) {
-    if (source.name.ends_with(']') || source.name.starts_with("captured.")) {
+    const bool is_in_another_module = std::ranges::any_of(matches, [&](const Match& other) {
+      return !other.prefix.empty() && !other.fault.empty() &&
+             source.name.starts_with(other.prefix + ".") &&
+             !match.prefix.starts_with(other.prefix + ".");
+    });
+    if (source.name.ends_with(']') || source.name.starts_with("captured.") ||
+        (source.name.ends_with("weight") && !match.sources.contains(&source) &&
+         !is_in_another_module)) {
       unnamed.insert(source.tensor.sizes().vec());
     }
   }
@@ -134,9 +142,9 @@ Match only_match(std::span<const Source> sources, const NamedTensors& targets) {
              "' could both be this module's: give the prefix");
     }
   }
-  if (has_unnamed_double(best, sources)) {
+  if (has_unnamed_double(matches, sources)) {
     reject("the state under '", best.prefix, "' fits, but so do tensors that the step reached ",
-           "without their names: give the prefix");
+           "by other names: give the prefix");
   }
   return best;
 }

@@ -32,7 +32,7 @@ void translate_file_error(std::exception_ptr thrown) {
 /// reader of a pipe may be such a thread, so a pipe is given a copy.
 void export_step(py::handle compiled, const std::string& path, const py::list& parameters) {
   const driver::VariantRef variant = exporting::choose_variant(function_of(compiled));
-  check_exportable(*variant);
+  check_exportable(*variant, compiled.attr("_callable"));
   exporting::Package package =
       exporting::package_of(variant->program, order_arguments(*variant, parameters));
   std::optional<py::gil_scoped_release> unlocked;

@@ -169,6 +169,24 @@ bool asks_for_a_mode(const Entry& entry) {
          name == "is_autocast_enabled";
 }
 
+/// Whether the function names an optimizer or is given one, even if no call has used it yet.
+bool reaches_an_optimizer(const driver::Variant& variant, py::handle function) {
+  const Guard::Parts& parts = parts_of(variant);
+  const std::span<const Entry> entries = parts.checklist.entries();
+  py::list starts;
+  starts.append(function);
+  for (EntryId id = 0; id < std::ssize(entries); ++id) {
+    if (entries[id].access.kind == Kind::kArgument) {
+      if (PyObject* argument = parts.paths.look_up(entries, id).value_or(nullptr)) {
+        starts.append(py::handle(argument));
+      }
+    }
+  }
+  return std::ranges::any_of(Schedulers::reach_of(starts.ptr()), [](py::handle object) {
+    return is_a(object.ptr(), "torch.optim", "Optimizer");
+  });
+}
+
 /// From the argument of the call, or the root, down to the entry.
 std::vector<EntryId> path_to(std::span<const Entry> entries, EntryId id) {
   std::vector<EntryId> path;
@@ -180,12 +198,17 @@ std::vector<EntryId> path_to(std::span<const Entry> entries, EntryId id) {
 
 }  // namespace
 
-void check_exportable(const driver::Variant& variant) {
+void check_exportable(const driver::Variant& variant, py::handle function) {
   const capture::Modes now = capture::Modes::current();
   if (variant.modes != now && !variant.ran_backward &&
       std::ranges::any_of(parts_of(variant).checklist.entries(), asks_for_a_mode)) {
     decline("it asks which modes are on, and ", variant.modes.difference(now),
             " since it was recorded. Export it under the modes that it is called under.");
+  }
+  if (exporting::only_accumulates(variant.program) && reaches_an_optimizer(variant, function)) {
+    decline(
+        "it only accumulates gradients, and leaves its optimizer's step to other calls. A file "
+        "holds one program: compile a function that runs a whole cycle, and export that.");
   }
   if (const auto conflict = DeferredWork(variant).first_conflict()) {
     decline("the work that it defers stays behind, and may change ", *conflict,

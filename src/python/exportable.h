@@ -8,7 +8,8 @@
 namespace stoker::python {
 
 /// Declines the export if the Python around the variant's program could make later calls differ.
-void check_exportable(const driver::Variant& variant);
+/// `function` is what was compiled.
+void check_exportable(const driver::Variant& variant, py::handle function);
 
 /// The positions of the variant's arguments, in the order of the function's `parameters`, which is
 /// a list of their names. Declines the export if two could be taken for each other.

@@ -189,6 +189,37 @@ def test_half_of_an_accumulation_is_refused(by, period, calls, refused):
     refused(step, "alternate between programs|since it was recorded")
 
 
+def test_an_accumulation_is_refused_before_its_first_update(refused):
+    trainer = Trainer()
+    warmed(step := compiled(trainer.accumulate), X)
+    refused(step, "only accumulates gradients")
+
+    def accumulate(model, optimizer, x, update):
+        model(x).sum().backward()
+        if update:
+            optimizer.step()
+
+    warmed(step := compiled(accumulate), trainer.model, trainer.optimizer, X, False)
+    refused(step, "only accumulates gradients")
+
+
+def test_a_function_with_no_optimizer_may_accumulate(reload):
+    weight = nn.Parameter(torch.ones(4, 3))
+    warmed(step := compiled(lambda x: (weight * x).sum().backward()), X)
+    loaded = reload(step)
+    loaded(X)
+    same(loaded.state()["weight.grad"], weight.grad + X)
+
+
+def test_a_module_that_was_trained_and_then_evaluated_exports_its_evaluation(reload):
+    model = compiled(Trainer().model)
+    for _ in range(5):
+        model(X).sum().backward()
+    with torch.no_grad():
+        expected = warmed(model.eval(), X)
+    same(reload(model)(X), expected)
+
+
 def test_programs_that_take_turns_are_refused(refused):
     step = compiled(lambda x, flip: x.flip(0) if flip else x + 0)
     for flip in [False, True] * 5:
@@ -334,11 +365,30 @@ def test_a_module_that_was_reached_through_a_list_is_not_given_its_doubles_weigh
 
     @torch.no_grad()
     def f(x):
-        return sum(p.sum() for p in parameters) + student(x) - teacher(x)
+        return nn.functional.linear(x, *parameters) - teacher(x)
 
     warmed(step := compiled(f), X)
     with pytest.raises(ValueError, match=r"'teacher' fits, but.*give the prefix"):
         reload(step).copy_to(student)
+
+
+def test_a_module_that_was_reached_layer_by_layer_is_not_given_its_doubles_weights(reload):
+    student, teacher = (nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1)) for _ in range(2))
+    body, head = teacher
+    warmed(step := compiled(torch.no_grad()(lambda x: student(x) - head(body(x)))), X)
+    with pytest.raises(ValueError, match=r"'student' fits, but.*give the prefix"):
+        reload(step).copy_to(teacher)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_weights_go_by_their_names_in_the_module_wherever_else_they_are(kind, is_listed, reload):
+    model = kind(3, 3)
+    listed = list(model.parameters()) if is_listed else []
+    f = torch.no_grad()(lambda x: sum(p.sum() for p in listed) + model(x)[0])
+    warmed(step := compiled(f), X)
+    assert reload(step).copy_to(fresh := kind(3, 3)) == []
+    same(fresh.state_dict(), model.state_dict())
 
 
 def tie(module):

@@ -18,18 +18,17 @@ bool is_pinned(Nature nature) {
          nature == Nature::kNative;
 }
 
-/// Whether the entry is one of the dictionaries in which a module keeps what look like attributes.
-bool is_module_table(const Entry& entry) {
-  const std::string_view key = entry.access.kind == Kind::kItem ? text_of(entry.access.key) : "";
-  return key == "_modules" || key == "_parameters" || key == "_buffers";
-}
-
 std::string joined(const std::string& owner, std::string_view attribute) {
   return owner.empty() || attribute.empty() ? concat(owner, attribute)
                                             : concat(owner, ".", attribute);
 }
 
 }  // namespace
+
+bool is_module_table(const Entry& entry) {
+  const std::string_view key = entry.access.kind == Kind::kItem ? text_of(entry.access.key) : "";
+  return key == "_modules" || key == "_parameters" || key == "_buffers";
+}
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the name is long
 std::string name_of(std::span<const Entry> entries, EntryId id) {

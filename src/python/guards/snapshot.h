@@ -71,6 +71,8 @@ struct Entry {
   Line touched;
 };
 
+/// Whether the entry is one of the dictionaries in which a module keeps what look like attributes.
+bool is_module_table(const Entry& entry);
 /// How the user would write the place, such as `model.0.weight` or `batch['ids']`.
 std::string name_of(std::span<const Entry> entries, EntryId id);
 /// Such as " from 1 to 2", to follow "changed". Empty if the values must not be shown.

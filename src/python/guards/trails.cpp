@@ -11,6 +11,20 @@ namespace {
 /// Long enough for a function that takes turns among a few branches, each with state of its own.
 constexpr int kOldestTrail = 16;
 
+/// For each object, the first place where a module holds it, if any. A weight goes by that name,
+/// which `copy_to` matches, even if the code came to it first through a list or a weak reference.
+std::vector<EntryId> homes_in(const Snapshot& snapshot) {
+  std::vector<EntryId> homes(snapshot.size(), kNoEntry);
+  for (EntryId id = snapshot.size() - 1; id >= 0; --id) {
+    const Entry& entry = snapshot[id];
+    if (entry.same_as != kNoEntry && entry.owner != kNoEntry &&
+        is_module_table(snapshot[entry.owner])) {
+      homes[entry.same_as] = id;
+    }
+  }
+  return homes;
+}
+
 }  // namespace
 
 PyObject* Trails::Trail::end(const Arguments& arguments) const {
@@ -70,13 +84,14 @@ std::vector<Trails::State> Trails::learn(const Snapshot& snapshot) {
   std::vector<State> state;
   std::vector<Trail> trails;
   std::unordered_set<const void*> reached;
+  const std::vector<EntryId> homes = homes_in(snapshot);
   for (EntryId id = 0; id < snapshot.size(); ++id) {
     const Entry& entry = snapshot[id];
     if (entry.nature != Nature::kTensor || entry.same_as != id || entry.is_argument) {
       continue;
     }
     Trail& trail = trails.emplace_back();
-    trail.name = snapshot.name(id);
+    trail.name = snapshot.name(homes[id] != kNoEntry ? homes[id] : id);
     trail.identity = tensor_identity(entry.value);
     EntryId place = id;
     for (; snapshot[place].owner != kNoEntry; place = snapshot[place].owner) {
