@@ -85,16 +85,24 @@ Match match_under(const std::string& prefix, std::span<const Source> sources,
 /// the step reached through a list or through single layers, and not by their names in a module.
 bool has_unnamed_double(std::span<const Match> matches, std::span<const Source> sources) {
   const Match& match = matches.front();
+  // The modules whose layers are their own: the one around the match, and those that do not fit.
+  std::vector<std::string> stems;
+  if (const size_t dot = match.prefix.rfind('.'); dot != std::string::npos) {
+    stems.push_back(match.prefix.substr(0, dot + 1));
+  }
+  for (const Match& other : matches) {
+    if (!other.fault.empty()) {
+      stems.push_back(other.prefix + ".");
+    }
+  }
+  const auto is_loose_layer = [&](const Source& source) {
+    return source.name.ends_with("weight") && !match.sources.contains(&source) &&
+           std::ranges::none_of(stems, [&](const auto& s) { return source.name.starts_with(s); });
+  };
   std::multiset<std::vector<int64_t>> unnamed;
   for (const Source& source : sources) {
-    const bool is_in_another_module = std::ranges::any_of(matches, [&](const Match& other) {
-      return !other.prefix.empty() && !other.fault.empty() &&
-             source.name.starts_with(other.prefix + ".") &&
-             !match.prefix.starts_with(other.prefix + ".");
-    });
     if (source.name.ends_with(']') || source.name.starts_with("captured.") ||
-        (source.name.ends_with("weight") && !match.sources.contains(&source) &&
-         !is_in_another_module)) {
+        is_loose_layer(source)) {
       unnamed.insert(source.tensor.sizes().vec());
     }
   }

@@ -391,6 +391,14 @@ def test_weights_go_by_their_names_in_the_module_wherever_else_they_are(kind, is
     same(fresh.state_dict(), model.state_dict())
 
 
+def test_a_submodule_takes_its_weights_beside_a_layer_of_the_same_size(reload):
+    model = nn.Sequential(nn.Sequential(nn.Sequential(nn.Linear(3, 3))), nn.Linear(3, 3))
+    warmed(step := compiled(torch.no_grad()(lambda x: model(x))), X)
+    fresh = nn.Sequential(nn.Sequential(nn.Linear(3, 3)))
+    assert reload(step).copy_to(fresh) == []
+    same(fresh.state_dict(), model[0].state_dict())
+
+
 def tie(module):
     module[2][0].weight = module[0].weight
 
