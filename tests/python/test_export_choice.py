@@ -387,7 +387,8 @@ def test_weights_go_by_their_names_in_the_module_wherever_else_they_are(kind, is
     listed = list(model.parameters()) if is_listed else []
     f = torch.no_grad()(lambda x: sum(p.sum() for p in listed) + model(x)[0])
     warmed(step := compiled(f), X)
-    assert reload(step).copy_to(fresh := kind(3, 3)) == []
+    fresh = kind(3, 3)
+    assert reload(step).copy_to(fresh) == []
     same(fresh.state_dict(), model.state_dict())
 
 
