@@ -78,7 +78,7 @@ void add_random_rules(Rules& rules) {
       {"normal", [](const Call& call, Unused /*model*/, double mean, double deviation, Unused) {
          return draw_normal(call, mean, deviation);
        }},
-      {"normal", [](const Call& call, double mean, double deviation, Dims /*sizes*/, Rest) {
+      {"normal", [](const Call& call, double mean, double deviation, const Dims& /*sizes*/, Rest) {
          return draw_normal(call, mean, deviation);
        }},
       {"normal", normal_of_tensors},
