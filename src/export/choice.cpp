@@ -47,6 +47,16 @@ bool is_state(const Root& root) {
   return root.source == Root::Source::State && root.guarded && !root.same_as;
 }
 
+std::vector<int> parameters_among(std::span<const Root> roots) {
+  std::vector<int> parameters;
+  for (int i = 0; i < std::ssize(roots); ++i) {
+    if (is_state(roots[i]) && roots[i].facts.requires_grad) {
+      parameters.push_back(i);
+    }
+  }
+  return parameters;
+}
+
 /// The tensor guards that concern state, but for gradients that the program drops unread.
 std::optional<std::string> changed_tensor(const Variant& variant) {
   const driver::Signature& signature = variant.program.signature();
@@ -178,12 +188,7 @@ void reject_alternation(const Runs& runs, const CallSummary& chosen) {
 void reject_half_of_a_step(const driver::Program& program) {
   const std::span<const Root> roots = program.signature().roots();
   const std::vector<Use> uses = uses_of(program);
-  std::vector<int> parameters;
-  for (int i = 0; i < std::ssize(roots); ++i) {
-    if (is_state(roots[i]) && roots[i].facts.requires_grad) {
-      parameters.push_back(i);
-    }
-  }
+  const std::vector<int> parameters = parameters_among(roots);
   const bool updates = std::ranges::any_of(parameters, [&](int i) { return uses[i].is_updated; });
   for (const int i : parameters) {
     const Root& root = roots[i];
@@ -206,13 +211,11 @@ bool only_accumulates(const driver::Program& program) {
   const std::span<const Root> roots = program.signature().roots();
   const std::vector<Use> uses = uses_of(program);
   bool accumulates = false;
-  for (int i = 0; i < std::ssize(roots); ++i) {
-    if (is_state(roots[i]) && roots[i].facts.requires_grad) {
-      if (uses[i].is_updated) {
-        return false;
-      }
-      accumulates |= roots[i].grad && uses[*roots[i].grad].is_updated;
+  for (const int i : parameters_among(roots)) {
+    if (uses[i].is_updated) {
+      return false;
     }
+    accumulates |= roots[i].grad && uses[*roots[i].grad].is_updated;
   }
   return accumulates;
 }

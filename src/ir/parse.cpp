@@ -255,10 +255,9 @@ class Parser {
     const bool typed = in_.accept(":");
     Node node{.type = typed ? in_.type() : Type{}};
     in_.expect("=");
-    if (!names_
-             .emplace(name,
-                      in_.accept("random") ? random(node.type) : operation(std::move(node), typed))
-             .second) {
+    const Value defined =
+        in_.accept("random") ? random(node.type) : operation(std::move(node), typed);
+    if (!names_.emplace(name, defined).second) {
       in_.fail(concat("%", name, " is defined twice"));
     }
   }

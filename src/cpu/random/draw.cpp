@@ -35,7 +35,7 @@ std::optional<T> argument(const ir::CallSpec& spec, size_t position) {
 }  // namespace
 
 std::optional<Draw> Draw::of(const ir::CallSpec& spec, KernelBatch& kernels) {
-  if (!runtime::is_draw(spec) || spec.randomness != ir::Randomness::State) {
+  if (spec.randomness != ir::Randomness::State) {
     return std::nullopt;
   }
   const int64_t count = argument<int64_t>(spec, 0).value_or(0);

@@ -10,9 +10,9 @@ namespace stoker::passes::lowering {
 Expr bernoulli(Generator& generator, int64_t count, double p);
 /// `p` is a vector of probabilities.
 Expr bernoulli(Generator& generator, Expr p);
-/// The two below give f32 for half floats.
 Expr uniform(Generator& generator, DType dtype, int64_t count, double low, double high);
-/// Only for a contiguous tensor: ATen fills any other by a different method.
+/// Only for a contiguous tensor: ATen fills any other by a different method. Gives f32 for half
+/// floats.
 Expr normal(Generator& generator, DType dtype, int64_t count, double mean, double deviation);
 
 }  // namespace stoker::passes::lowering

@@ -195,12 +195,13 @@ class CallLowering {
       }
       auto results = rule.apply(
           Call(builder_, operands_, arguments, types, generator ? &*generator : nullptr));
-      if (results && generator) {
+      if (!results) {
+        continue;
+      }
+      if (generator) {
         values_.back() = generator->state().value();
       }
-      if (results) {
-        return results;
-      }
+      return results;
     }
     return std::nullopt;
   }
