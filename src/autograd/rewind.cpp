@@ -12,6 +12,7 @@ namespace stoker::autograd {
 namespace {
 
 using capture::MemoryWatch;
+using runtime::byte_offset;
 
 /// Running statistics and the like fit many times over. Beyond it, the copy would cost every call
 /// more than the rare rerun is worth.
@@ -33,10 +34,6 @@ void set_state(at::Generator generator, const runtime::GeneratorState& state) {
 
 bool is_buffer(const capture::Wiring::Memory& memory, const at::Tensor& tensor) {
   return memory.bytes <= kMostBytesOfABuffer && !tensor.requires_grad();
-}
-
-int64_t byte_offset(const at::Tensor& tensor) {
-  return tensor.storage_offset() * tensor.element_size();
 }
 
 /// `root` is the stretch's first.

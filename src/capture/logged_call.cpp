@@ -12,6 +12,8 @@
 namespace stoker::capture {
 namespace {
 
+using runtime::byte_offset;
+
 using TensorMap = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
 c10::IValue map_tensors(const c10::IValue& value, TensorMap map) {
@@ -23,10 +25,6 @@ c10::IValue map_tensors(const c10::IValue& value, TensorMap map) {
     list.push_back(map_tensors(item, map));
   }
   return list;
-}
-
-int64_t byte_offset(const at::Tensor& tensor) {
-  return tensor.storage_offset() * tensor.element_size();
 }
 
 at::Tensor view_of(const c10::Storage& storage, const ir::Type& type, int64_t byte_offset) {

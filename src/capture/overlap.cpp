@@ -29,7 +29,7 @@ std::vector<Extent> extents_of(const c10::OperatorHandle& op,
         return;
       }
       const at::Tensor& tensor = value.toTensor();
-      const int64_t begin = tensor.storage_offset() * tensor.element_size();
+      const int64_t begin = runtime::byte_offset(tensor);
       extents.push_back({tensor.storage().unsafeGetStorageImpl(), begin,
                          begin + runtime::type_of(tensor).bytes(), item,
                          mutates_argument(op, arguments, position)});

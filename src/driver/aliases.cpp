@@ -16,8 +16,7 @@ at::Tensor tensor_on(c10::Storage storage, const ir::Type& type, int64_t byte_of
 }
 
 at::Tensor alias_of(const at::Tensor& owner, const ir::Type& type, int64_t bytes) {
-  at::Tensor alias =
-      tensor_on(owner.storage(), type, owner.storage_offset() * owner.element_size() + bytes);
+  at::Tensor alias = tensor_on(owner.storage(), type, runtime::byte_offset(owner) + bytes);
   if (!alias.is_inference() && !owner.is_inference()) {
     variables::set_version_counter(alias, variables::version_counter(owner));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "capture/roots.h"
+#include "runtime/aten_types.h"
 #include "support/check.h"
 
 namespace stoker::driver {
@@ -11,6 +12,7 @@ namespace {
 using capture::label;
 using capture::Root;
 using capture::Wiring;
+using runtime::byte_offset;
 
 /// Returns false. The text is built only if someone asked for it, since misses can be frequent.
 template <class Explain>
@@ -19,10 +21,6 @@ bool miss(std::string* reason, const Explain& explain) {
     *reason = explain();
   }
   return false;
-}
-
-int64_t byte_offset(const c10::TensorImpl& tensor) {
-  return tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
 }
 
 }  // namespace
