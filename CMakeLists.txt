@@ -12,7 +12,7 @@ project(stoker VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STOKER_BUILD_PYTHON "Build the Python extension" ON)
 option(STOKER_BUILD_TESTS "Build the C++ tests" OFF)
-option(STOKER_PRECOMPILE "Parse the headers of torch and LLVM once, not once a file" OFF)
+option(STOKER_PRECOMPILE "Use precompiled headers, and compile each folder as one unit" OFF)
 option(STOKER_SHARED_LLVM "Link LLVM's shared library: quicker links, for development only" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -45,7 +45,8 @@ add_library(stoker SHARED)
 stoker_add_sources(stoker ${stoker_sources})
 add_library(stoker::stoker ALIAS stoker)
 target_include_directories(stoker PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-target_compile_definitions(stoker PRIVATE STOKER_VERSION="${PROJECT_VERSION}")
+# The second keeps autograd's headers from declaring every op of ATen, a quarter of their length.
+target_compile_definitions(stoker PRIVATE STOKER_VERSION="${PROJECT_VERSION}" AT_PER_OPERATOR_HEADERS)
 target_link_libraries(stoker PUBLIC stoker::torch PRIVATE stoker_llvm)
 # Without --as-needed, Debian's LLVM would make the library depend on Z3.
 target_link_options(stoker PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
@@ -56,6 +57,7 @@ if(STOKER_BUILD_PYTHON)
   Python_add_library(_C MODULE WITH_SOABI)
   stoker_add_sources(_C ${python_sources})
   target_include_directories(_C PRIVATE src)
+  target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)
   target_link_libraries(_C PRIVATE stoker "${STOKER_TORCH_DIR}/lib/libtorch_python.so")
   set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
   # Read by python/stoker/_torch_version.py.

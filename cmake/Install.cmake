@@ -12,6 +12,7 @@ target_compile_options(stoker INTERFACE
 
 install(TARGETS stoker EXPORT stoker COMPONENT cpp LIBRARY DESTINATION lib
         INCLUDES DESTINATION include)
+install(FILES THIRD_PARTY.md DESTINATION share/doc/stoker COMPONENT cpp)
 install(DIRECTORY include/stoker DESTINATION include COMPONENT cpp)
 install(EXPORT stoker NAMESPACE stoker:: FILE stokerTargets.cmake DESTINATION ${package_dir}
         COMPONENT cpp)

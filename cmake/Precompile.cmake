@@ -1,6 +1,9 @@
-# Parsing torch's headers takes 8 to 20 s a file, several times as long as compiling the file. With
-# STOKER_PRECOMPILE, each file gets the header in precompiled/ that fits what it includes. The choice
-# affects only the time that the build takes. scripts/tidy.py follows it.
+# A file that is compiled alone spends most of its time on others' headers: 8 to 20 s to parse
+# torch's, and then up to 4 s to generate the same inline functions of torch, pybind11 and the
+# standard library as its neighbours. STOKER_PRECOMPILE cuts both. Each file gets the header in
+# precompiled/ that fits what it includes, and the files of one folder that get the same header are
+# compiled as one unit (a unity build). So file-local names must differ within a folder.
+# The choices affect only the time that the build takes. scripts/tidy.py follows that of the header.
 
 # Sets `result` to the includes of `file` that are not the project's own, followed through those
 # that are.
@@ -60,7 +63,8 @@ function(stoker_add_sources target)
     set(part ${target}.${header})
     if(NOT TARGET ${part})
       add_library(${part} OBJECT)
-      set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+      set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON
+                                               UNITY_BUILD_MODE GROUP)
       target_include_directories(${part} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
       target_compile_definitions(${part} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
       # These bring the same folders again, marked as system headers.
@@ -80,5 +84,9 @@ function(stoker_add_sources target)
       target_sources(${target} PRIVATE $<TARGET_OBJECTS:${part}>)
     endif()
     target_sources(${part} PRIVATE "${file}")
+    cmake_path(GET file PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
+    string(MAKE_C_IDENTIFIER "${folder}" unit)
+    set_source_files_properties("${file}" PROPERTIES UNITY_GROUP ${unit})
   endforeach()
 endfunction()

@@ -26,7 +26,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 HEADERS = ROOT / "cmake" / "precompiled"
-BATCH = 12
+BATCH = 60
 DIAGNOSTIC = re.compile(r"^(.+?):\d+:\d+: error: .*\[([^\]]+)\]$", re.MULTILINE)
 PRECOMPILED = re.compile(r"-Xclang -include-pch -Xclang \S+ -Xclang -include -Xclang (\S+)")
 
@@ -34,6 +34,13 @@ PRECOMPILED = re.compile(r"-Xclang -include-pch -Xclang \S+ -Xclang -include -Xc
 def header_in(stub: str) -> str:
     """The name of the header that a stub of CMake's includes."""
     return re.findall(r'precompiled/(\w+)\.h"', Path(stub).read_text())[0]
+
+
+def sources_in(unit: Path) -> list[Path]:
+    """The project's files in one of the build's translation units."""
+    if unit.suffix == ".cpp":
+        return [unit]
+    return [Path(name) for name in re.findall(r'#include "(.*\.cpp)"', unit.read_text())]
 
 
 def module_flags(header: str, folder: Path) -> list[str]:
@@ -54,12 +61,12 @@ def commands(build: Path, folder: Path) -> dict[Path, tuple[str, list[str]]]:
     """Each file's precompiled header, and the flags to parse it with."""
     found = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if entry["file"].endswith(".cpp"):
+        for file in sources_in(Path(entry["file"])):
             stub = PRECOMPILED.search(entry["command"])
             header = header_in(stub[1]) if stub else ""
             words = shlex.split(PRECOMPILED.sub("", entry["command"]))
             flags = words[1 : words.index("-o")] + (module_flags(header, folder) if stub else [])
-            found[Path(entry["file"])] = header, flags
+            found[file] = header, flags
     # The examples and the fuzz targets are outside the build, and are parsed as tests are.
     for file in sorted([*ROOT.glob("examples/**/*.cpp"), *ROOT.glob("tests/**/*.cpp")]):
         if file not in found:

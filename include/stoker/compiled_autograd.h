@@ -8,9 +8,9 @@
 
 namespace stoker {
 
-namespace autograd {
+namespace compiled_autograd {
 class Scope;
-}  // namespace autograd
+}  // namespace compiled_autograd
 
 /// While one lives, the backward passes that this thread starts are compiled, whatever built their
 /// graphs. Programs are cached by the graph's structure and outlive the scope, so a new scope on
@@ -40,7 +40,7 @@ class CompiledAutograd {
   Stats stats() const;
 
  private:
-  std::shared_ptr<autograd::Scope> scope_;
+  std::shared_ptr<compiled_autograd::Scope> scope_;
 };
 
 }  // namespace stoker

@@ -11,7 +11,7 @@ class Unsupported : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A fault in stoker itself. A compiled function answers it by running eagerly.
+/// A fault in stoker itself. A compiled function falls back to running eagerly.
 class InternalError : public std::logic_error {
  public:
   using std::logic_error::logic_error;

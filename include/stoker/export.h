@@ -1,6 +1,6 @@
 #pragma once
 
-// Trains on with a step that was exported, in a program that needs no Python.
+// Continues training with a step that was exported, in a program that needs no Python.
 //
 //   stoker::LoadedStep step = stoker::load("gpt2.stoker");
 //   step.set_learning_rate(1e-4);
@@ -21,7 +21,7 @@ namespace stoker {
 using NamedTensors = std::map<std::string, at::Tensor>;
 
 /// A step with its own parameters, optimizer state and random generator. Copies share all of them,
-/// and calls from several threads take turns.
+/// and calls from several threads run one at a time.
 class LoadedStep {
  public:
   /// Takes the recorded function's tensor arguments, in any layout, and returns its tensors, both
@@ -41,9 +41,9 @@ class LoadedStep {
   void set_learning_rate(double value);
 
   /// Copies the state called `prefix` + "." + name into each of `targets`. The prefix may be
-  /// left out if only one of the step's modules could be theirs. Returns the names of the targets
-  /// that the step does not hold. Throws `std::invalid_argument`, having copied nothing, if that
-  /// is in doubt, or if a target cannot take its values.
+  /// left out if only one of the step's modules matches them. Returns the names of the targets
+  /// that the step does not hold. Throws `std::invalid_argument`, having copied nothing, if the
+  /// match is ambiguous, or if a target cannot take its values.
   std::vector<std::string> copy_to(const NamedTensors& targets,
                                    const std::optional<std::string>& prefix = std::nullopt) const;
   /// The same for the parameters and buffers of a `torch::nn::Module`.

@@ -99,7 +99,7 @@ class CompiledBase {
   void report(const std::string& path) const;
   Stats stats() const;
   /// Writes the program that the next call would run, with its state, to a file that `stoker::load`
-  /// opens. Throws `std::invalid_argument`, saying why, if no one program stands for the function.
+  /// opens. Throws `std::invalid_argument`, saying why, if no single program covers all its calls.
   void export_to(const std::filesystem::path& path) const;
 
   struct State;

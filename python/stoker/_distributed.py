@@ -19,7 +19,7 @@ class DataParallelCall:
     def __init__(self, wrapper: DistributedDataParallel, inner: _C.Function[..., Any]) -> None:
         self._callable = wrapper
         self._inner = inner
-        # A twin with the wrapper's very state, so that the wrapper itself stays eager.
+        # A second object with the wrapper's `__dict__`, so that the wrapper itself stays eager.
         members = {"_run_ddp_forward": staticmethod(inner)}
         self._twin: Any = object.__new__(type(type(wrapper).__name__, (type(wrapper),), members))
         object.__setattr__(self._twin, "__dict__", vars(wrapper))

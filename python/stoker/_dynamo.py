@@ -2,7 +2,7 @@
 
 Each graph from Dynamo is rewritten as ordinary eager code, which is then compiled as any other
 function is. Dynamo has guarded the Python state already, so one recording is enough. This module
-and those that it imports stand on Dynamo's private interfaces.
+and those that it imports rely on Dynamo's private interfaces.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ def export(step: Callable[..., Any], path: str | os.PathLike[str]) -> None:
     first.
 
     Raises:
-        ValueError: No one program stands for the step, or it cannot leave this process.
+        ValueError: No single program covers the step, or it cannot leave this process.
         OSError: The file cannot be written. Whatever was at `path` is still there.
     """
     function = function_of(step)

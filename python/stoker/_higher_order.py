@@ -1,7 +1,7 @@
 """Lets torch's higher-order ops run while stoker's dispatch keys are on.
 
 Those ops, which include a custom autograd function under `torch.func`, are dispatched in Python,
-where each has its own set of keys to pass over. This stands on torch's private list of them.
+where each has its own set of keys to pass over. This relies on torch's private list of them.
 """
 
 import torch

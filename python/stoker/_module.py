@@ -1,6 +1,6 @@
 """Compiled modules.
 
-A compiled module is an instance of a subclass of the module's class that has the module's very
+A compiled module is an instance of a subclass of the module's class that shares the module's
 `__dict__`. So the two share parameters, children, hooks and the training flag, and differ only in
 what calling them does.
 
@@ -79,7 +79,7 @@ class _Compiled:
 
 
 class _EagerCall:
-    """Stands where the compiled function would, in a module that is not compiled."""
+    """Takes the place of the compiled function, in a module that is not compiled."""
 
     def __init__(self, module: nn.Module) -> None:
         self._callable = module

@@ -1,8 +1,7 @@
-// The driver's host for C++ functions. See driver/host.h for the protocol.
+// The driver's host for C++ functions. See driver/host/host.h for the protocol.
 
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/hash.h>
 #include <stoker/stoker.h>
 
 #include <algorithm>
@@ -19,6 +18,7 @@
 #include "export/choice.h"
 #include "export/exporter.h"
 #include "support/check.h"
+#include "support/hash.h"
 #include "support/redact.h"
 
 namespace stoker::detail {
@@ -101,7 +101,8 @@ std::string describe(const Word& word) {
 }
 
 /// How to make a call's result, and the arguments of its deferred work, from a program's results.
-/// Those stand in that order, followed by the released number if there is one.
+/// Those are in that order, followed by the released number, if any: a number that the function
+/// read from a tensor and returned, whose value is not checked.
 struct Delivery {
   /// Of the result, and then of the arguments of each piece of deferred work.
   Words words;
@@ -110,11 +111,12 @@ struct Delivery {
   std::optional<size_t> released;
 
   uint64_t hash() const {
-    size_t hash = c10::get_hash(deferred.size(), released.value_or(words.size()));
+    Hasher hasher;
+    hasher.add(deferred.size(), released);
     for (size_t i = 0; i < words.size(); ++i) {
-      hash = c10::hash_combine(hash, i == released ? 0 : c10::get_hash(words[i].bits));
+      hasher.add(i == released ? 0 : words[i].bits);
     }
-    return hash;
+    return hasher.finish().low;
   }
 };
 
@@ -325,7 +327,7 @@ driver::Observation CppCall::observe() {
   driver::Observation observation{
       .results = std::move(flat.tensors), .guard = guard, .result_shape = delivery.hash()};
   if (const auto difference = guard->modules.difference()) {
-    observation.verdict = {
+    observation.replayability = {
         capture::Refusal{state_.where, "it changes a listed module: " + *difference,
                          "Change the module outside the function."},
         /*provisional=*/true};

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "driver/host.h"
+#include "driver/host/host.h"
 
 namespace stoker::api {
 

@@ -33,7 +33,7 @@ struct OptimizerKind {
   StateFields (*fields)(torch::optim::OptimizerParamState&);
   /// Null if `step` never makes state.
   std::unique_ptr<torch::optim::OptimizerParamState> (*make_state)();
-  /// Compares the rule with the stock `step`, once for each set of flags. Gives the obstacle.
+  /// Compares the rule with the stock `step`, once for each set of flags. Returns any mismatch.
   std::optional<std::string> (*check)(const OptimizerKind&, const optim::Flags&);
   /// The stock class itself.
   const std::type_info& type;

@@ -67,7 +67,7 @@ std::optional<StateFields> OptimizerUse::fields_of(const at::Tensor& parameter) 
 }
 
 /// Lists the group's parameters that have gradients, and makes the state that they lack. `number`
-/// is that of its first parameter. The result names what stands in the way, if anything does.
+/// is that of its first parameter. The result says why the rule cannot be used, if it cannot.
 std::optional<std::string> OptimizerUse::gather(const Group& group, size_t number,
                                                 std::vector<optim::Parameter>& parameters) {
   const OptimizerKind& kind = *listed_->kind;

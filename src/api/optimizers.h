@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "api/optimizer_kinds.h"
-#include "driver/host.h"
+#include "driver/host/host.h"
 #include "optim/updater.h"
 
 namespace stoker::api {
@@ -29,8 +29,9 @@ class ListedOptimizer {
   /// Null if there is no rule for it.
   const OptimizerKind* const kind;
   const std::string name;
-  /// Set once a recording has seen the function change the options. One that saw no change may then
-  /// have stored the very numbers that were there, so it stands only for those numbers.
+  /// Set once a recording has seen the function change the options. In a recording that saw no
+  /// change, it may then have assigned the values already there, so that one is valid only for
+  /// them.
   std::atomic<bool> is_set_by_function = false;
 
  private:

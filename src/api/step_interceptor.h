@@ -16,6 +16,17 @@ namespace stoker::api {
 /// marker parameter goes before the first real one and another after the last. When `step` asks the
 /// first marker, that runs `update` and hides the real gradients; the last puts them back. Both
 /// answer that they have no gradient, so any other code that meets them passes over them.
+///
+/// No way is known that leaves the optimizer alone. An interceptor has to learn which optimizer
+/// steps, and when its loop begins and ends, and `step` calls out only through its parameters:
+/// - Its ops do not identify it. Two optimizers may share parameters, SGD may have no state that
+/// sets them
+///   apart, and by its first op Adam has begun to change its state.
+/// - A hook on the real parameters cannot say whose list is being walked, and so would update the
+///   wrong optimizer where two share one.
+/// - Interposing the symbol depends on the order in which the user links, and fails where libtorch
+///   is loaded first, as under Python.
+/// The markers are there only while a call is recorded.
 class StepInterceptor {
  public:
   StepInterceptor(torch::optim::Optimizer& optimizer, std::function<bool()> update);

@@ -122,7 +122,7 @@ Prepared decode(std::string_view entry, const OriginTable& origins) {
 
 }  // namespace
 
-Prepared prepare(const Store& store, const ir::Graph& source, std::span<const int64_t> settings,
+Prepared prepare(const DiskCache& disk, const ir::Graph& source, std::span<const int64_t> settings,
                  c10::function_ref<Prepared()> make) {
   if (!std::ranges::all_of(source.nodes(), can_be_stored)) {
     return make();
@@ -130,12 +130,12 @@ Prepared prepare(const Store& store, const ir::Graph& source, std::span<const in
   const OriginTable origins(source);
   // The lowering of random ops depends on how torch was built, and on the kernels that it chose.
   static const std::string torch_build = at::show_config();
-  const Key key = Key::of({"program", torch_build, bytes_of(std::array{ir::digest(source)}),
-                           bytes_of(origins.positions_in(source)), bytes_of(settings)});
-  std::optional<std::string> entry = store.load(key);
+  const Digest key = digest_of("program", torch_build, ir::digest(source).text(),
+                               origins.positions_in(source), settings);
+  std::optional<std::string> entry = disk.load(key);
   if (!entry) {
     entry = encode(make(), origins);
-    store.save(key, *entry);
+    disk.save(key, *entry);
   }
   return decode(*entry, origins);
 }

@@ -1,13 +1,14 @@
 #pragma once
 
-// Keeps what the passes make of a recording, so that another process need not run them.
+// Caches on disk the graphs that the passes make of a recording, so that another process need not
+// run them.
 
 #include <c10/util/FunctionRef.h>
 #include <stoker/ir/graph.h>
 
 #include <vector>
 
-#include "cache/store.h"
+#include "cache/disk_cache.h"
 
 namespace stoker::cache {
 
@@ -19,9 +20,9 @@ struct Prepared {
 
 /// What `make` gives, which depends on nothing but `source` and `settings`, and takes its origins
 /// from `source`. An entry holds no origin, only which node of `source` has it, so a hit shows the
-/// lines of today's code. Nothing is stored for a `source` that holds the values of a tensor: a
-/// literal, or what a check expects.
-Prepared prepare(const Store& store, const ir::Graph& source, std::span<const int64_t> settings,
+/// lines of the current source. Nothing is stored for a `source` that holds the values of a tensor:
+/// a literal, or what a check expects.
+Prepared prepare(const DiskCache& disk, const ir::Graph& source, std::span<const int64_t> settings,
                  c10::function_ref<Prepared()> make);
 
 }  // namespace stoker::cache

@@ -1,23 +1,23 @@
-// Reads the autograd engine's private account of the running graph task.
+// Reads the autograd engine's private state for the running graph task.
 
 #include "capture/backward_watch.h"
 
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "autograd/graph_walk.h"
+#include "engine/graph_walk.h"
 
 namespace stoker::capture {
 
 using torch::autograd::Node;
 
 BackwardWatch::BackwardWatch()
-    : outer_node_(autograd::current_node()),
+    : outer_node_(engine::current_node()),
       first_sequence_nr_(at::sequence_number::peek()),
       seen_tasks_{-1, torch::autograd::get_current_graph_task_id()} {}
 
 Node* BackwardWatch::running_node() const {
-  Node* node = autograd::current_node();
+  Node* node = engine::current_node();
   return node == outer_node_ ? nullptr : node;
 }
 
@@ -49,13 +49,13 @@ void BackwardWatch::observe(Trace& trace) {
            .remedy = "Detach that input, or move the code that makes it into the function."});
     }
     if (frees) {
-      spent_.insert(node->sequence_nr());
+      freed_.insert(node->sequence_nr());
     }
   }
 }
 
-bool BackwardWatch::is_spent(const at::Tensor& tensor) const {
-  if (spent_.empty()) {
+bool BackwardWatch::is_freed(const at::Tensor& tensor) const {
+  if (freed_.empty()) {
     return false;
   }
   std::vector<const Node*> pending{tensor.grad_fn().get()};
@@ -66,7 +66,7 @@ bool BackwardWatch::is_spent(const at::Tensor& tensor) const {
     if (node == nullptr || node->sequence_nr() < first_sequence_nr_ || !seen.insert(node).second) {
       continue;
     }
-    if (spent_.contains(node->sequence_nr())) {
+    if (freed_.contains(node->sequence_nr())) {
       return true;
     }
     for (const torch::autograd::Edge& edge : node->next_edges()) {

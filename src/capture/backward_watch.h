@@ -18,14 +18,14 @@ class BackwardWatch {
   torch::autograd::Node* running_node() const;
 
   /// Whether a backward pass from this tensor would meet a node that the call has freed.
-  bool is_spent(const at::Tensor& tensor) const;
+  bool is_freed(const at::Tensor& tensor) const;
 
  private:
   const torch::autograd::Node* outer_node_;
   uint64_t first_sequence_nr_;
   std::unordered_set<int> seen_tasks_;
   /// Sequence numbers, which unlike addresses are never reused.
-  std::unordered_set<uint64_t> spent_;
+  std::unordered_set<uint64_t> freed_;
 };
 
 }  // namespace stoker::capture

@@ -7,7 +7,7 @@
 namespace stoker::capture {
 namespace {
 
-/// The next call is the last.
+/// In reverse order: the next call is at the back.
 thread_local CallLog expected;
 
 }  // namespace

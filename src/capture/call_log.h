@@ -14,8 +14,8 @@ struct LoggedCall;
 /// In the order of the calls.
 using CallLog = std::vector<std::shared_ptr<const LoggedCall>>;
 
-/// Spans the attempts at one call of a function, or at one backward pass. Within it, logged calls
-/// answer in place of the custom ops that this thread calls next.
+/// Spans the attempts at one call of a function, or at one backward pass. Within it, the custom ops
+/// that this thread calls next are not run: their logged results are used.
 class RetryScope {
  public:
   /// `calls` are those of a forward that is about to run again.
@@ -24,10 +24,10 @@ class RetryScope {
   RetryScope& operator=(const RetryScope&) = delete;
   ~RetryScope();
 
-  /// Says that a failed attempt has made these calls.
+  /// Queues the calls that a failed attempt made, for the next attempt to reuse.
   static void expect(const CallLog& calls);
   static bool expects_calls();
-  /// The call that answers for `op`, or null.
+  /// The logged call to use in place of running `op`, or null.
   static std::shared_ptr<const LoggedCall> take(const c10::OperatorHandle& op);
 
  private:

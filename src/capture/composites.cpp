@@ -75,9 +75,9 @@ at::Tensor ctc_loss(c10::ArrayRef<c10::IValue> a) {
 }
 
 template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kKernel>
-void add(torch::Library& library, std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<kKernel>());
+void add(torch::Library& library, const std::vector<std::string_view>& names) {
+  for (const std::string_view name : names) {
+    library.impl(std::string(name).c_str(), torch::CppFunction::makeFromBoxedFunction<kKernel>());
   }
 }
 
@@ -85,32 +85,11 @@ void add(torch::Library& library, std::initializer_list<const char*> names) {
 
 static_assert(kRecordingKey == c10::DispatchKey::TESTING_ONLY_GenericMode);
 TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
-  add<substitute<max_pool1d>>(library, {"max_pool1d"});
-  add<substitute<ctc_loss>>(library, {"ctc_loss.Tensor"});
-  add<check_argument<1>>(
-      library, {"tensor_split.tensor_indices_or_sections", "_pad_packed_sequence", "lstm.data",
-                "gru.data", "rnn_tanh.data", "rnn_relu.data", "_reshape_from_tensor"});
-  add<check_argument<2>>(library, {"_pack_padded_sequence_backward"});
-  add<refuse_op>(library, {"_sobol_engine_draw",
-                           "_sobol_engine_ff_",
-                           "_sobol_engine_scramble_",
-                           "_sobol_engine_initialize_state_",
-                           "_rowwise_prune",
-                           "_saturate_weight_to_fp16",
-                           "choose_qparams_optimized",
-                           "_grid_sampler_2d_cpu_fallback_backward",
-                           "_wrapped_linear_prepack",
-                           "_wrapped_quantized_linear_prepacked",
-                           "fbgemm_linear_fp16_weight",
-                           "fbgemm_linear_fp16_weight.out",
-                           "fbgemm_linear_fp16_weight_fp32_activation",
-                           "fbgemm_linear_fp16_weight_fp32_activation.out",
-                           "fbgemm_linear_int8_weight",
-                           "fbgemm_linear_int8_weight_fp32_activation",
-                           "fbgemm_linear_quantize_weight",
-                           "fbgemm_pack_gemm_matrix_fp16",
-                           "fbgemm_pack_quantized_matrix",
-                           "fbgemm_pack_quantized_matrix.KN"});
+  add<substitute<max_pool1d>>(library, {"aten::max_pool1d"});
+  add<substitute<ctc_loss>>(library, {"aten::ctc_loss.Tensor"});
+  add<check_argument<1>>(library, ir::ops_with(Trait::HostReadsArgument1));
+  add<check_argument<2>>(library, ir::ops_with(Trait::HostReadsArgument2));
+  add<refuse_op>(library, ir::ops_with(Trait::BypassesDispatcher));
 }
 
 }  // namespace stoker::capture

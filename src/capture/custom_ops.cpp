@@ -7,13 +7,14 @@
 
 #include "capture/memory_watch.h"
 #include "capture/roots.h"
+#include "ir/traits.h"
 #include "support/check.h"
 
 namespace stoker::capture {
 namespace {
 
 bool is_custom_call(const ir::Node& node) {
-  return node.op == ir::Op::Call && runtime::is_custom_op(node.call().name);
+  return node.op == ir::Op::Call && ir::is_custom_op(node.call().name);
 }
 
 bool is_among(const std::vector<int>& positions, int position) {
@@ -60,11 +61,11 @@ Conflicts::Conflicts(const Trace& trace)
     }
   }
   // The trace does not say when `.data` or `.grad` was assigned to.
-  for (const Store& store : trace.stores) {
-    if (store.field == Store::Field::RootData) {
-      note_write(trace.roots[store.target].region.buffer, 0);
-    } else if (store.field == Store::Field::RootGrad) {
-      if (const std::optional<int> grad = trace.roots[store.target].grad) {
+  for (const Assignment& assignment : trace.assignments) {
+    if (assignment.field == Assignment::Field::RootData) {
+      note_write(trace.roots[assignment.target].region.buffer, 0);
+    } else if (assignment.field == Assignment::Field::RootGrad) {
+      if (const std::optional<int> grad = trace.roots[assignment.target].grad) {
         note_write(trace.roots[*grad].region.buffer, 0);
       }
     }
@@ -81,7 +82,7 @@ void Conflicts::note_event(const Event& event) {
     buffers_[operand.buffer].is_used = true;
   }
   if (const auto* dispatch = std::get_if<Event::Dispatch>(&event.what)) {
-    calls_ += runtime::is_custom_op(dispatch->spec.name) ? 1 : 0;
+    calls_ += ir::is_custom_op(dispatch->spec.name) ? 1 : 0;
     for (const int operand : dispatch->spec.mutated) {
       note_write(event.operands[operand].buffer, calls_);
     }
@@ -101,15 +102,15 @@ std::optional<Refusal> CustomOpTracker::record(std::span<const at::Tensor> opera
                                                ir::CallSpec& spec, const ir::OriginRef& origin,
                                                c10::function_ref<void()> run) {
   spec.arguments.push_back(runtime::CallContext::current(operands).to_argument());
-  std::vector<std::pair<int, Snapshot>> snapshots;
+  std::vector<std::pair<int, TensorCopy>> copies;
   for (int i = 0; i < std::ssize(operands); ++i) {
-    if (!is_among(spec.mutated, i) && Snapshot::can_take(operands[i])) {
-      snapshots.emplace_back(i, operands[i]);
+    if (!is_among(spec.mutated, i) && TensorCopy::can_take(operands[i])) {
+      copies.emplace_back(i, operands[i]);
     }
   }
   const runtime::WarningLog log(runtime::WarningLog::kPassOn);
   Footprint footprint = watch(run);
-  for (const auto& [operand, before] : snapshots) {
+  for (const auto& [operand, before] : copies) {
     if (!before.matches(operands[operand])) {
       spec.mutated.push_back(operand);
     }
@@ -173,7 +174,7 @@ void CustomOpTracker::add(Footprint footprint, runtime::Warnings warnings,
 std::optional<std::string> CustomOpTracker::conflict_of(
     const Call& call, int index, const Conflicts& conflicts,
     const std::unordered_map<const void*, int>& buffers) const {
-  for (const auto& [storage, access] : call.footprint.storages) {
+  for (const auto& [storage, use] : call.footprint.storages) {
     const auto known = buffers.find(storage);
     if (known == buffers.end()) {
       continue;
@@ -186,7 +187,7 @@ std::optional<std::string> CustomOpTracker::conflict_of(
       return concat("reaches ", name_of_buffer(trace_, buffer),
                     " after the function has written it, and not as an argument");
     }
-    if (access.writes && conflicts.is_used(buffer)) {
+    if (use.writes && conflicts.is_used(buffer)) {
       return concat("writes to ", name_of_buffer(trace_, buffer),
                     ", which the function uses, and not as an argument");
     }
@@ -215,7 +216,7 @@ void CustomOpTracker::finish() {
           {.where = call.where,
            .cause = concat(call.op, " ", *conflict),
            .remedy = "Pass the op the tensors that it uses, or call it outside the function."},
-          /*may_pass=*/true);
+          /*is_transient=*/true);
     }
   }
 }

@@ -6,12 +6,13 @@
 //
 // A replay that fails is followed by another attempt, and a compiled forward may be run again for
 // its backward. So a replay logs what each custom op did (`LoggedCall`), and those later attempts
-// are answered from the log (`RetryScope`).
+// take its results from the log (`RetryScope`).
 //
-// A replay keeps its values to itself, reads its inputs at any time and writes them at the end. So
-// an op must not reach, other than as an operand, memory that the step has written, nor write
-// memory that the step uses. The ops that it calls show what it reaches (`Footprint`). A recording
-// with such a conflict is refused, and `driver::CustomCalls` meets one that first arises later.
+// A replay holds intermediate values in private memory, reads its inputs at any time and writes
+// them at the end. So an op must not reach, other than as an operand, memory that the step has
+// written, nor write memory that the step uses. The ops that it calls show what it reaches
+// (`Footprint`). A recording with such a conflict is refused, and `driver::CustomCalls` handles one
+// that first arises later.
 
 #include <limits>
 #include <optional>
@@ -25,7 +26,7 @@
 
 namespace stoker::capture {
 
-/// When each buffer of a trace is out of a custom op's reach.
+/// For each buffer of a trace, when a custom op must not access it.
 class Conflicts {
  public:
   explicit Conflicts(const Trace& trace);
@@ -33,9 +34,9 @@ class Conflicts {
   int calls() const { return calls_; }
   /// Whether the step reads or writes the buffer.
   bool is_used(int buffer) const { return buffers_[buffer].is_used; }
-  /// Whether, at this one of the custom calls, a replay has yet to store what eager has by then.
+  /// Whether, at custom call number `call`, a replay has yet to make a write that eager has made.
   bool is_stale(int buffer, int call) const { return call >= buffers_[buffer].stale_from; }
-  /// Whether these are the warnings that this one of the custom calls gave when it was recorded.
+  /// Whether these are the warnings that custom call number `call` gave when it was recorded.
   bool expects(const runtime::Warnings& warnings, int call) const;
 
  private:
@@ -58,13 +59,13 @@ class CustomOpTracker {
   explicit CustomOpTracker(Trace& trace) : trace_(trace) {}
 
   /// Calls `run`, and adds to `spec` the op's context and the operands that it wrote undeclared.
-  /// Returns what rules the call out, if anything.
+  /// Returns a refusal if the call cannot be replayed.
   std::optional<Refusal> record(std::span<const at::Tensor> operands, ir::CallSpec& spec,
                                 const ir::OriginRef& origin, c10::function_ref<void()> run);
   /// For a call that a compiled program made.
   void add(Footprint footprint, runtime::Warnings warnings, const ir::OriginRef& origin,
            std::string op);
-  /// Refuses the trace if a call has a conflict. The trace must have its stores.
+  /// Refuses the trace if a call has a conflict. The trace must have its assignments.
   void finish();
 
  private:

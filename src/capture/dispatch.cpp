@@ -133,7 +133,7 @@ c10::impl::AnnotatedKernel& fallback_on(DispatchKey key) {
 }
 
 /// A thread may be inside one of our kernels when the process exits.
-void keep_for_good(c10::RegistrationHandleRAII registration) {
+void keep_forever(c10::RegistrationHandleRAII registration) {
   static auto* const kept = new std::vector<c10::RegistrationHandleRAII>;
   kept->push_back(std::move(registration));
 }
@@ -148,14 +148,15 @@ std::optional<Refusal> claim_upper_keys() {
     }
   }
   for (const DispatchKey key : {kInterceptionKey, kRecordingKey}) {
-    keep_for_good(dispatcher.registerFallback(
+    keep_forever(dispatcher.registerFallback(
         key, c10::KernelFunction::makeFromBoxedFunction<&pass_down>(), kRegistrant));
   }
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    if (const auto op = dispatcher.findSchema(name); op && is_aten(*op) && !may_draw(*op)) {
-      keep_for_good(dispatcher.registerImpl(name, kInterceptionKey,
-                                            c10::KernelFunction::makeFallthrough(), std::nullopt,
-                                            nullptr, kRegistrant));
+    if (const auto op = dispatcher.findSchema(name);
+        op && has_trait(*op, Trait::Aten) && !has_trait(*op, Trait::Random)) {
+      keep_forever(dispatcher.registerImpl(name, kInterceptionKey,
+                                           c10::KernelFunction::makeFallthrough(), std::nullopt,
+                                           nullptr, kRegistrant));
     }
   }
   return std::nullopt;
@@ -168,7 +169,7 @@ void share_fake_key() {
   c10::impl::AnnotatedKernel& slot = fallback_on(kFake);
   if (slot.debug != kRegistrant) {
     auto shared = std::make_unique<SharedFallback>(std::exchange(slot.kernel, {}));
-    keep_for_good(c10::Dispatcher::singleton().registerFallback(
+    keep_forever(c10::Dispatcher::singleton().registerFallback(
         kFake, c10::KernelFunction::makeFromBoxedFunctor(std::move(shared)), kRegistrant));
   }
 }
@@ -193,14 +194,15 @@ void pass_down(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   FootprintWatch::note_call(op, arguments_of(op, *stack));
   if (!intercepts()) {
     // The schema of an ATen kernel says all that it does to memory.
-    const bool looks_inside = FootprintWatch::is_on() && (!is_aten(op) || is_composite(op));
+    const bool looks_inside =
+        FootprintWatch::is_on() && (!has_trait(op, Trait::Aten) || is_composite(op));
     const KeySwitch inner_ops(kRecordingKey, looks_inside);
     return op.redispatchBoxed(keys, stack);
   }
   ThreadWatch::note_op();
   if (is_fake(op, *stack)) {
     refuse({.cause = "it uses fake tensors", .remedy = "Move that work out of the function."});
-    const Unseen unseen;
+    const NoInterception no_interception;
     op.redispatchBoxed(keys, stack);
   } else if (is_custom(op)) {
     carry_custom_op(op, keys, stack);
@@ -209,7 +211,7 @@ void pass_down(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   }
 }
 
-Unseen::Unseen()
+NoInterception::NoInterception()
     : keys_(FootprintWatch::is_on() ? DispatchKeySet(kInterceptionKey)
                                     : DispatchKeySet({kInterceptionKey, kRecordingKey})),
       borrowed_fake_(std::exchange(borrowed_fake, false)) {
@@ -218,7 +220,7 @@ Unseen::Unseen()
   }
 }
 
-Unseen::~Unseen() {
+NoInterception::~NoInterception() {
   if (borrowed_fake_) {
     tls::tls_set_dispatch_key_included(kFake, true);
     borrowed_fake = true;

@@ -44,12 +44,12 @@ bool intercepts();
 void pass_down(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 /// While one lives, this thread's ops are not intercepted.
-class Unseen {
+class NoInterception {
  public:
-  Unseen();
-  Unseen(const Unseen&) = delete;
-  Unseen& operator=(const Unseen&) = delete;
-  ~Unseen();
+  NoInterception();
+  NoInterception(const NoInterception&) = delete;
+  NoInterception& operator=(const NoInterception&) = delete;
+  ~NoInterception();
 
  private:
   c10::impl::ExcludeDispatchKeyGuard keys_;

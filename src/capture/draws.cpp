@@ -7,6 +7,8 @@
 #include <numeric>
 #include <utility>
 
+#include "support/hash.h"
+
 namespace stoker::capture {
 namespace {
 
@@ -47,7 +49,7 @@ std::optional<int> DrawTracker::locate(const at::Generator& generator) {
   // Newest first: a backward pass usually starts where its forward ended, but need not next time.
   const std::string bytes = state_of(generator);
   for (int i = static_cast<int>(trace_.generator_states.size()) - 1; i >= 0; --i) {
-    const GeneratorState& state = trace_.generator_states[i];
+    const StreamState& state = trace_.generator_states[i];
     if (trace_.streams[state.stream].generator == generator && state.bytes == bytes) {
       return i;
     }
@@ -55,14 +57,14 @@ std::optional<int> DrawTracker::locate(const at::Generator& generator) {
   return std::nullopt;
 }
 
-int DrawTracker::intern(GeneratorState state) {
+int DrawTracker::intern(StreamState state) {
   auto& states = trace_.generator_states;
-  const std::hash<std::string> hash;
   for (size_t i = states_by_hash_.size(); i < states.size(); ++i) {
-    states_by_hash_.emplace(hash(states[i].bytes), i);
+    states_by_hash_.emplace(hash_of(states[i].bytes), i);
   }
-  for (auto [known, end] = states_by_hash_.equal_range(hash(state.bytes)); known != end; ++known) {
-    const GeneratorState& other = states[known->second];
+  for (auto [known, end] = states_by_hash_.equal_range(hash_of(state.bytes)); known != end;
+       ++known) {
+    const StreamState& other = states[known->second];
     if (other.stream == state.stream && other.bytes == state.bytes) {
       return known->second;
     }
@@ -74,7 +76,7 @@ int DrawTracker::intern(GeneratorState state) {
 std::optional<Draw> DrawTracker::advance(int from) {
   auto& states = trace_.generator_states;
   Stream& stream = trace_.streams[states[from].stream];
-  GeneratorState next{.stream = states[from].stream, .bytes = state_of(stream.generator)};
+  StreamState next{.stream = states[from].stream, .bytes = state_of(stream.generator)};
   if (next.bytes == states[from].bytes) {
     return std::nullopt;
   }
@@ -103,7 +105,7 @@ void DrawTracker::thread_possible_draws() {
                trace_.streams[states[possible->second].stream].is_drawn_from) {
       const int to = static_cast<int>(states.size());
       dispatch->draw = {.from = std::exchange(latest[possible->second], to), .to = to};
-      states.push_back(GeneratorState(states[possible->second]));
+      states.push_back(StreamState(states[possible->second]));
     }
   }
 }
@@ -117,7 +119,7 @@ void DrawTracker::finish() {
     const std::optional<int> end = locate(stream.generator);
     const bool made_in_call = stream.generator.getIntrusivePtr().use_count() == 1;
     if (!end || made_in_call || trace_.generator_states[*end].stream != static_cast<int>(i)) {
-      trace_.refuse(reseeding_refusal(), /*may_pass=*/true);
+      trace_.refuse(reseeding_refusal(), /*is_transient=*/true);
       return;
     }
     stream.end = *end;

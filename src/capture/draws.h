@@ -9,7 +9,7 @@
 namespace stoker::capture {
 
 /// Follows generators through a recording. The dispatcher sees neither `get_state` nor `set_state`,
-/// so each draw is placed by the state that it starts from.
+/// so each draw is identified by the state that it starts from.
 class DrawTracker {
  public:
   /// States that are in the trace already belong to the forward pass of this backward.
@@ -28,7 +28,7 @@ class DrawTracker {
 
  private:
   /// The position of an equal state, or else of this one at the end of the trace's.
-  int intern(GeneratorState state);
+  int intern(StreamState state);
   int start_stream(const at::Generator& generator);
   void thread_possible_draws();
 

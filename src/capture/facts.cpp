@@ -58,7 +58,7 @@ constexpr Switch setting(const char* name) {
           .set_setting = [](bool on) { (at::globalContext().*set)(on); }};
 }
 
-/// torch cannot be asked.
+/// torch has no getter for this.
 bool flushes_denormals() {
 #ifdef __x86_64__
   return _MM_GET_FLUSH_ZERO_MODE() == _MM_FLUSH_ZERO_ON;
@@ -162,7 +162,7 @@ TensorFacts TensorFacts::of(const at::Tensor& tensor) {
           .hooks = count_gradient_hooks(tensor)};
 }
 
-bool TensorFacts::describe(const c10::TensorImpl& tensor) const {
+bool TensorFacts::matches(const c10::TensorImpl& tensor) const {
   return tensor.key_set() == keys && tensor.dtype() == dtype &&
          tensor.sizes() == c10::IntArrayRef(sizes) &&
          tensor.strides() == c10::IntArrayRef(strides) && tensor.requires_grad() == requires_grad &&

@@ -29,8 +29,9 @@ struct TensorFacts {
 
   static TensorFacts of(const at::Tensor& tensor);
 
-  /// Leaves hooks aside: they matter only to a program that holds a backward pass.
-  bool describe(const c10::TensorImpl& tensor) const;
+  /// Whether `tensor` has these facts. Ignores hooks: they matter only to a program that holds a
+  /// backward pass.
+  bool matches(const c10::TensorImpl& tensor) const;
   /// The first difference, such as "sizes changed from [3] to [5]", or nothing.
   std::string difference(const at::Tensor& tensor) const;
 };
@@ -87,7 +88,7 @@ class FreshCasts {
 };
 
 /// Keeps the caller's context out of a recording for as long as it lives. Saved-tensor hooks are
-/// the caller's host code, and autocast's cache would carry casts in and out unseen.
+/// the caller's host code, and autocast's cache would carry casts in and out unrecorded.
 class Isolation {
  public:
   Isolation();

@@ -9,11 +9,12 @@
 #include "ir/layout.h"
 #include "runtime/aten_types.h"
 #include "runtime/plain_dispatch.h"
+#include "support/hash.h"
 
 namespace stoker::capture {
 namespace {
 
-thread_local FootprintWatch* innermost = nullptr;
+thread_local FootprintWatch* footprint_watch = nullptr;
 
 void add_once(std::vector<at::Generator>& generators, const at::Generator& generator) {
   if (std::ranges::find(generators, generator) == generators.end()) {
@@ -26,15 +27,15 @@ void add_once(std::vector<at::Generator>& generators, const at::Generator& gener
 bool Footprint::add(const c10::Storage& storage, bool writes) {
   const auto known = storages.find(storage.unsafeGetStorageImpl());
   if (known == storages.end()) {
-    storages.emplace(storage.unsafeGetStorageImpl(), Access{storage.getWeakStorageImpl(), writes});
+    storages.emplace(storage.unsafeGetStorageImpl(), Use{storage.getWeakStorageImpl(), writes});
     return true;
   }
   return writes && !std::exchange(known->second.writes, true);
 }
 
 void Footprint::add(const Footprint& other) {
-  for (const auto& [storage, access] : other.storages) {
-    storages.emplace(storage, access).first->second.writes |= access.writes;
+  for (const auto& [storage, use] : other.storages) {
+    storages.emplace(storage, use).first->second.writes |= use.writes;
   }
   for (const at::Generator& generator : other.generators) {
     add_once(generators, generator);
@@ -44,18 +45,18 @@ void Footprint::add(const Footprint& other) {
 FootprintWatch::FootprintWatch(Footprint& footprint, Listener listener)
     : footprint_(footprint),
       listener_(std::move(listener)),
-      outer_(std::exchange(innermost, this)) {}
+      outer_(std::exchange(footprint_watch, this)) {}
 
 FootprintWatch::~FootprintWatch() {
-  innermost = outer_;
+  footprint_watch = outer_;
   note_earlier_call(footprint_);
 }
 
-bool FootprintWatch::is_on() { return innermost != nullptr; }
+bool FootprintWatch::is_on() { return footprint_watch != nullptr; }
 
 void FootprintWatch::note_call(const c10::OperatorHandle& op,
                                c10::ArrayRef<c10::IValue> arguments) {
-  if (innermost == nullptr || ignores_contents(op)) {
+  if (footprint_watch == nullptr || has_trait(op, Trait::IgnoresContents)) {
     return;
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -63,46 +64,46 @@ void FootprintWatch::note_call(const c10::OperatorHandle& op,
       if (is_operand(value)) {
         note_tensor(value.toTensor(), mutates_argument(op, arguments, i));
       } else if (value.isGenerator()) {
-        add_once(innermost->footprint_.generators, value.toGenerator());
+        add_once(footprint_watch->footprint_.generators, value.toGenerator());
       }
     });
   }
   // `numpy` detaches its tensor, and what becomes of the array is not seen.
-  if (innermost->listener_ && op.operator_name().name == "aten::detach") {
+  if (footprint_watch->listener_ && has_trait(op, Trait::MayExposeMemory)) {
     if (const at::Tensor& tensor = arguments[0].toTensor();
         tensor.is_cpu() && tensor.has_storage()) {
-      innermost->listener_(tensor.storage(), /*writes=*/true);
+      footprint_watch->listener_(tensor.storage(), /*writes=*/true);
     }
   }
 }
 
 void FootprintWatch::note_tensor(const at::Tensor& tensor, bool writes) {
-  if (innermost == nullptr || !tensor.is_cpu() || !tensor.has_storage()) {
+  if (footprint_watch == nullptr || !tensor.is_cpu() || !tensor.has_storage()) {
     return;
   }
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  if (innermost->footprint_.add(storage, writes) && innermost->listener_) {
-    innermost->listener_(storage, writes);
+  if (footprint_watch->footprint_.add(storage, writes) && footprint_watch->listener_) {
+    footprint_watch->listener_(storage, writes);
   }
 }
 
 void FootprintWatch::note_earlier_call(const Footprint& footprint) {
-  if (innermost != nullptr) {
-    innermost->footprint_.add(footprint);
+  if (footprint_watch != nullptr) {
+    footprint_watch->footprint_.add(footprint);
   }
 }
 
-bool Snapshot::can_take(const at::Tensor& tensor) {
+bool TensorCopy::can_take(const at::Tensor& tensor) {
   const ir::Type type = runtime::type_of(tensor);
   return !ir::may_overlap(type.sizes, type.strides);
 }
 
-Snapshot::Snapshot(const at::Tensor& tensor) {
+TensorCopy::TensorCopy(const at::Tensor& tensor) {
   const runtime::PlainDispatch plain;
   elements_ = tensor.clone(c10::MemoryFormat::Contiguous);
 }
 
-bool Snapshot::matches(const at::Tensor& tensor) const {
+bool TensorCopy::matches(const at::Tensor& tensor) const {
   const runtime::PlainDispatch plain;
   const at::Tensor now = tensor.contiguous();
   return now.sizes() == elements_.sizes() &&
@@ -110,7 +111,7 @@ bool Snapshot::matches(const at::Tensor& tensor) const {
           std::memcmp(now.const_data_ptr(), elements_.const_data_ptr(), now.nbytes()) == 0);
 }
 
-void Snapshot::restore(const at::Tensor& tensor) const {
+void TensorCopy::restore(const at::Tensor& tensor) const {
   const runtime::PlainDispatch plain;
   // The op may have resized an `out=` argument.
   (tensor.sizes() == elements_.sizes() ? tensor : tensor.resize_(elements_.sizes()))
@@ -118,8 +119,7 @@ void Snapshot::restore(const at::Tensor& tensor) const {
 }
 
 size_t hash_of_span(const at::Tensor& tensor) {
-  return std::hash<std::string_view>()({static_cast<const char*>(tensor.const_data_ptr()),
-                                        static_cast<size_t>(runtime::type_of(tensor).bytes())});
+  return hash_bytes(tensor.const_data_ptr(), runtime::type_of(tensor).bytes());
 }
 
 }  // namespace stoker::capture

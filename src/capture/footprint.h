@@ -14,25 +14,26 @@
 namespace stoker::capture {
 
 struct Footprint {
-  struct Access {
+  struct Use {
     /// Keeps the address from being reused.
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     bool writes = false;
   };
 
-  std::unordered_map<const c10::StorageImpl*, Access> storages;
+  std::unordered_map<const c10::StorageImpl*, Use> storages;
   /// Those that were passed to an op.
   std::vector<at::Generator> generators;
 
-  /// Returns whether this says more than was known.
+  /// Returns whether the storage is new to the footprint, or newly written.
   bool add(const c10::Storage& storage, bool writes);
   void add(const Footprint& other);
 };
 
-/// While one lives, this thread's ops add to `footprint`. They are called unrecorded all the same.
+/// While one lives, this thread's ops add to `footprint`. They are not recorded.
 class FootprintWatch {
  public:
-  /// Told of a storage before its first read, and before what may be its first write. It may throw.
+  /// Called with a storage before its first read, and before what may be its first write. It may
+  /// throw.
   using Listener = std::function<void(const c10::Storage&, bool writes)>;
 
   explicit FootprintWatch(Footprint& footprint, Listener listener = nullptr);
@@ -40,7 +41,7 @@ class FootprintWatch {
   FootprintWatch& operator=(const FootprintWatch&) = delete;
   ~FootprintWatch();
 
-  // These do nothing where no watch lives.
+  // These do nothing if this thread has no watch.
   static bool is_on();
   static void note_call(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
   static void note_tensor(const at::Tensor& tensor, bool writes);
@@ -55,11 +56,11 @@ class FootprintWatch {
 };
 
 /// A copy of a tensor's elements, by which to tell whether code has changed them.
-class Snapshot {
+class TensorCopy {
  public:
   /// Elements that overlap cannot be put back.
   static bool can_take(const at::Tensor& tensor);
-  explicit Snapshot(const at::Tensor& tensor);
+  explicit TensorCopy(const at::Tensor& tensor);
 
   bool matches(const at::Tensor& tensor) const;
   /// Leaves the version counter alone.
@@ -69,7 +70,7 @@ class Snapshot {
   at::Tensor elements_;
 };
 
-/// Of the bytes from a tensor's first element to its last.
+/// Hashes the bytes from a tensor's first element to its last.
 size_t hash_of_span(const at::Tensor& tensor);
 
 }  // namespace stoker::capture

@@ -35,7 +35,7 @@ Wiring Functionalizer::add(const Trace& trace) {
   declare_streams(trace, wiring);
   for (const Event& event : trace.events) {
     builder_.set_origin(event.origin);
-    add_event(trace, event);
+    add_event(event);
   }
   add_results(trace, wiring);
   if (pass_++ == 0) {
@@ -177,7 +177,7 @@ void Functionalizer::write(const Region& region, Value value) {
   cell.value = builder_.update(base, value, {.offset = offset, .strides = region.type.strides});
 }
 
-void Functionalizer::add_event(const Trace& trace, const Event& event) {
+void Functionalizer::add_event(const Event& event) {
   const auto add_literal = [&](const Event::Literal& literal) {
     const Region& region = event.fresh[0];
     const Type type = flat(region.type.dtype, region.type.bytes());

@@ -11,12 +11,13 @@
 
 namespace stoker::capture {
 
-/// Thrown for a trace that no graph can stand for.
+/// Thrown for a trace that no graph can represent.
 struct Inexpressible {
   Refusal refusal;
 };
 
-/// How one trace meets its graph. The graph's inputs are `memory` and then `generators`.
+/// How a trace's tensors map to its graph's inputs and outputs. The graph's inputs are `memory` and
+/// then `generators`.
 struct Wiring {
   /// A stretch of memory that roots cover. Roots that overlap share one, and are views of it.
   struct Memory {
@@ -76,7 +77,7 @@ class Functionalizer {
   void forget_inputs_written_by(const Trace& trace);
   void declare_memory(const Trace& trace, Wiring& wiring);
   void declare_streams(const Trace& trace, Wiring& wiring);
-  void add_event(const Trace& trace, const Event& event);
+  void add_event(const Event& event);
   void add_call(const Event& event, const Event::Dispatch& dispatch);
   void add_splice(const Event& event, const ir::Graph& graph);
   void add_results(const Trace& trace, Wiring& wiring);

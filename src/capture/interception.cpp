@@ -2,10 +2,7 @@
 
 #include <ATen/SavedTensorHooks.h>
 
-#include <algorithm>
-#include <array>
 #include <exception>
-#include <string_view>
 #include <utility>
 
 #include "capture/call_log.h"
@@ -22,29 +19,18 @@ namespace {
 thread_local Interception* innermost = nullptr;
 thread_local bool paused = false;
 
-/// Ops that ATen writes in terms of others, and that are best recorded as those. The first three
-/// must be: they address their operand's whole storage, of which a call sees only a part.
-bool is_recorded_in_parts(const c10::OperatorHandle& op) {
-  constexpr auto kNames = std::to_array<std::string_view>(
-      {"aten::as_strided_copy", "aten::as_strided_scatter", "aten::_reshape_alias_copy",
-       "aten::unfold_copy", "aten::rot90", "aten::dist", "aten::allclose", "aten::_chunk_cat",
-       "aten::_trilinear", "aten::_euclidean_dist", "aten::_unsafe_masked_index",
-       "aten::_unsafe_masked_index_put_accumulate", "aten::rrelu_with_noise_backward"});
-  return std::ranges::find(kNames, op.operator_name().name) != kNames.end();
-}
-
 size_t count_saved_tensor_hooks() {
   return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
 }
 
 /// Composites arrive whole where autograd is off, as under inference mode.
 bool is_taken_apart(const c10::OperatorHandle& op) {
-  return (is_composite(op) && !is_native_composite(op)) || is_recorded_in_parts(op);
+  return (is_composite(op) && !is_native_composite(op)) || has_trait(op, Trait::RecordedInParts);
 }
 
 void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-  const Unseen unseen;
-  if (is_aten(op)) {
+  const NoInterception no_interception;
+  if (has_trait(op, Trait::Aten)) {
     op.redispatchBoxed(keys, &stack);
   } else if (const auto logged = is_custom(op) ? RetryScope::take(op) : nullptr) {
     logged->repeat(op, stack);
@@ -64,8 +50,9 @@ void Interception::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet 
     return;
   }
   if (PrivateDraws* draws = PrivateDraws::current();
-      draws != nullptr && innermost != nullptr && op.hasTag(at::Tag::nondeterministic_seeded) &&
-      is_aten(op) && !draws->redirect(op, stack, innermost->may_be_in_checkpoint())) {
+      draws != nullptr && innermost != nullptr && has_trait(op, Trait::Aten) &&
+      has_trait(op, Trait::Random) &&
+      !draws->redirect(op, stack, innermost->may_be_in_checkpoint())) {
     op.redispatchBoxed(keys, &stack);
     return;
   }
@@ -75,7 +62,7 @@ void Interception::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet 
     return;
   }
   if (innermost->threads_ && innermost->threads_->saw_op_elsewhere()) {
-    current->refuse(other_thread_refusal(), /*may_pass=*/true);
+    current->refuse(other_thread_refusal(), /*is_transient=*/true);
   }
   current->record(op, stack, [&] { run_kernel(op, keys, stack); });
 }
@@ -104,13 +91,13 @@ Interception::Interception(Recorder* recorder)
 Interception::~Interception() {
   if (threads_ && std::uncaught_exceptions() == 0 &&
       (threads_->saw_op_elsewhere() || threads_->has_pending_work())) {
-    recorder_->refuse(other_thread_refusal(), /*may_pass=*/true);
+    recorder_->refuse(other_thread_refusal(), /*is_transient=*/true);
   }
   paused = outer_paused_;
   innermost = outer_;
 }
 
-/// One kind installs saved-tensor hooks, and the other turns grad mode off.
+/// One kind of checkpoint installs saved-tensor hooks, and the other turns grad mode off.
 bool Interception::may_be_in_checkpoint() const {
   return (grad_mode_ && !c10::GradMode::is_enabled()) ||
          count_saved_tensor_hooks() != saved_tensor_hooks_;
@@ -121,7 +108,7 @@ bool Interception::has_recorder() {
 }
 
 Recorder* Interception::recorder() {
-  // What a recorded op does inside is its own affair, and is not intercepted.
+  // The ops that a recorded op's kernel calls are not intercepted.
   return has_recorder() && intercepts() ? innermost->recorder_ : nullptr;
 }
 
@@ -137,9 +124,9 @@ bool note_generator_restored(const at::Generator& generator, const at::Tensor& s
   return recorder == nullptr || recorder->note_generator_restored(generator, state);
 }
 
-void refuse(Refusal refusal, bool may_pass) {
+void refuse(Refusal refusal, bool is_transient) {
   if (Recorder* recorder = Interception::recorder()) {
-    recorder->refuse(std::move(refusal), may_pass);
+    recorder->refuse(std::move(refusal), is_transient);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What becomes of each op that runs below autograd. See Note [Dispatch keys] for how it gets here.
+// Routes each op that runs below autograd. See Note [Dispatch keys] for how it gets here.
 
 #include <optional>
 

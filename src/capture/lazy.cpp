@@ -14,21 +14,20 @@
 namespace stoker::capture {
 
 bool touches_no_memory(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
-  // Once Python has loaded torch's decompositions, they work out shapes with `prims` ops.
-  if (arguments.empty() || !(is_aten(op) || op.operator_name().name.starts_with("prims::"))) {
+  if (arguments.empty() || !has_trait(op, Trait::InfersShapes)) {
     return false;
   }
   const at::Tensor first = arguments[0].isTensor() ? arguments[0].toTensor() : at::Tensor();
-  if (first.defined() && first._is_zerotensor() && moves_no_data(op)) {
+  if (first.defined() && first._is_zerotensor() && has_trait(op, Trait::View)) {
     return true;
   }
   const auto* device = std::ranges::find_if(arguments, &c10::IValue::isDevice);
   const bool gives_shape =
       device != arguments.end() ? device->toDevice().is_meta() : first.defined() && first.is_meta();
-  return gives_shape || op.operator_name().name == "aten::_efficientzerotensor";
+  return gives_shape || has_trait(op, Trait::MakesZeroTensor);
 }
 
-at::Tensor spelt_out(const at::Tensor& tensor) {
+at::Tensor materialized(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_history;
   if (tensor._is_zerotensor()) {
     return at::zeros(tensor.sizes(), tensor.options());

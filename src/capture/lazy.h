@@ -11,7 +11,7 @@ namespace stoker::capture {
 bool touches_no_memory(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 /// A tensor that holds the values of `tensor` in its memory, made by ops that a recorder can see.
-at::Tensor spelt_out(const at::Tensor& tensor);
+at::Tensor materialized(const at::Tensor& tensor);
 
 constexpr const char* kLazyKind = "a lazily conjugated, negated or zero tensor";
 

@@ -91,7 +91,7 @@ void LoggedCall::repeat(const c10::OperatorHandle& handle, torch::jit::Stack& st
     runtime::compare_and_set(at::detail::getDefaultCPUGenerator(), draw.front(), draw.back());
   }
   FootprintWatch::note_earlier_call(footprint);
-  runtime::give(warnings);
+  runtime::emit(warnings);
   if (error) {
     std::rethrow_exception(error);
   }

@@ -34,9 +34,9 @@ struct LoggedCall {
   torch::jit::Stack returns;
   std::vector<Alias> aliases;
   std::exception_ptr error;
-  std::vector<std::pair<size_t, Snapshot>> written_operands;
+  std::vector<std::pair<size_t, TensorCopy>> written_operands;
   /// Tensors other than operands, whose writes were undone for the next attempt.
-  std::vector<std::pair<at::Tensor, Snapshot>> undone_writes;
+  std::vector<std::pair<at::Tensor, TensorCopy>> undone_writes;
   /// Set if a write to the host's state was undone as well.
   std::function<void()> redo_host_write;
   /// The default generator before and after, if it moved.

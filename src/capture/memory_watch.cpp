@@ -5,7 +5,6 @@
 #include <ATen/MapAllocator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_lazy_clone_native.h>
-#include <c10/util/hash.h>
 #include <pthread.h>
 #include <torch/library.h>
 
@@ -16,8 +15,7 @@
 #include <mutex>
 #include <span>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include "support/hash.h"
 
 namespace stoker::capture {
 namespace {
@@ -37,16 +35,15 @@ Bytes bytes_in(const c10::StorageImpl& storage, ByteRange range) {
              : Bytes(static_cast<const std::byte*>(storage.data()) + range.offset, range.size);
 }
 
-uint64_t hash_of(Bytes bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+uint64_t hash_contents(Bytes bytes) { return hash_bytes(bytes.data(), bytes.size()); }
 
 uint64_t sample_of(Bytes bytes) {
   if (bytes.size() <= kBlocksSampled * kBytesOfABlock) {
-    return hash_of(bytes);
+    return hash_contents(bytes);
   }
   uint64_t hash = 0;
   for (size_t block = 0; block < kBlocksSampled; ++block) {
-    hash = c10::hash_combine(
-        hash, hash_of(bytes.subspan(bytes.size() / kBlocksSampled * block, kBytesOfABlock)));
+    hash = hash_bytes(&bytes[bytes.size() / kBlocksSampled * block], kBytesOfABlock, hash);
   }
   return hash;
 }
@@ -111,7 +108,7 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
     }
   };
 
-  /// Never freed, since a graph may die while the process exits.
+  /// Never freed, since a graph may be destroyed while the process exits.
   static Registry& registry() {
     static Registry* const instance = [] {
       const auto unlock = [] { registry().mutex.unlock(); };
@@ -138,7 +135,7 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
     Registry& all = registry();
     const std::scoped_lock lock(all.mutex);
     const bool arms = can_arm(storage);
-    const Key key{impl, range, keeps, arms ? sample_of(bytes) : hash_of(bytes)};
+    const Key key{impl, range, keeps, arms ? sample_of(bytes) : hash_contents(bytes)};
     Table& table = arms ? all.armed : all.hashed;
     const auto known = table.find(key);
     std::shared_ptr<Contents> contents =
@@ -197,7 +194,8 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
       return bytes.size() != copy_.size() ||
              std::memcmp(bytes.data(), copy_.data(), bytes.size()) != 0;
     }
-    return evidence == Evidence::Hash ? hash_of(bytes) != hash_ : sample_of(bytes) != key_.digest;
+    return evidence == Evidence::Hash ? hash_contents(bytes) != hash_
+                                      : sample_of(bytes) != key_.digest;
   }
 
  private:
@@ -240,7 +238,7 @@ class MemoryWatch::Contents : public std::enable_shared_from_this<Contents> {
     } else if (try_to_copy(bytes)) {
       evidence_ = Evidence::Copy;
     } else {
-      hash_ = hash_of(bytes);
+      hash_ = hash_contents(bytes);
       evidence_ = Evidence::Hash;
     }
   }

@@ -35,8 +35,9 @@ uint64_t sample_of(const c10::Storage& storage, ByteRange range);
 /// their work. Any thread may use one.
 class MemoryWatch {
  public:
-  /// What it keeps of contents that may be about to change. With nothing, they count as changed.
-  /// With more, it holds the storage from then on. A copy is left out if there are too many.
+  /// What the watch saves just before a possible write. With `Nothing`, the contents count as
+  /// changed. Otherwise it keeps the storage alive from then on. `Copy` falls back to `Hash` past a
+  /// process-wide limit.
   enum class Keeps : uint8_t { Nothing, Hash, Copy };
 
   MemoryWatch(const c10::Storage& storage, ByteRange range, Keeps keeps);
@@ -44,15 +45,15 @@ class MemoryWatch {
   /// Whether a watch that began now would have to read all its memory.
   static bool must_hash(const c10::Storage& storage);
 
-  /// Goes on as one that keeps nothing, and holds no memory.
+  /// Switches to `Keeps::Nothing`, so that the watch holds no memory.
   void weaken();
 
   bool is_on(const c10::Storage& storage) const;
-  /// Null if it has died.
+  /// Null if the storage has been freed.
   c10::Storage storage() const;
   ByteRange range() const;
 
-  /// Whether this process has had the means to write. It reads no memory.
+  /// Whether this process may have taken a mutable pointer to it. It reads no memory.
   bool is_exposed() const;
   bool has_changed() const;
   /// The contents as they were, or null.
@@ -61,7 +62,7 @@ class MemoryWatch {
  private:
   class Contents;
   std::shared_ptr<const Contents> contents_;
-  /// Before it was weakened.
+  /// Whether the memory had changed before `weaken`.
   bool had_changed_ = false;
 };
 

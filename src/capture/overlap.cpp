@@ -69,7 +69,7 @@ bool writes_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
 }
 
 bool items_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
-  return op.operator_name().name.starts_with("aten::_foreach_") && op.schema().is_mutable() &&
+  return has_trait(op, Trait::Foreach) && op.schema().is_mutable() &&
          any_overlap(extents_of(op, arguments), [](const Extent& a, const Extent& b) {
            return a.item != b.item && (a.is_written || b.is_written);
          });

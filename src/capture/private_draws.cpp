@@ -5,18 +5,18 @@
 namespace stoker::capture {
 namespace {
 
-thread_local PrivateDraws* innermost = nullptr;
+thread_local PrivateDraws* private_draws = nullptr;
 
 }  // namespace
 
-PrivateDraws::PrivateDraws() : outer_(std::exchange(innermost, this)) {}
-PrivateDraws::~PrivateDraws() { innermost = outer_; }
+PrivateDraws::PrivateDraws() : outer_(std::exchange(private_draws, this)) {}
+PrivateDraws::~PrivateDraws() { private_draws = outer_; }
 
 at::Generator PrivateDraws::add(const at::Generator& original) {
   return generators_.emplace_back(original, at::detail::createCPUGenerator()).second;
 }
 
-PrivateDraws* PrivateDraws::current() { return innermost; }
+PrivateDraws* PrivateDraws::current() { return private_draws; }
 
 at::Generator PrivateDraws::substitute(const at::Generator& original) const {
   for (const auto& [shared, own] : generators_) {

@@ -18,8 +18,8 @@ class PrivateDraws {
 
   /// Returns the substitute, whose state is for the caller to set.
   at::Generator add(const at::Generator& original);
-  /// Whether a draw may have been a checkpoint's. One notes the state of the original, from which
-  /// it would then repeat other numbers.
+  /// Whether a draw may have been a checkpoint's. A checkpoint saves the original's state, so its
+  /// recomputation would draw other numbers.
   bool may_be_repeated() const { return may_be_repeated_; }
 
   /// This thread's, or null.

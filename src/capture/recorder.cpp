@@ -17,15 +17,16 @@
 #include "capture/results.h"
 #include "capture/schema.h"
 #include "ir/layout.h"
+#include "ir/traits.h"
 #include "runtime/aten_types.h"
 #include "runtime/idle_memory.h"
 #include "support/check.h"
 
 // Note [Tensors filled by the host]
-// `torch.tensor([...])` and `at::tensor` ask the dispatcher for an empty tensor and fill it behind
-// its back. So the recorder zeroes what `empty` returns, and takes whatever the first op finds
-// there as a literal. Memory that was really left empty then reads the same in every recording.
-// In deterministic mode ATen has filled it already, and that fill is recorded instead.
+// `torch.tensor([...])` and `at::tensor` ask the dispatcher for an empty tensor and fill it through
+// a pointer. So the recorder zeroes what `empty` returns, and takes whatever the first op finds
+// there as a literal. Memory that was really left empty then reads the same in every recording. In
+// deterministic mode ATen has filled it already, and that fill is recorded instead.
 
 namespace stoker::capture {
 namespace {
@@ -83,7 +84,7 @@ at::Tensor storage_beyond(const at::Tensor& tensor, size_t bytes) {
   return tensor.as_strided({end - first}, {1}, first);
 }
 
-Trace inheritance_from(const Trace& forward) {
+Trace inherit_from(const Trace& forward) {
   return {.buffers = forward.buffers,
           .streams = forward.streams,
           .generator_states = forward.generator_states,
@@ -103,13 +104,13 @@ Recorder::Recorder(Locator locator, Trace inherited)
 Recorder::Recorder(Locator locator) : Recorder(std::move(locator), Trace{}) {}
 
 Recorder::Recorder(const Trace& forward, Locator locator)
-    : Recorder(std::move(locator), inheritance_from(forward)) {}
+    : Recorder(std::move(locator), inherit_from(forward)) {}
 
-void Recorder::refuse(Refusal refusal, bool may_pass) {
+void Recorder::refuse(Refusal refusal, bool is_transient) {
   if (refusal.where.file.empty() && !trace_.refusal) {
     refusal.where = locator_();
   }
-  trace_.refuse(std::move(refusal), may_pass);
+  trace_.refuse(std::move(refusal), is_transient);
 }
 
 void Recorder::begin_event() {
@@ -142,7 +143,7 @@ void Recorder::verify_unwritten(const at::Tensor& tensor, int buffer, bool uses_
     refuse(std::move(*refusal));
   }
   if (versions_.has_moved(buffer)) {
-    refuse(other_thread_refusal(), /*may_pass=*/true);
+    refuse(other_thread_refusal(), /*is_transient=*/true);
   }
 }
 
@@ -150,10 +151,12 @@ Region Recorder::touch(const at::Tensor& tensor, bool uses_contents) {
   Region region = memory_.region_of(tensor);
   verify_unwritten(tensor, region.buffer, uses_contents);
   if (!memory_.is_made(region)) {
-    roots_.sight(tensor);
-  } else if (const auto blank = uses_contents ? blank_.extract(region.buffer) : Blanks::node_type();
-             !blank.empty() && !is_as_filled(tensor, blank.mapped().region, blank.mapped().fill)) {
-    record_literal(tensor, blank.mapped().region);
+    roots_.note_use(tensor);
+  } else if (const auto uninitialized = uses_contents ? uninitialized_.extract(region.buffer)
+                                                      : UninitializedBuffers::node_type();
+             !uninitialized.empty() &&
+             !is_as_filled(tensor, uninitialized.mapped().region, uninitialized.mapped().fill)) {
+    record_literal(tensor, uninitialized.mapped().region);
   }
   return region;
 }
@@ -168,7 +171,7 @@ void Recorder::record_literal(const at::Tensor& tensor, const Region& region) {
   trace_.events.push_back({.what = std::move(literal), .fresh = {region}, .origin = origin("")});
 }
 
-/// The trace's small allocations settle in the holes that freed tensors leave, so that the next
+/// The trace's small allocations land in the holes that freed tensors leave, so that the next
 /// tensors no longer fit there. Left alone, the heap grows to half as much again as eager's.
 void Recorder::note_allocation(size_t bytes) {
   constexpr size_t kPeriod = size_t{32} << 20;
@@ -191,14 +194,14 @@ Kind Recorder::admit_operands(const c10::OperatorHandle& op, torch::jit::Stack& 
     const Kind found = unsupported_kind(tensor);
     return found && !foreign_kind(tensor) && is_own(tensor) ? std::nullopt : found;
   });
-  if (kind || moves_no_data(op)) {
+  if (kind || has_trait(op, Trait::View)) {
     return kind;
   }
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = torch::jit::peek(stack, i, count);
     if (is_operand(argument) && is_lazy(argument.toTensor()) &&
         !mutates_argument(op, arguments, i)) {
-      argument = spelt_out(argument.toTensor());
+      argument = materialized(argument.toTensor());
     }
   }
   return first_kind(arguments, lazy_kind);
@@ -207,7 +210,7 @@ Kind Recorder::admit_operands(const c10::OperatorHandle& op, torch::jit::Stack& 
 void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
                       c10::function_ref<void()> run) {
   const auto arguments = torch::jit::last(stack, op.schema().arguments().size());
-  if (trace_.refusal || is_bookkeeping(op) || touches_no_memory(op, arguments)) {
+  if (trace_.refusal || has_trait(op, Trait::Bookkeeping) || touches_no_memory(op, arguments)) {
     run();
     return;
   }
@@ -217,13 +220,16 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
     run();
     return;
   }
-  if (auto refusal = is_aten(op) ? std::nullopt : refusal_of_collective(op)) {
-    refuse(std::move(*refusal));
+  // Two ranks that each start a send before they receive would wait for each other for ever.
+  if (has_trait(op, Trait::PointToPoint)) {
+    refuse({.cause =
+                concat("it exchanges a message with one other rank, in ", op.operator_name().name),
+            .remedy = "Send and receive outside the function, or use a collective."});
     run();
     return;
   }
   try {
-    moves_no_data(op) ? record_view(op, stack, run) : record_call(op, stack, run);
+    has_trait(op, Trait::View) ? record_view(op, stack, run) : record_call(op, stack, run);
   } catch (...) {
     // This matters only if the user's code catches the error and goes on.
     refuse({.cause = concat("it catches an error from ", op.operator_name().name),
@@ -234,9 +240,8 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
 
 void Recorder::record_view(const c10::OperatorHandle& op, torch::jit::Stack& stack,
                            c10::function_ref<void()> run) {
-  const std::string& name = op.operator_name().name;
   const auto arguments = arguments_of(op, stack);
-  const bool lifts = name == "aten::lift_fresh";
+  const bool lifts = has_trait(op, Trait::LiftsLiteral);
   if (lifts && !memory_.knows(arguments[0].toTensor())) {
     record_literal(arguments[0].toTensor(), memory_.made_region_of(arguments[0].toTensor()));
   }
@@ -248,7 +253,7 @@ void Recorder::record_view(const c10::OperatorHandle& op, torch::jit::Stack& sta
       }
     }
   });
-  const bool fills = name.starts_with("aten::resize_") && fills_uninitialized_memory();
+  const bool fills = has_trait(op, Trait::Resizes) && fills_uninitialized_memory();
   const size_t old_bytes = fills ? arguments[0].toTensor().storage().nbytes() : 0;
   run();
   const auto returns = torch::jit::last(stack, op.schema().returns().size());
@@ -287,7 +292,7 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
             .remedy = "Give it each tensor once."});
   }
   std::optional<int> generator_state;
-  if (may_draw(op)) {
+  if (has_trait(op, Trait::Random)) {
     generator_state = draws_.locate(generator_among(arguments));
     if (!generator_state) {
       refuse(reseeding_refusal());
@@ -308,7 +313,7 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
     const Region& region = event.operands[mutated] = memory_.region_of(operands[mutated]);
     spec.results.push_back(dense(region.type));
   }
-  if (spec.name == "aten::_local_scalar_dense") {
+  if (has_trait(op, Trait::ReadsNumber)) {
     last_read_ = returns[0].toScalar();
   }
   const std::optional<Draw> draw =
@@ -316,12 +321,13 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
   if (generator_state && !draw && is_custom(op)) {
     draws_.note_possible_draw(event, *generator_state);
   }
-  const bool is_blank = leaves_uninitialized(op) && !event.fresh.empty() && !event.fresh[0].empty();
+  const bool is_uninitialized =
+      has_trait(op, Trait::Uninitialized) && !event.fresh.empty() && !event.fresh[0].empty();
   const size_t position = trace_.events.size();
   event.what = Event::Dispatch{.spec = std::move(spec), .draw = draw};
   trace_.events.push_back(std::move(event));
-  if (is_blank) {
-    record_blank(returns[0].toTensor(), /*host_may_fill=*/schema.name() == "aten::empty");
+  if (is_uninitialized) {
+    record_uninitialized(returns[0].toTensor(), has_trait(op, Trait::HostMayFill));
   }
   watch_writes(op, operands, trace_.events[position], returns);
 }
@@ -331,9 +337,9 @@ void Recorder::watch_writes(const c10::OperatorHandle& op, std::span<const at::T
   const std::vector<int>& mutated = std::get<Event::Dispatch>(event.what).spec.mutated;
   const auto buffer_of = [&](const at::Tensor& tensor) { return memory_.region_of(tensor).buffer; };
   for (int i = 0; i < std::ssize(operands); ++i) {
-    if (collective_keeps_versions(op) && operands.size() == 1) {
+    if (has_trait(op, Trait::KeepsVersions) && operands.size() == 1) {
       versions_.add(operands[i], buffer_of(operands[i]));
-    } else if (is_collective(op)) {
+    } else if (has_trait(op, Trait::Collective)) {
       versions_.remove(buffer_of(operands[i]));
     } else if (is_custom(op) || std::ranges::count(mutated, i) > 0) {
       versions_.note_write(buffer_of(operands[i]));
@@ -342,7 +348,8 @@ void Recorder::watch_writes(const c10::OperatorHandle& op, std::span<const at::T
   const torch::autograd::Node* node = backward_.running_node();
   for (const at::Tensor& tensor : operands_among(returns)) {
     const int buffer = buffer_of(tensor);
-    if (!is_collective(op) && std::ranges::count(event.fresh, buffer, &Region::buffer) == 1) {
+    if (!has_trait(op, Trait::Collective) &&
+        std::ranges::count(event.fresh, buffer, &Region::buffer) == 1) {
       versions_.add(tensor, buffer);
     }
     if (NativeBackwardWatch::watches(node)) {
@@ -365,7 +372,7 @@ bool Recorder::record_arguments(const c10::OperatorHandle& op, c10::ArrayRef<c10
           versions_.note_write(memory_.region_of(tensor).buffer);
         }
       }
-      event.operands.push_back(touch(tensor, !ignores_contents(op)));
+      event.operands.push_back(touch(tensor, !has_trait(op, Trait::IgnoresContents)));
       return index;
     };
     std::optional<ir::Argument> argument = to_argument(arguments[i], operand);
@@ -382,15 +389,15 @@ bool Recorder::record_arguments(const c10::OperatorHandle& op, c10::ArrayRef<c10
 }
 
 /// See Note [Tensors filled by the host].
-void Recorder::record_blank(const at::Tensor& tensor, bool host_may_fill) {
-  Blank blank{.region = memory_.region_of(tensor)};
+void Recorder::record_uninitialized(const at::Tensor& tensor, bool host_may_fill) {
+  Uninitialized uninitialized{.region = memory_.region_of(tensor)};
   if (fills_uninitialized_memory()) {
-    blank.fill = record_fill(tensor);
+    uninitialized.fill = record_fill(tensor);
   } else if (host_may_fill) {
     std::memset(tensor.mutable_data_ptr(), 0, tensor.nbytes());
   }
   if (host_may_fill) {
-    blank_.emplace(blank.region.buffer, std::move(blank));
+    uninitialized_.emplace(uninitialized.region.buffer, std::move(uninitialized));
   }
 }
 
@@ -439,11 +446,12 @@ bool Recorder::record_returns(c10::ArrayRef<c10::IValue> returns, Event& event,
     } else if (const at::Tensor& tensor = value.toTensor();
                !memory_.knows(tensor) || aliases_sibling(tensor)) {
       if (const ir::Type type = runtime::type_of(tensor);
-          spec.name.ends_with("empty_strided") && ir::may_overlap(type.sizes, type.strides)) {
+          ir::has_trait(spec.name, Trait::TakesStrides) &&
+          ir::may_overlap(type.sizes, type.strides)) {
         refuse({.cause = concat(spec.name, " makes a tensor whose elements may share memory"),
                 .remedy = "Make a plain tensor, and take a view of it with as_strided."});
       }
-      if (tensor.requires_grad() && runtime::is_custom_op(spec.name)) {
+      if (tensor.requires_grad() && ir::is_custom_op(spec.name)) {
         refuse({.cause = concat(spec.name, " builds an autograd graph of its own"),
                 .remedy = "Pass the op each tensor that it needs gradients for."});
       }
@@ -546,7 +554,7 @@ Trace Recorder::finish(std::vector<at::Tensor>& results) && {
                    .remedy = "Change modes with a context manager, or outside the function."});
   }
   if (versions_.any_has_moved()) {
-    trace_.refuse(other_thread_refusal(), /*may_pass=*/true);
+    trace_.refuse(other_thread_refusal(), /*is_transient=*/true);
   }
   trace_.warnings = warnings_.warnings();
   draws_.finish();

@@ -47,7 +47,7 @@ class Recorder {
                       std::span<const at::Tensor> outputs, const CallLog& calls);
 
   // See recording.h.
-  void refuse(Refusal refusal, bool may_pass = false);
+  void refuse(Refusal refusal, bool is_transient = false);
   void check_contents(const at::Tensor& tensor);
   bool note_generator_restored(const at::Generator& generator, const at::Tensor& state);
   std::optional<at::Tensor> release_last_read();
@@ -57,19 +57,20 @@ class Recorder {
 
  private:
   /// A buffer from `empty` that no op has used yet. See Note [Tensors filled by the host].
-  struct Blank {
+  struct Uninitialized {
     Region region;
     /// The element that deterministic mode filled it with, if it did.
     std::vector<std::byte> fill;
   };
-  using Blanks = std::unordered_map<int, Blank>;
+  using UninitializedBuffers = std::unordered_map<int, Uninitialized>;
 
   Recorder(Locator locator, Trace inherited);
 
   void note_allocation(size_t bytes);
   /// Whether the call made the tensor, be it only as a view.
   bool is_own(const at::Tensor& tensor);
-  /// Spells out the lazy operands that the op reads. Returns the kind of any that rules it out.
+  /// Materializes the lazy operands that the op reads. Returns the kind of an unsupported operand,
+  /// if any.
   std::optional<std::string> admit_operands(const c10::OperatorHandle& op,
                                             torch::jit::Stack& stack);
   /// For an op that moves no data.
@@ -83,7 +84,7 @@ class Recorder {
   void watch_writes(const c10::OperatorHandle& op, std::span<const at::Tensor> operands,
                     const Event& event, c10::ArrayRef<c10::IValue> returns);
   void verify_unwritten(const at::Tensor& tensor, int buffer, bool uses_contents);
-  void record_blank(const at::Tensor& tensor, bool host_may_fill);
+  void record_uninitialized(const at::Tensor& tensor, bool host_may_fill);
   /// Records that each element of the tensor is as its first, and returns that one.
   std::vector<std::byte> record_fill(const at::Tensor& tensor);
   /// Notes that an op is about to use the tensor, which is of a supported kind.
@@ -103,11 +104,11 @@ class Recorder {
   NativeBackwardWatch native_backward_;
   VersionWatch versions_;
   runtime::WarningLog warnings_{runtime::WarningLog::kPassOn};
-  Blanks blank_;
+  UninitializedBuffers uninitialized_;
   /// The value of the last event, if that read one number for the host.
   std::optional<c10::Scalar> last_read_;
   bool began_ = false;
-  /// By ops, since idle memory was last released.
+  /// Allocated by ops since idle memory was last released.
   size_t allocated_bytes_ = 0;
   bool began_deterministic_ = false;
 };

@@ -17,9 +17,9 @@ bool is_recording();
 bool is_in_recorded_op();
 
 /// Marks the recording as one that must not be replayed. The call itself goes on. An empty location
-/// is filled in with the user's current line. Does nothing outside a recording. If the cause may
-/// pass by itself, the next few calls are recorded all the same.
-void refuse(Refusal refusal, bool may_pass = false);
+/// is filled in with the user's current line. Does nothing outside a recording. If the cause may be
+/// transient (`is_transient`), the next few calls are recorded all the same.
+void refuse(Refusal refusal, bool is_transient = false);
 
 /// The host is about to read the tensor's memory without the dispatcher, as `tolist` does. Replays
 /// check that it holds the same values; a large tensor is refused.

@@ -15,22 +15,22 @@ class ResultTable {
       : trace_(trace), memory_(memory), roots_(roots), backward_(backward), tensors_(tensors) {}
 
   void build() {
-    auto stores = roots_.finish();
+    auto assignments = roots_.finish();
     while (trace_.results.size() < tensors_.size()) {
       describe_next();
     }
-    // In the order of their making, which unlike the order of roots is the same in every recording.
-    std::ranges::stable_sort(stores, {}, [&](const auto& store) {
-      const bool in_memory = store.second.defined() && !unsupported_kind(store.second);
-      return in_memory ? memory_.region_of(store.second).buffer : -1;
+    // In creation order, which unlike the order of roots is the same in every recording.
+    std::ranges::stable_sort(assignments, {}, [&](const auto& assignment) {
+      const bool in_memory = assignment.second.defined() && !unsupported_kind(assignment.second);
+      return in_memory ? memory_.region_of(assignment.second).buffer : -1;
     });
-    for (auto& [store, tensor] : stores) {
-      add_store(store, tensor);
+    for (auto& [assignment, tensor] : assignments) {
+      add_assignment(assignment, tensor);
     }
     for (size_t i = 0; i < trace_.host_results; ++i) {
       if (trace_.results[i].history == Result::History::Leaf && tensors_[i].grad().defined()) {
-        add_store({.field = Store::Field::ResultGrad, .target = static_cast<int>(i)},
-                  tensors_[i].grad());
+        add_assignment({.field = Assignment::Field::ResultGrad, .target = static_cast<int>(i)},
+                       tensors_[i].grad());
       }
     }
     for (const Overwrite& overwrite : trace_.overwrites) {
@@ -41,11 +41,11 @@ class ResultTable {
   }
 
  private:
-  void add_store(Store store, at::Tensor tensor) {
+  void add_assignment(Assignment assignment, at::Tensor tensor) {
     if (tensor.defined()) {
-      store.result = add(std::move(tensor));
+      assignment.result = add(std::move(tensor));
     }
-    trace_.stores.push_back(store);
+    trace_.assignments.push_back(assignment);
   }
 
   int add(at::Tensor tensor) {
@@ -93,7 +93,7 @@ class ResultTable {
     if (!tensor.grad_fn()) {
       return Result::History::Leaf;
     }
-    return backward_.is_spent(tensor) ? Result::History::Spent : Result::History::Differentiable;
+    return backward_.is_freed(tensor) ? Result::History::Freed : Result::History::Differentiable;
   }
 
   /// An in-place op on a view rewrites the history of its base and of the base's other views. That
@@ -156,7 +156,7 @@ void refuse_escapes(Trace& trace) {
   std::vector<bool> is_result(trace.buffers.size());
   for (const Result& result : trace.results) {
     // An autograd graph may keep anything.
-    if (result.history == Result::History::Spent ||
+    if (result.history == Result::History::Freed ||
         result.history == Result::History::Differentiable) {
       return;
     }
@@ -170,7 +170,7 @@ void refuse_escapes(Trace& trace) {
         trace.refuse(
             {.cause = "it keeps the result of " + event.origin->op + " in a variable outside it",
              .remedy = "Return that tensor, or copy_ it into one that already exists."},
-            /*may_pass=*/true);
+            /*is_transient=*/true);
         return;
       }
     }

@@ -8,8 +8,8 @@
 
 namespace stoker::capture {
 
-/// Fills in the trace's results and stores. `tensors` holds the host's results, and grows by the
-/// tensors that were stored and by the bases of results that are views of one another.
+/// Fills in the trace's results and assignments. `tensors` holds the host's results, and grows by
+/// the tensors that were assigned and by the bases of results that are views of one another.
 void describe_results(Trace& trace, MemoryMap& memory, RootTracker& roots,
                       const BackwardWatch& backward, std::vector<at::Tensor>& tensors);
 

@@ -38,8 +38,9 @@ void unguard_unused_grads(Trace& trace) {
     return region.buffer >= 0 && holds_grad[region.buffer];
   };
   trace.guards_grads =
-      std::ranges::any_of(trace.stores,
-                          [](const Store& s) { return s.field == Store::Field::RootGrad; }) ||
+      std::ranges::any_of(
+          trace.assignments,
+          [](const Assignment& s) { return s.field == Assignment::Field::RootGrad; }) ||
       std::ranges::any_of(
           trace.roots,
           [&](const Root& r) { return r.source != Root::Source::Grad && is_grad(r.region); }) ||
@@ -87,7 +88,7 @@ std::optional<int> RootTracker::find(const at::Tensor& tensor) const {
   return found == roots_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Standing standing) {
+std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Discovery discovery) {
   if (const auto kind = unsupported_kind(tensor)) {
     // State that no op touches does no harm, and an op that does touch it refuses.
     if (root.source != Root::Source::State) {
@@ -101,15 +102,15 @@ std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Standin
   root.region = memory_.region_of(tensor);
   root.version = version_of(tensor);
   root.same_as = find(tensor);
-  root.guarded = standing != Standing::Candidate;
+  root.guarded = discovery != Discovery::Candidate;
   const bool follows_grad = !root.same_as && root.source != Root::Source::Grad;
   roots_.emplace(tensor.unsafeGetTensorImpl(), index);
   trace_.roots.push_back(std::move(root));
-  standings_.push_back(standing);
+  discoveries_.push_back(discovery);
   histories_.push_back({index, history_of(tensor), history_of_base(tensor)});
 
   if (const at::Tensor& grad = grad_of(tensor); follows_grad && grad.defined()) {
-    const auto grad_root = add(grad, {.source = Root::Source::Grad, .index = index}, standing);
+    const auto grad_root = add(grad, {.source = Root::Source::Grad, .index = index}, discovery);
     trace_.roots[index].grad = grad_root;
   }
   return index;
@@ -117,7 +118,7 @@ std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Standin
 
 void RootTracker::add_argument(const at::Tensor& tensor) {
   if (tensor.defined()) {
-    add(tensor, {.source = Root::Source::Argument, .index = trace_.arguments}, Standing::Declared);
+    add(tensor, {.source = Root::Source::Argument, .index = trace_.arguments}, Discovery::Declared);
   }
   ++trace_.arguments;
 }
@@ -125,13 +126,13 @@ void RootTracker::add_argument(const at::Tensor& tensor) {
 void RootTracker::add_state(const at::Tensor& tensor, std::string name) {
   const std::optional<int> known = find(tensor);
   if (!known || trace_.roots[*known].source == Root::Source::Argument) {
-    add(tensor, {.name = std::move(name)}, Standing::Declared);
+    add(tensor, {.name = std::move(name)}, Discovery::Declared);
   }
 }
 
 void RootTracker::add_candidate(const at::Tensor& tensor) {
   if (!find(tensor)) {
-    add(tensor, {}, Standing::Candidate);
+    add(tensor, {}, Discovery::Candidate);
   }
 }
 
@@ -142,7 +143,7 @@ void RootTracker::before_first_op() {
   }
 }
 
-void RootTracker::sight(const at::Tensor& tensor) {
+void RootTracker::note_use(const at::Tensor& tensor) {
   if (const std::optional<int> known = find(tensor)) {
     Root& root = trace_.roots[*known];
     root.guarded = true;
@@ -150,7 +151,7 @@ void RootTracker::sight(const at::Tensor& tensor) {
       trace_.roots[root.index].guarded = true;
     }
   } else if (!trace_.derived.contains(tensor.unsafeGetTensorImpl())) {
-    const std::optional<int> index = add(tensor, {}, Standing::Sighted);
+    const std::optional<int> index = add(tensor, {}, Discovery::Touched);
     if (index && tensor.dim() == 0) {
       scalars_[*index] = copy_span(tensor);
     }
@@ -166,14 +167,14 @@ void RootTracker::add_late_state(const at::Tensor& tensor, std::string name) {
   if (!known) {
     const bool is_new = unsupported_kind(tensor) || memory_.is_made(memory_.region_of(tensor));
     if (!is_new) {
-      add(tensor, {.name = std::move(name)}, Standing::Declared);
+      add(tensor, {.name = std::move(name)}, Discovery::Declared);
       trace_.complete = false;
     }
     return;
   }
   Root& root = trace_.roots[*known];
-  trace_.complete = trace_.complete && standings_[*known] != Standing::Sighted;
-  standings_[*known] = Standing::Declared;
+  trace_.complete = trace_.complete && discoveries_[*known] != Discovery::Touched;
+  discoveries_[*known] = Discovery::Declared;
   root.guarded = true;
   if (root.name.empty()) {
     root.name = std::move(name);
@@ -181,14 +182,15 @@ void RootTracker::add_late_state(const at::Tensor& tensor, std::string name) {
 }
 
 /// The dispatcher does not see `.data` or the unpacking of a saved tensor make its alias, so a
-/// sighted tensor may be one that the call made. Then it lies within another root, or has died.
-void RootTracker::settle_sighted(int index) {
+/// `Touched` tensor may be one that the call made. Then it lies within another root, or has been
+/// freed.
+void RootTracker::resolve_touched(int index) {
   Root& root = trace_.roots[index];
   const auto holds_it = [&](int other) {
     const Root& holder = trace_.roots[other];
-    const bool lasts = standings_[other] != Standing::Sighted || !holder.tensor.expired();
+    const bool lasts = discoveries_[other] != Discovery::Touched || !holder.tensor.expired();
     const bool outranks =
-        standings_[other] != Standing::Sighted || other < index || root.tensor.expired();
+        discoveries_[other] != Discovery::Touched || other < index || root.tensor.expired();
     return other != index && lasts && outranks && holder.region.contains(root.region);
   };
   // An alias with a gradient of its own is a tensor in its own right.
@@ -236,14 +238,14 @@ bool RootTracker::note_overwrite(int index, const at::Tensor& tensor) {
 }
 
 void RootTracker::compare(int index, const at::Tensor& tensor,
-                          std::vector<std::pair<Store, at::Tensor>>& stores) {
+                          std::vector<std::pair<Assignment, at::Tensor>>& assignments) {
   Root& root = trace_.roots[index];
   root.version_bumps = version_of(tensor) - root.version;
   root.flips_requires_grad = tensor.requires_grad() != root.facts.requires_grad;
   const auto refuse = [&](const std::string& what, const char* remedy) {
     trace_.refuse({.cause = concat("it changes ", what, " of ", label(trace_.roots, index)),
                    .remedy = remedy},
-                  /*may_pass=*/true);
+                  /*is_transient=*/true);
   };
   if (history_of(tensor) != histories_[index].before && !note_overwrite(index, tensor)) {
     refuse("the autograd history", "Work on a clone, or use the out-of-place form of the op.");
@@ -255,25 +257,26 @@ void RootTracker::compare(int index, const at::Tensor& tensor,
   if (now.type != root.region.type) {
     refuse("the sizes, strides or dtype", "Use the out-of-place form of the op.");
   } else if (now != root.region) {
-    stores.emplace_back(Store{.field = Store::Field::RootData, .target = index},
-                        tensor.tensor_data());
+    assignments.emplace_back(Assignment{.field = Assignment::Field::RootData, .target = index},
+                             tensor.tensor_data());
   }
   if (root.source != Root::Source::Grad) {
     const at::Tensor& grad = grad_of(tensor);
     const c10::TensorImpl* before =
         root.grad ? trace_.roots[*root.grad].tensor._unsafe_get_target() : nullptr;
     if ((grad.defined() ? grad.unsafeGetTensorImpl() : nullptr) != before) {
-      stores.emplace_back(Store{.field = Store::Field::RootGrad, .target = index}, grad);
+      assignments.emplace_back(Assignment{.field = Assignment::Field::RootGrad, .target = index},
+                               grad);
     }
   }
 }
 
-std::vector<std::pair<Store, at::Tensor>> RootTracker::finish() {
-  std::vector<std::pair<Store, at::Tensor>> stores;
+std::vector<std::pair<Assignment, at::Tensor>> RootTracker::finish() {
+  std::vector<std::pair<Assignment, at::Tensor>> assignments;
   for (int i = 0; i < std::ssize(trace_.roots); ++i) {
-    const bool sighted = standings_[i] == Standing::Sighted;
-    if (sighted && trace_.roots[i].source == Root::Source::State) {
-      settle_sighted(i);
+    const bool touched = discoveries_[i] == Discovery::Touched;
+    if (touched && trace_.roots[i].source == Root::Source::State) {
+      resolve_touched(i);
     }
     Root& root = trace_.roots[i];
     if (root.source == Root::Source::Grad && !trace_.roots[root.index].guarded) {
@@ -281,19 +284,19 @@ std::vector<std::pair<Store, at::Tensor>> RootTracker::finish() {
       continue;
     }
     const at::Tensor tensor = lock(root.tensor);
-    if (root.same_as || !tensor.defined() || (sighted && !root.guarded)) {
+    if (root.same_as || !tensor.defined() || (touched && !root.guarded)) {
       continue;
     }
-    const size_t before = stores.size();
-    compare(i, tensor, stores);
-    root.guarded = root.guarded || stores.size() > before || root.flips_requires_grad;
+    const size_t before = assignments.size();
+    compare(i, tensor, assignments);
+    root.guarded = root.guarded || assignments.size() > before || root.flips_requires_grad;
   }
   for (Root& root : trace_.roots) {
     if (root.source == Root::Source::Grad) {
       root.guarded = trace_.roots[root.index].guarded;
     }
   }
-  return stores;
+  return assignments;
 }
 
 }  // namespace stoker::capture

@@ -24,37 +24,37 @@ class RootTracker {
   // During the call.
   void before_first_op();
   /// An op was given this tensor, which lies in a buffer that the call did not make.
-  void sight(const at::Tensor& tensor);
+  void note_use(const at::Tensor& tensor);
   /// An op returned this tensor as a view, so it is no root.
   void derive(const at::Tensor& tensor);
 
   // After the call.
   void add_late_state(const at::Tensor& tensor, std::string name);
   /// Compares each root with what it was. Returns the tensors that were assigned to roots, each
-  /// with its store, whose `result` is left to the caller.
-  std::vector<std::pair<Store, at::Tensor>> finish();
+  /// with its assignment, whose `result` is left to the caller.
+  std::vector<std::pair<Assignment, at::Tensor>> finish();
 
   std::optional<int> find(const at::Tensor& tensor) const;
 
  private:
   /// How a root came to be known.
-  enum class Standing : uint8_t { Declared, Candidate, Sighted };
+  enum class Discovery : uint8_t { Declared, Candidate, Touched };
 
-  std::optional<int> add(const at::Tensor& tensor, Root root, Standing standing);
-  void settle_sighted(int index);
+  std::optional<int> add(const at::Tensor& tensor, Root root, Discovery discovery);
+  void resolve_touched(int index);
   /// Notes it if an in-place op gave the root a history that a replay can give it too.
   bool note_overwrite(int index, const at::Tensor& tensor);
   void compare(int index, const at::Tensor& tensor,
-               std::vector<std::pair<Store, at::Tensor>>& stores);
+               std::vector<std::pair<Assignment, at::Tensor>>& assignments);
 
   Trace& trace_;
   MemoryMap& memory_;
-  std::vector<Standing> standings_;
+  std::vector<Discovery> discoveries_;
   /// The autograd history that each root had.
   std::vector<Overwrite> histories_;
   std::unordered_map<const c10::TensorImpl*, int> roots_;
 
-  /// The values of sighted 0-dim tensors, by root, in case they prove to be temporaries.
+  /// The values of `Touched` 0-dim tensors, by root, in case they prove to be temporaries.
   std::unordered_map<int, std::vector<std::byte>> scalars_;
 };
 

@@ -6,7 +6,6 @@
 
 #include "capture/collectives.h"
 #include "capture/dispatch.h"
-#include "runtime/custom_call.h"
 #include "support/check.h"
 
 namespace stoker::capture {
@@ -14,9 +13,10 @@ namespace {
 
 using namespace std::string_view_literals;
 
-template <size_t N>
-bool is_one_of(const c10::OperatorHandle& op, const std::array<std::string_view, N>& names) {
-  return std::ranges::find(names, op.operator_name().name) != names.end();
+bool returns_a_view(const c10::FunctionSchema& schema) {
+  const auto& returns = schema.returns();
+  return returns.size() == 1 && returns[0].alias_info() != nullptr &&
+         !returns[0].alias_info()->isWrite() && !schema.is_mutable();
 }
 
 ir::Argument number_argument(const c10::Scalar& number) {
@@ -76,12 +76,22 @@ bool needs_gradient(c10::ArrayRef<c10::IValue> arguments) {
   });
 }
 
-bool is_aten(const c10::OperatorHandle& op) {
-  return op.operator_name().name.starts_with("aten::");
-}
-
-bool is_custom(const c10::OperatorHandle& op) {
-  return runtime::is_custom_op(op.operator_name().name);
+bool has_trait(const c10::OperatorHandle& op, Trait trait) {
+  const std::string& name = op.operator_name().name;
+  if (ir::has_trait(name, trait)) {
+    return true;
+  }
+  switch (trait) {
+    case Trait::View:
+      return ir::has_trait(name, Trait::Aten) &&
+             (returns_a_view(op.schema()) || op.hasTag(at::Tag::inplace_view));
+    case Trait::Random:
+      // What any other op calls is not seen.
+      return ir::has_trait(name, Trait::Aten) ? op.hasTag(at::Tag::nondeterministic_seeded)
+                                              : !ir::has_trait(name, Trait::Collective);
+    default:
+      return false;
+  }
 }
 
 bool is_composite(const c10::OperatorHandle& op) {
@@ -101,64 +111,26 @@ bool has_native_autograd_kernel(const c10::OperatorHandle& op) {
          has_native_kernel(op, c10::DispatchKey::AutogradCPU);
 }
 
-bool leaves_uninitialized(const c10::OperatorHandle& op) {
-  const std::string& name = op.operator_name().name;
-  return name.starts_with("aten::empty") || name.starts_with("aten::new_empty");
-}
-
-bool is_bookkeeping(const c10::OperatorHandle& op) {
-  constexpr std::array kQueries{"aten::is_same_size"sv,
-                                "aten::is_pinned"sv,
-                                "aten::_has_same_storage_numel"sv,
-                                "aten::_assert_tensor_metadata"sv,
-                                "aten::dense_dim"sv,
-                                "aten::sparse_dim"sv};
-  return op.operator_name().name.starts_with("profiler::") || is_one_of(op, kQueries);
-}
-
-bool moves_no_data(const c10::OperatorHandle& op) {
-  constexpr std::array kUnmarked{
-      "aten::_unsafe_view"sv, "aten::unsafe_split"sv, "aten::unsafe_split_with_sizes"sv,
-      "aten::set_"sv,         "aten::resize_"sv,      "aten::resize_as_"sv};
-  if (!is_aten(op)) {
-    return false;
-  }
-  const auto& returns = op.schema().returns();
-  const bool is_view = returns.size() == 1 && returns[0].alias_info() != nullptr &&
-                       !returns[0].alias_info()->isWrite() && !op.schema().is_mutable();
-  return is_view || op.hasTag(at::Tag::inplace_view) || is_one_of(op, kUnmarked);
-}
-
-bool ignores_contents(const c10::OperatorHandle& op) {
-  const std::string& name = op.operator_name().name;
-  return is_aten(op) && (name.ends_with("_like") || name.starts_with("aten::new_"));
-}
-
 bool mutates_argument(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                       size_t position) {
   const c10::Argument& argument = op.schema().arguments()[position];
   if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
     return true;
   }
-  if (is_collective(op)) {
-    return collective_fills(op, position);
+  if (position == 0 && has_trait(op, Trait::WritesFirstArgument)) {
+    return true;
   }
   if (!argument.name().starts_with("running_")) {
     return false;
   }
-  constexpr size_t kTraining = 5;
-  const std::string& name = op.operator_name().name;
-  return name == "aten::batch_norm_update_stats" ||
-         (name == "aten::native_batch_norm" && arguments[kTraining].toBool());
-}
-
-bool may_draw(const c10::OperatorHandle& op) {
-  return !is_aten(op) ? !is_collective(op) : op.hasTag(at::Tag::nondeterministic_seeded);
+  return has_trait(op, Trait::UpdatesRunningStats) ||
+         (has_trait(op, Trait::UpdatesRunningStatsInTraining) &&
+          arguments[op.schema().argumentIndexWithName("training").value()].toBool());
 }
 
 ir::Effect effect_of(const c10::OperatorHandle& op) {
-  const bool acts = is_custom(op) || is_collective(op) || op.operator_name().name == "aten::_print";
-  return acts ? ir::Effect::Ordered : ir::Effect::Check;
+  return is_custom(op) || has_trait(op, Trait::SideEffect) ? ir::Effect::Ordered
+                                                           : ir::Effect::Check;
 }
 
 std::optional<ir::Argument> to_argument(const c10::IValue& value,
@@ -172,7 +144,7 @@ std::optional<ir::Argument> to_argument(const c10::IValue& value,
       return ir::Argument{};
     }
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-      const Unseen unseen;
+      const NoInterception no_interception;
       return number_argument(tensor.item());
     }
     return ir::Argument{ir::Argument::Operand{operand(tensor)}};

@@ -2,7 +2,7 @@
 
 // A task of `at::launch`, or a callback from `wrapPropagateTLSState`, runs on another thread with a
 // copy of the thread-local state that it was made under. The recorder does not go with it, so a
-// replay would drop its work. A token in that state tells the recording.
+// replay would drop its work. A token in that state lets the recording detect this.
 
 #include <c10/core/SafePyObject.h>
 

@@ -57,13 +57,13 @@ struct Stream {
 };
 
 /// A state that a stream passed through.
-struct GeneratorState {
+struct StreamState {
   int stream = 0;
   std::string bytes;
 };
 
-/// A step from one generator state to another. Checkpointing rewinds the generator, so several
-/// draws may start from one state.
+/// A transition from one generator state to another. Checkpointing rewinds the generator, so
+/// several draws may start from one state.
 struct Draw {
   int from = 0;
   int to = 0;
@@ -132,7 +132,7 @@ struct Result {
     /// A leaf that requires gradients.
     Leaf,
     /// Its graph has been through a backward pass, which freed it.
-    Spent,
+    Freed,
     Differentiable,
   };
   History history = History::None;
@@ -144,7 +144,7 @@ struct Result {
 };
 
 /// An assignment to `.grad` or `.data`.
-struct Store {
+struct Assignment {
   enum class Field : uint8_t { RootGrad, RootData, ResultGrad };
   Field field = Field::RootGrad;
   int target = 0;
@@ -170,12 +170,12 @@ struct Trace {
   bool guards_grads = true;
   std::vector<Event> events;
   std::vector<Stream> streams;
-  std::vector<GeneratorState> generator_states;
+  std::vector<StreamState> generator_states;
 
-  /// The host's results come first, then those that stores, overwrites and views need.
+  /// The host's results come first, then those that assignments, overwrites and views need.
   std::vector<Result> results;
   size_t host_results = 0;
-  std::vector<Store> stores;
+  std::vector<Assignment> assignments;
   /// Each is among the differentiable results too.
   std::vector<Overwrite> overwrites;
   /// Those that the host did not take, and those of each custom call. See Note [Warnings].
@@ -187,21 +187,21 @@ struct Trace {
   /// Whether the autograd engine ran inside the call.
   bool ran_backward = false;
   /// Whether every root was known before the call. If not, an early change to one went unseen, and
-  /// the trace serves only as a witness for the next.
+  /// the trace serves only to be compared with the next recording.
   bool complete = true;
   std::optional<Refusal> refusal;
-  /// Whether the refusal is one that a first call may earn by setting things up.
-  bool refusal_may_pass = false;
+  /// Whether the refusal may be transient, as when a first call sets things up.
+  bool refusal_is_transient = false;
 
   /// Views that the call took of its roots, which a backward pass must not mistake for state.
   std::unordered_map<const c10::TensorImpl*, WeakTensor> derived;
   /// The user's line that made each autograd node, by sequence number.
   std::unordered_map<uint64_t, Location> node_lines;
 
-  void refuse(Refusal reason, bool may_pass = false) {
+  void refuse(Refusal reason, bool is_transient = false) {
     if (!refusal) {
       refusal = std::move(reason);
-      refusal_may_pass = may_pass;
+      refusal_is_transient = is_transient;
     }
   }
 };

@@ -24,9 +24,9 @@ void VersionWatch::add(const at::Tensor& tensor, int buffer) {
 /// is left alone.
 std::optional<int64_t> VersionWatch::read(const Counter& counter) {
   const at::Tensor tensor = lock(counter.tensor);
-  const bool tells = tensor.defined() && !tensor.requires_grad() && tensor.has_storage() &&
-                     tensor.storage().unsafeGetStorageImpl() == counter.storage;
-  return tells ? std::optional(tensor._version()) : std::nullopt;
+  const bool is_tracked = tensor.defined() && !tensor.requires_grad() && tensor.has_storage() &&
+                          tensor.storage().unsafeGetStorageImpl() == counter.storage;
+  return is_tracked ? std::optional(tensor._version()) : std::nullopt;
 }
 
 void VersionWatch::note_write(int buffer) {

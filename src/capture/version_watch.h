@@ -31,7 +31,7 @@ class VersionWatch {
     int64_t slack = 0;
   };
 
-  /// None once the tensor no longer tells.
+  /// None once the tensor's version no longer tracks writes to the buffer.
   static std::optional<int64_t> read(const Counter& counter);
 
   std::unordered_map<int, Counter> watched_;

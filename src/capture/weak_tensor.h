@@ -23,7 +23,8 @@ class WeakTensor {
     return shared_ ? shared_->_unsafe_get_target() : c10::UndefinedTensorImpl::singleton();
   }
 
-  /// Makes every reference to `tensor` expire, as if it had died. No other thread may be using it.
+  /// Makes every reference to `tensor` expire, as if it were freed. No other thread may be using
+  /// it.
   static void revoke(const at::Tensor& tensor);
 
  private:
@@ -31,7 +32,7 @@ class WeakTensor {
 };
 
 inline WeakTensor weaken(const at::Tensor& tensor) { return WeakTensor(tensor.getIntrusivePtr()); }
-/// Undefined if the tensor has died.
+/// Undefined if the tensor has been freed.
 inline at::Tensor lock(const WeakTensor& tensor) { return at::Tensor(tensor.lock()); }
 
 }  // namespace stoker::capture

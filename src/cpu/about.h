@@ -6,7 +6,7 @@
 
 namespace stoker::cpu {
 
-/// What this build is made of and what it makes of this machine, as labelled lines for people.
+/// Describes this build and the processor that it detects, as labelled lines for people.
 std::vector<std::pair<std::string, std::string>> about();
 
 }  // namespace stoker::cpu

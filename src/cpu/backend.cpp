@@ -5,13 +5,6 @@
 #include <list>
 #include <mutex>
 
-#include "cpu/fusion/commit.h"
-#include "cpu/fusion/loop_nest.h"
-#include "cpu/fusion/lower.h"
-#include "cpu/fusion/merge.h"
-#include "cpu/fusion/postpone.h"
-#include "cpu/fusion/recompute.h"
-#include "cpu/fusion/transpose.h"
 #include "cpu/products/scratch.h"
 #include "cpu/products/specialize.h"
 #include "cpu/run/arena.h"
@@ -19,8 +12,16 @@
 #include "cpu/run/draw_queue.h"
 #include "cpu/run/plan.h"
 #include "cpu/run/profiler.h"
+#include "cpu/run/routines.h"
 #include "cpu/run/timing.h"
 #include "ir/rewriter.h"
+#include "loops/commit.h"
+#include "loops/loop_nest.h"
+#include "loops/lower.h"
+#include "loops/merge.h"
+#include "loops/postpone.h"
+#include "loops/recompute.h"
+#include "loops/transpose.h"
 #include "runtime/parallel.h"
 #include "support/stack.h"
 
@@ -54,7 +55,7 @@ class CpuExecutable final : public Executable, public report::Timed {
   CpuExecutable(std::shared_ptr<const ir::Graph> graph, bool recomputes, ArenaPool& arenas)
       : graph_(std::move(graph)), arenas_(arenas) {
     KernelBatch kernels;
-    program_ = make_program(*graph_, recomputes, kernels);
+    lowered_ = lower_and_fuse(*graph_, recomputes, kernels);
     counts_ = add_plan(runtime::thread_count(), kernels);
   }
 
@@ -62,7 +63,7 @@ class CpuExecutable final : public Executable, public report::Timed {
     const int threads = runtime::thread_count();
     const Plan* latest = latest_;
     const Plan& plan = latest->threads == threads ? *latest : plan_for(threads);
-    const ArenaPool::Loan arena(arenas_, plan.arena_bytes);
+    const ArenaPool::Lease arena(arenas_, plan.arena_bytes);
     products::Scratch::hold_reserve();
 
     c10::SmallVector<std::byte*, 256> bases{nullptr, arena.data()};
@@ -71,7 +72,7 @@ class CpuExecutable final : public Executable, public report::Timed {
         bases.push_back(static_cast<std::byte*>(pointer));
       }
     }
-    for (const std::byte* literal : program_.literals) {
+    for (const std::byte* literal : lowered_.literals) {
       bases.push_back(const_cast<std::byte*>(literal));  // No step writes to one.
     }
 
@@ -108,7 +109,7 @@ class CpuExecutable final : public Executable, public report::Timed {
  private:
   KernelCounts add_plan(int threads, KernelBatch& kernels) {
     const Interface interface{std::ssize(graph_->inputs()), std::ssize(graph_->outputs())};
-    Plan plan = make_plan(program_, interface, threads, kernels);
+    Plan plan = make_plan(lowered_, interface, threads, kernels);
     const KernelCounts counts = kernels.compile();
     latest_ = &plans_.emplace_back(std::move(plan));
     return counts;
@@ -128,7 +129,7 @@ class CpuExecutable final : public Executable, public report::Timed {
   }
 
   std::shared_ptr<const ir::Graph> graph_;
-  Program program_;
+  loops::LoweredGraph lowered_;
   ArenaPool& arenas_;
   std::mutex mutex_;
   std::list<Plan> plans_;
@@ -145,7 +146,7 @@ class CpuBackend final : public Backend {
     }
     graph = specialize(std::move(graph), Target::host());
     if (!recomputes_) {
-      recomputes_ = gains_from_recomputation(*graph, Target::host().l2_bytes);
+      recomputes_ = loops::gains_from_recomputation(*graph, Target::host().l2_bytes);
     }
     return std::make_unique<CpuExecutable>(std::move(graph), *recomputes_, arenas_);
   }
@@ -154,26 +155,28 @@ class CpuBackend final : public Backend {
 
  private:
   ArenaPool arenas_;
-  /// Settled by the first graph, since the other answer would need other kernels.
+  /// Whether to rematerialise. The first graph decides, since a change would need other kernels.
   std::optional<bool> recomputes_;
 };
 
 }  // namespace
 
-Program make_program(const ir::Graph& graph, bool recomputes, KernelBatch& kernels) {
-  Program program = with_sufficient_stack([&] { return lower(graph, recomputes, kernels); });
-  postpone_new_contents(program);
-  // Merging first lets one loop update a parameter and its state, each over itself.
-  merge_loops(program);
-  commit_writes(program);
-  postpone_large_outputs(program);
-  for (Step& step : program.steps) {
+loops::LoweredGraph lower_and_fuse(const ir::Graph& graph, bool recomputes, KernelBatch& kernels) {
+  Routines routines(kernels);
+  loops::LoweredGraph lowered =
+      with_sufficient_stack([&] { return loops::lower(graph, recomputes, routines); });
+  postpone_new_contents(lowered);
+  // Merging first lets one loop update a parameter and its state, each in place.
+  merge_loops(lowered);
+  commit_writes(lowered);
+  postpone_large_outputs(lowered);
+  for (loops::Step& step : lowered.steps) {
     if (step.loop() != nullptr) {
       choose_axis_order(step);
     }
   }
-  stage_transposes(program);
-  return program;
+  stage_transposes(lowered);
+  return lowered;
 }
 
 std::unique_ptr<Backend> make_backend() { return std::make_unique<CpuBackend>(); }

@@ -74,15 +74,15 @@ report::Timeline timeline_of(const Program& program, const Settings& settings) {
 
 }  // namespace
 
-std::string explain(Ledger& ledger) {
+std::string explain(ProgramCache& programs) {
   std::ostringstream out;
-  const Stats stats = ledger.counters().read();
-  out << ledger.settings().name << ": " << stats.replays << " replays, " << stats.recordings
+  const Stats stats = programs.counters().read();
+  out << programs.settings().name << ": " << stats.replays << " replays, " << stats.recordings
       << " recordings, " << stats.eager_calls << " eager calls\n";
-  if (const auto refusal = ledger.refusal()) {
+  if (const auto refusal = programs.refusal()) {
     out << "Calls that no program covers run eagerly, because " << to_text(*refusal) << '\n';
   }
-  const auto variants = ledger.variants();
+  const auto variants = programs.variants();
   for (const VariantRef& variant : *variants) {
     out << '\n' << (variant->boundary ? "Forward" : "Program") << " for ";
     print_arguments(out, variant->program.signature());
@@ -92,7 +92,7 @@ std::string explain(Ledger& ledger) {
       print_backward(out, *variant, backward);
     }
   }
-  if (const std::vector<std::string> history = ledger.history(); !history.empty()) {
+  if (const std::vector<std::string> history = programs.history(); !history.empty()) {
     out << "\nHistory:\n";
     for (const std::string& event : history) {
       print_indented(out, event);
@@ -101,26 +101,26 @@ std::string explain(Ledger& ledger) {
   return std::move(out).str();
 }
 
-std::string graph_text(const Ledger& ledger, std::string_view stage) {
+std::string graph_text(const ProgramCache& programs, std::string_view stage) {
   const auto* known = std::ranges::find(kStages, stage, &Stage::name);
   if (known == kStages.end()) {
     throw std::invalid_argument(
         concat("graph: there is no stage \"", stage,
                "\"; choose captured, joint, forward, backward or optimized"));
   }
-  const auto variants = ledger.variants();
+  const auto variants = programs.variants();
   for (const VariantRef& variant : *variants) {
     if (const ir::Graph* graph = known->of(*variant)) {
       return ir::to_text(*graph);
     }
   }
-  throw std::invalid_argument(concat("graph: ", ledger.settings().name, " has no \"", stage,
+  throw std::invalid_argument(concat("graph: ", programs.settings().name, " has no \"", stage,
                                      "\" graph yet; explain() says what has been compiled"));
 }
 
-void write_report(Ledger& ledger, const std::string& path) {
-  const Settings& settings = ledger.settings();
-  const auto variants = ledger.variants();
+void write_report(ProgramCache& programs, const std::string& path) {
+  const Settings& settings = programs.settings();
+  const auto variants = programs.variants();
   const auto busiest = std::ranges::max_element(
       *variants, {}, [](const VariantRef& variant) { return variant->replays.load(); });
   if (busiest == variants->end() || (*busiest)->replays == 0) {
@@ -129,7 +129,7 @@ void write_report(Ledger& ledger, const std::string& path) {
                " has not been replayed yet; call it a few more times, or see explain()"));
   }
   const Variant& variant = **busiest;
-  report::Report report{.function = settings.name, .explanation = explain(ledger)};
+  report::Report report{.function = settings.name, .explanation = explain(programs)};
   std::erase(report.function, '`');
   report.parts.push_back(
       {variant.boundary ? "Forward" : "Program", timeline_of(variant.program, settings)});

@@ -6,27 +6,12 @@
 #include <string>
 #include <string_view>
 
-#include "driver/host.h"
+#include "driver/host/host.h"
+#include "driver/host/settings.h"
 
 namespace stoker::driver {
 
-class Ledger;
-
-struct Settings {
-  /// How messages refer to the function.
-  std::string name;
-  bool fullgraph = false;
-  /// "eager" or "fast", which mean the same.
-  std::string rng = "eager";
-  double memory_budget = 1.0;
-  std::string backend = "cpu";
-  /// The host vouches that the function depends on nothing but what it guards, so one recording is
-  /// enough, where two must otherwise agree.
-  bool pure = false;
-  /// The host cannot see what the function does to its own variables, so a tensor that outlives a
-  /// call without being returned is taken as a sign that it stored one.
-  bool unwatched = false;
-};
+class ProgramCache;
 
 /// A compiled function: decides for each call whether to replay, record or run eagerly. Safe to
 /// call from several threads.
@@ -50,8 +35,8 @@ class Function {
   /// Throws `std::invalid_argument` if none has been replayed, or its backend keeps no timings.
   void report(const std::string& path) const;
   Stats stats() const;
-  /// All that it has learnt, for export.
-  Ledger& ledger() const;
+  /// Its variants and call history, for export.
+  ProgramCache& programs() const;
 
   /// For a garbage collector: visits each guard that the function holds.
   void visit_guards(c10::function_ref<void(const std::shared_ptr<HostGuard>&)> visit) const;

@@ -1,6 +1,7 @@
-// A file repeats one program for ever, so that program has to stand for the function. The guards
-// tell which programs fit the modes and the state as they are now. Which of those the next calls
-// would run depends on their arguments and on values, and is judged by the calls so far.
+// A file repeats one program for ever, so that program has to be valid for all of the function's
+// calls. The guards tell which programs fit the modes and the state as they are now. Which of those
+// the next calls would run depends on their arguments and on values, and is judged by the calls so
+// far.
 
 #include "export/choice.h"
 
@@ -8,13 +9,13 @@
 #include <ranges>
 
 #include "capture/roots.h"
-#include "driver/ledger.h"
+#include "driver/variants/program_cache.h"
 
 namespace stoker::exporting {
 namespace {
 
+using capture::Assignment;
 using capture::Root;
-using capture::Store;
 using driver::CallSummary;
 using driver::Variant;
 using Runs = std::deque<driver::CallHistory::Run>;
@@ -33,11 +34,11 @@ std::vector<Use> uses_of(const driver::Program& program) {
       uses[root] = {.is_in_memory = true, .is_updated = memory.written};
     }
   }
-  for (const Store& store : program.stores()) {
-    if (store.field == Store::Field::RootData) {
-      uses[store.target].is_updated = true;
-    } else if (store.field == Store::Field::RootGrad && store.result) {
-      uses[store.target].gets_new_grad = true;
+  for (const Assignment& assignment : program.assignments()) {
+    if (assignment.field == Assignment::Field::RootData) {
+      uses[assignment.target].is_updated = true;
+    } else if (assignment.field == Assignment::Field::RootGrad && assignment.result) {
+      uses[assignment.target].gets_new_grad = true;
     }
   }
   return uses;
@@ -71,7 +72,7 @@ std::optional<std::string> changed_tensor(const Variant& variant) {
     if (!tensor.defined()) {
       return name + " no longer exists";
     }
-    if (!root.facts.describe(*tensor.unsafeGetTensorImpl())) {
+    if (!root.facts.matches(*tensor.unsafeGetTensorImpl())) {
       return concat(name, ": ", root.facts.difference(tensor));
     }
     if (!variant.ran_backward || !root.facts.requires_grad) {
@@ -90,7 +91,7 @@ std::optional<std::string> changed_tensor(const Variant& variant) {
 }
 
 /// Why the variant would not serve a call now, whatever its arguments.
-std::optional<std::string> misfit(const Variant& variant, const capture::Modes& modes) {
+std::optional<std::string> mismatch_reason(const Variant& variant, const capture::Modes& modes) {
   if (variant.modes != modes) {
     return concat(variant.modes.difference(modes),
                   " since it was recorded. Export it under the modes that it is called under.");
@@ -104,7 +105,7 @@ std::optional<std::string> misfit(const Variant& variant, const capture::Modes& 
 }
 
 /// Whether the function is, under these modes, a forward whose results need gradients.
-bool is_forward(const driver::Ledger::Variants& variants, const capture::Modes& modes) {
+bool is_forward(const driver::ProgramCache::Variants& variants, const capture::Modes& modes) {
   auto found =
       variants | std::views::filter([&](const auto& variant) { return variant->modes == modes; });
   return !found.empty() && std::ranges::all_of(found, [](const auto& variant) {
@@ -114,7 +115,7 @@ bool is_forward(const driver::Ledger::Variants& variants, const capture::Modes& 
 
 /// A function that has only ever been called under one `no_grad` or `autocast` will be again. So
 /// will a forward that was trained and then evaluated, since only its evaluation can be exported.
-capture::Modes modes_to_export(const driver::Ledger::Variants& variants, const Runs& runs) {
+capture::Modes modes_to_export(const driver::ProgramCache::Variants& variants, const Runs& runs) {
   const capture::Modes now = capture::Modes::current();
   const auto differ = [](const auto& a, const auto& b) {
     return a.summary.modes != b.summary.modes;
@@ -141,10 +142,10 @@ bool matters(const CallSummary& other, const CallSummary& chosen) {
   return !is_evaluation && other.arguments_key == chosen.arguments_key;
 }
 
-/// Whether the calls like `other` take turns with the chosen ones: they have come in between, and
-/// are not overdue. One that came once and updated nothing more, as a skipped step, was an
-/// accident.
-bool takes_turns(const Runs& runs, const CallSummary& other, const CallSummary& chosen) {
+/// Whether the calls like `other` alternate with the chosen ones: they have come in between, and
+/// the gap since the last is no longer than earlier gaps. One that came once and updated nothing
+/// more, such as a skipped step, does not count.
+bool alternates(const Runs& runs, const CallSummary& other, const CallSummary& chosen) {
   int turns = 0;
   int64_t longest_wait = 0;
   int64_t wait = 0;
@@ -173,7 +174,7 @@ void reject_alternation(const Runs& runs, const CallSummary& chosen) {
     if (!matters(run->summary, chosen)) {
       continue;
     }
-    if (takes_turns(runs, run->summary, chosen)) {
+    if (alternates(runs, run->summary, chosen)) {
       decline("its calls alternate between programs, as when gradients are accumulated. ", kRemedy);
     }
     if (!has_run_since) {
@@ -221,20 +222,20 @@ bool only_accumulates(const driver::Program& program) {
 }
 
 driver::VariantRef choose_variant(const driver::Function& function) {
-  const auto variants = function.ledger().variants();
+  const auto variants = function.programs().variants();
   if (variants->empty()) {
     decline(
         "it has no compiled program. Call it until it replays; explain() says why it does not.");
   }
-  const Runs runs = function.ledger().calls().runs();
+  const Runs runs = function.programs().calls().runs();
   const capture::Modes modes = modes_to_export(*variants, runs);
   std::vector<driver::VariantRef> fitting;
   std::ranges::copy_if(*variants, std::back_inserter(fitting),
-                       [&](const auto& variant) { return !misfit(*variant, modes); });
+                       [&](const auto& variant) { return !mismatch_reason(*variant, modes); });
   if (fitting.empty()) {
     const auto nearest = std::ranges::find(*variants, modes, &Variant::modes);
-    decline(
-        misfit(nearest != variants->end() ? **nearest : *variants->front(), modes).value_or(""));
+    decline(mismatch_reason(nearest != variants->end() ? **nearest : *variants->front(), modes)
+                .value_or(""));
   }
 
   const driver::VariantRef chosen = fitting.front();

@@ -3,7 +3,7 @@
 #include <stdexcept>
 
 #include "driver/function.h"
-#include "driver/variant.h"
+#include "driver/variants/variant.h"
 #include "support/check.h"
 
 namespace stoker::exporting {
@@ -13,7 +13,7 @@ namespace stoker::exporting {
 }
 
 /// The variant that the function's next calls would run, with its hyperparameters brought up to
-/// date. Declines, saying why, if there is none, or if no one variant would serve them all.
+/// date. Throws, saying why, if there is none, or if no single variant would serve them all.
 driver::VariantRef choose_variant(const driver::Function& function);
 
 /// Whether it adds to the gradients of parameters, and updates none of them.

@@ -51,7 +51,7 @@ std::string describe(const Package& package) {
   }
   std::string tensors;
   std::string hyperparameters;
-  for (const Entry& entry : package.entries) {
+  for (const StateEntry& entry : package.entries) {
     if (entry.is_hyperparameter) {
       hyperparameters +=
           concat("  ", printable(entry.name), " = ", hyperparameter_value(package, entry), "\n");

@@ -11,14 +11,13 @@
 #include <set>
 
 #include "capture/roots.h"
-#include "driver/generator_loan.h"
+#include "driver/program/borrowed_generators.h"
 #include "export/allowed_ops.h"
 #include "export/choice.h"
 #include "export/tensors.h"
 #include "export/trim.h"
 #include "ir/layout.h"
 #include "ir/rewriter.h"
-#include "optim/updater.h"
 #include "passes/simplify.h"
 #include "support/check.h"
 #include "support/redact.h"
@@ -26,8 +25,8 @@
 namespace stoker::exporting {
 namespace {
 
+using capture::Assignment;
 using capture::Root;
-using capture::Store;
 using ir::Type;
 using ir::Value;
 
@@ -35,12 +34,12 @@ using ir::Value;
 bool names_a_hyperparameter(std::string_view name) {
   const size_t group = name.find('.') + 1;
   const size_t setting = name.find('.', group) + 1;
-  return name.starts_with(optim::optimizer_name(0)) && group > 0 && setting > group + 1 &&
+  return name.starts_with(driver::kOptimizerPrefix) && group > 0 && setting > group + 1 &&
          name.find_first_not_of("0123456789", group) == setting - 1 &&
          name.find('.', setting) == std::string_view::npos;
 }
 
-/// The folders of the user's files are no business of whoever receives the step.
+/// Strips the folders from origins, so that the file does not reveal the user's paths.
 ir::Graph without_folders(const ir::Graph& graph) {
   return ir::rewrite(graph, [&](ir::Rewriter& rewriter, Value old) {
     if (graph[old].origin) {
@@ -93,7 +92,8 @@ class Exporter {
         results.push_back(result(i));
       }
     }
-    std::ranges::for_each(program_.stores(), [&](const Store& store) { apply(store); });
+    std::ranges::for_each(program_.assignments(),
+                          [&](const Assignment& assignment) { apply(assignment); });
     std::vector<ir::Write> all_writes = writes();
     const ir::Graph whole = std::move(b_).finish(std::move(results), std::move(all_writes));
     package_.graph = std::make_shared<const ir::Graph>(
@@ -137,7 +137,7 @@ class Exporter {
     const Root& known = roots_[root];
     const at::Tensor tensor = known.source == Root::Source::Grad ? live_tensor(known.index).grad()
                                                                  : capture::lock(known.tensor);
-    if (!tensor.defined() || !known.facts.describe(*tensor.unsafeGetTensorImpl())) {
+    if (!tensor.defined() || !known.facts.matches(*tensor.unsafeGetTensorImpl())) {
       decline(label(root),
               " is no longer as it was recorded. Call the step until it replays again.");
     }
@@ -254,18 +254,19 @@ class Exporter {
   }
 
   /// A tensor that replaces some state becomes that state's new contents, and no gradient is zeros.
-  void apply(const Store& store) {
-    if (store.field == Store::Field::ResultGrad) {
+  void apply(const Assignment& assignment) {
+    if (assignment.field == Assignment::Field::ResultGrad) {
       return;
     }
-    const std::optional<int> root =
-        store.field == Store::Field::RootData ? store.target : roots_[store.target].grad;
+    const std::optional<int> root = assignment.field == Assignment::Field::RootData
+                                        ? assignment.target
+                                        : roots_[assignment.target].grad;
     if (!root || !places_[*root]) {
       return;
     }
     const Type& type = roots_[*root].region.type;
     const Value value =
-        store.result ? result(*store.result) : b_.integer(type.dtype, type.sizes, 0);
+        assignment.result ? result(*assignment.result) : b_.integer(type.dtype, type.sizes, 0);
     if (b_.type(value).dtype != type.dtype || b_.type(value).sizes != type.sizes ||
         !type.is_dense()) {
       decline("it replaces ", label(*root), " with another kind of tensor. Update it in place.");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/program.h"
+#include "driver/program/program.h"
 #include "export/package.h"
 
 namespace stoker::exporting {

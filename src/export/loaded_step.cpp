@@ -9,7 +9,7 @@
 
 #include "capture/recording.h"
 #include "capture/schema.h"
-#include "driver/counters.h"
+#include "driver/program/program.h"
 #include "export/loaded_generator.h"
 #include "export/package.h"
 #include "export/tensors.h"
@@ -24,7 +24,7 @@ namespace stoker {
 namespace {
 
 using exporting::Block;
-using exporting::Entry;
+using exporting::StateEntry;
 using exporting::tensor_in;
 
 void check_argument(size_t position, const at::Tensor& given, const ir::Type& type) {
@@ -50,8 +50,8 @@ void check_aten_calls(const ir::Graph& graph) {
         node.op == ir::Op::Call
             ? c10::Dispatcher::singleton().findSchema({node.call().name, node.call().overload})
             : std::nullopt;
-    if (op && capture::is_aten(*op) &&
-        (!op->hasTag(at::Tag::pt2_compliant_tag) || capture::moves_no_data(*op))) {
+    if (op && capture::has_trait(*op, ir::Trait::Aten) &&
+        (!op->hasTag(at::Tag::pt2_compliant_tag) || capture::has_trait(*op, ir::Trait::View))) {
       throw std::invalid_argument(
           concat(node.call().name, " is not among the ops that a file may call"));
     }
@@ -63,9 +63,7 @@ void check_aten_calls(const ir::Graph& graph) {
 class LoadedStep::Impl {
  public:
   Impl(exporting::Package loaded, std::unique_ptr<Backend> backend)
-      : package_(std::move(loaded)),
-        backend_(std::move(backend)),
-        is_written_(package_.graph->inputs().size()) {
+      : package_(std::move(loaded)), is_written_(package_.graph->inputs().size()) {
     check_aten_calls(*package_.graph);
     for (const ir::Write& write : package_.graph->writes()) {
       is_written_[write.input] = true;
@@ -73,45 +71,29 @@ class LoadedStep::Impl {
     for (size_t i = 0; i < package_.streams.size(); ++i) {
       generators_.emplace_back(package_, i);
     }
-    executable_ =
-        backend_->compile(std::make_shared<const ir::Graph>(passes::optimize(*package_.graph)));
-    counters_.add(&Stats::kernels_built, executable_->kernels_built());
-    counters_.add(&Stats::kernels_loaded, executable_->kernels_loaded());
+    program_.emplace(std::make_shared<const driver::CompiledGraph>(
+        std::move(backend), passes::optimize(*package_.graph), counters_));
   }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& arguments) {
-    const std::vector<at::Tensor> staged = stage(arguments);
-    std::vector<void*> inputs;
-    for (const at::Tensor& argument : staged) {
-      inputs.push_back(const_cast<void*>(argument.const_data_ptr()));
-    }
+    driver::BoundTensors bound{.leading = stage(arguments)};
     for (const Block& block : package_.blocks) {
-      inputs.push_back(block.bytes.data());
+      bound.memory.push_back(block.bytes.data());
     }
-    std::vector<at::Tensor> results;
-    std::vector<void*> outputs;
-    for (const ir::Value output : package_.graph->outputs()) {
-      outputs.push_back(
-          results.emplace_back(runtime::allocate_tensor(package_.graph->type(output))).data_ptr());
-    }
-
     for (exporting::LoadedGenerator& generator : generators_) {
-      inputs.push_back(generator.input());
+      bound.memory.push_back(generator.input());
     }
-    const Outcome outcome = executable_->run(inputs, outputs);
-    counters_.add(&Stats::aten_calls, outcome.aten_calls);
-    if (outcome.failure) {
+    if (const Outcome outcome = program_->replay(bound, &counters_); outcome.failure) {
       throw std::runtime_error("the exported step stopped, and has changed nothing: " +
                                *outcome.failure);
     }
     std::ranges::for_each(generators_, &exporting::LoadedGenerator::commit);
-    counters_.add(&Stats::replays);
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (is_written_[i]) {
-        exporting::note_change(arguments[i].copy_(staged[i]));
+        exporting::note_change(arguments[i].copy_(bound.leading[i]));
       }
     }
-    return results;
+    return {bound.outputs.begin(), bound.outputs.end()};
   }
 
   void save(const std::filesystem::path& path) const { exporting::write_package(package_, path); }
@@ -123,7 +105,7 @@ class LoadedStep::Impl {
     }
     bool found = false;
     std::string known;
-    for (const Entry& entry : package_.entries) {
+    for (const StateEntry& entry : package_.entries) {
       if (entry.is_hyperparameter && matches(entry.name)) {
         tensor_of(entry).fill_(value);
         found = true;
@@ -140,7 +122,7 @@ class LoadedStep::Impl {
 
   /// Runs `work` alone, and out of the caller's modes.
   template <class Work>
-  auto in_turn(const Work& work) {
+  auto run_locked(const Work& work) {
     capture::refuse({.cause = "it uses a step from stoker.load, which is compiled already",
                      .remedy = "Use that outside the compiled function."});
     const std::scoped_lock lock(mutex_);
@@ -149,12 +131,12 @@ class LoadedStep::Impl {
   }
 
   std::string explain() const {
-    return concat(exporting::describe(package_), executable_->describe());
+    return concat(exporting::describe(package_), program_->compiled().executable->describe());
   }
 
   NamedTensors state() const {
     NamedTensors tensors;
-    for (const Entry& entry : package_.entries) {
+    for (const StateEntry& entry : package_.entries) {
       if (!entry.is_hyperparameter) {
         tensors.emplace(entry.name, tensor_of(entry));
       }
@@ -164,7 +146,7 @@ class LoadedStep::Impl {
 
   std::map<std::string, double> hyperparameters() const {
     std::map<std::string, double> values;
-    for (const Entry& entry : package_.entries) {
+    for (const StateEntry& entry : package_.entries) {
       if (entry.is_hyperparameter) {
         values.emplace(entry.name, exporting::hyperparameter_value(package_, entry));
       }
@@ -173,7 +155,7 @@ class LoadedStep::Impl {
   }
 
  private:
-  at::Tensor tensor_of(const Entry& entry) const {
+  at::Tensor tensor_of(const StateEntry& entry) const {
     return tensor_in(package_.blocks[entry.block], entry.type, entry.offset);
   }
 
@@ -186,12 +168,12 @@ class LoadedStep::Impl {
   }
 
   /// The arguments as the graph takes them: in its layouts, and apart from all that it writes.
-  std::vector<at::Tensor> stage(const std::vector<at::Tensor>& arguments) const {
+  driver::Tensors stage(const std::vector<at::Tensor>& arguments) const {
     if (std::ssize(arguments) != package_.arguments) {
       throw std::invalid_argument(concat("the exported step takes ", package_.arguments,
                                          " tensors, not ", arguments.size()));
     }
-    std::vector<at::Tensor> staged;
+    driver::Tensors staged;
     for (size_t i = 0; i < arguments.size(); ++i) {
       const at::Tensor& given = arguments[i];
       const ir::Type& type = package_.input_type(static_cast<int64_t>(i));
@@ -210,8 +192,7 @@ class LoadedStep::Impl {
   }
 
   const exporting::Package package_;
-  std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Executable> executable_;
+  std::optional<driver::Program> program_;
   std::vector<bool> is_written_;
   std::vector<exporting::LoadedGenerator> generators_;
   driver::Counters counters_;
@@ -219,26 +200,26 @@ class LoadedStep::Impl {
 };
 
 std::vector<at::Tensor> LoadedStep::operator()(const std::vector<at::Tensor>& arguments) const {
-  return impl_->in_turn([&] { return impl_->run(arguments); });
+  return impl_->run_locked([&] { return impl_->run(arguments); });
 }
 
 NamedTensors LoadedStep::state() const {
-  return impl_->in_turn([&] { return impl_->state(); });
+  return impl_->run_locked([&] { return impl_->state(); });
 }
 
 std::map<std::string, double> LoadedStep::hyperparameters() const {
-  return impl_->in_turn([&] { return impl_->hyperparameters(); });
+  return impl_->run_locked([&] { return impl_->hyperparameters(); });
 }
 
 void LoadedStep::set_hyperparameter(const std::string& name, double value) {
-  impl_->in_turn([&] {
+  impl_->run_locked([&] {
     impl_->set_hyperparameters(concat("'", name, "'"), value,
                                [&](const std::string& each) { return each == name; });
   });
 }
 
 void LoadedStep::set_learning_rate(double value) {
-  impl_->in_turn([&] {
+  impl_->run_locked([&] {
     impl_->set_hyperparameters("the learning rate", value,
                                [](const std::string& each) { return each.ends_with(".lr"); });
   });
@@ -246,15 +227,16 @@ void LoadedStep::set_learning_rate(double value) {
 
 std::vector<std::string> LoadedStep::copy_to(const NamedTensors& targets,
                                              const std::optional<std::string>& prefix) const {
-  return impl_->in_turn([&] { return exporting::copy_weights(impl_->state(), targets, prefix); });
+  return impl_->run_locked(
+      [&] { return exporting::copy_weights(impl_->state(), targets, prefix); });
 }
 
 void LoadedStep::save(const std::filesystem::path& path) const {
-  impl_->in_turn([&] { impl_->save(path); });
+  impl_->run_locked([&] { impl_->save(path); });
 }
 
 std::string LoadedStep::explain() const {
-  return impl_->in_turn([&] { return impl_->explain(); });
+  return impl_->run_locked([&] { return impl_->explain(); });
 }
 
 LoadedStep load(const std::filesystem::path& path, const std::string& backend) {

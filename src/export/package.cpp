@@ -1,8 +1,6 @@
 #include "export/package.h"
 
-#define XXH_INLINE_ALL
 #include <stoker/ir/text.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <array>
@@ -21,7 +19,8 @@
 #include "ir/scanner.h"
 #include "ir/spelling.h"
 #include "support/check.h"
-#include "support/files.h"
+#include "support/hash.h"
+#include "support/save_file.h"
 
 namespace stoker::exporting {
 namespace {
@@ -54,17 +53,10 @@ static_assert(sizeof(Header) == 64);
 Bytes bytes_of(const std::string& text) { return std::as_bytes(std::span(text)); }
 
 Section section_of(const std::vector<Bytes>& parts) {
-  XXH3_state_t state;
-  XXH3_INITSTATE(&state);
-  XXH3_64bits_reset(&state);
-  Section section;
+  Section section{.checksum = checksum_of(parts)};
   for (const Bytes part : parts) {
-    if (!part.empty()) {
-      XXH3_64bits_update(&state, part.data(), part.size());
-      section.bytes += part.size();
-    }
+    section.bytes += part.size();
   }
-  section.checksum = XXH3_64bits_digest(&state);
   return section;
 }
 
@@ -86,7 +78,7 @@ std::string manifest_of(const Package& package) {
     text +=
         concat("generator bytes ", stream.state.bytes.size(), " consumes ", stream.consumed, "\n");
   }
-  for (const Entry& entry : package.entries) {
+  for (const StateEntry& entry : package.entries) {
     text +=
         concat(entry.is_hyperparameter ? "hyperparameter " : "tensor ", ir::quote(entry.name), " ",
                ir::to_text(entry.type), " block ", entry.block, " offset ", entry.offset, "\n");
@@ -203,7 +195,7 @@ class Reader {
   }
 
   void read_entry(ir::Scanner& in) {
-    Entry& entry = package_.entries.emplace_back();
+    StateEntry& entry = package_.entries.emplace_back();
     entry.is_hyperparameter = in.accept("hyperparameter");
     if (!entry.is_hyperparameter) {
       in.expect("tensor");
@@ -255,7 +247,7 @@ class Reader {
 
 }  // namespace
 
-double hyperparameter_value(const Package& package, const Entry& entry) {
+double hyperparameter_value(const Package& package, const StateEntry& entry) {
   const int64_t width = byte_size(entry.type.dtype);
   uint64_t bits = 0;
   std::memcpy(&bits, &package.blocks[entry.block].bytes[entry.offset * width], width);

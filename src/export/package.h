@@ -22,7 +22,7 @@ struct Block {
 };
 
 /// A name for some of the state. Tensors that overlap lie in one block.
-struct Entry {
+struct StateEntry {
   std::string name;
   bool is_hyperparameter = false;
   int64_t block = 0;
@@ -44,7 +44,7 @@ struct Package {
   int64_t arguments = 0;
   std::vector<Block> blocks;
   std::vector<Stream> streams;
-  std::vector<Entry> entries;
+  std::vector<StateEntry> entries;
 
   const ir::Type& input_type(int64_t input) const { return graph->type(graph->inputs()[input]); }
   const ir::Type& stream_type(size_t stream) const {
@@ -52,12 +52,12 @@ struct Package {
   }
 };
 
-double hyperparameter_value(const Package& package, const Entry& entry);
+double hyperparameter_value(const Package& package, const StateEntry& entry);
 
 /// As `save_file`.
 void write_package(const Package& package, const std::filesystem::path& path);
 
-/// Throws `std::invalid_argument`, naming the cause, unless the file is sound throughout. It never
+/// Throws `std::invalid_argument`, naming the cause, unless the file is valid throughout. It never
 /// allocates by a size that it has not compared with the file's own.
 Package read_package(std::istream& file);
 /// Also throws `std::filesystem::filesystem_error`.

@@ -1,6 +1,6 @@
 // A block is a stretch of the user's memory, of which a step may use little: a few rows of a data
-// set, or one column. Such a block gives way to dense *pieces*. The graph first lays them out where
-// they were, in memory that is otherwise empty, and the simplifier then reads them directly.
+// set, or one column. Such a block is replaced by dense *pieces*. The graph first lays them out
+// where they were, in memory that is otherwise empty, and the simplifier then reads them directly.
 
 #include "export/trim.h"
 
@@ -10,8 +10,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "export/accesses.h"
 #include "export/choice.h"
+#include "export/input_uses.h"
 #include "export/tensors.h"
 #include "ir/layout.h"
 #include "passes/simplify.h"
@@ -24,7 +24,7 @@ namespace {
 using ir::Type;
 using ir::Value;
 
-[[noreturn]] void decline_to_cut(const Region& region) {
+[[noreturn]] void decline_to_cut(const InputRegion& region) {
   decline("it uses a view of sizes ", c10::IntArrayRef(region.type.sizes), " and strides ",
           c10::IntArrayRef(region.type.strides),
           ", which cannot be cut from the memory around it. Keep those elements in a tensor of "
@@ -32,7 +32,7 @@ using ir::Value;
 }
 
 /// The same elements, each once: without broadcast axes, and with sliding windows merged.
-Region distinct(const Region& region) {
+InputRegion distinct(const InputRegion& region) {
   ir::Dims sizes;
   ir::Dims strides;
   for (const int64_t axis : ir::inner_to_outer(region.type.sizes, region.type.strides)) {
@@ -49,9 +49,9 @@ Region distinct(const Region& region) {
 }
 
 /// Whether `regions` touch each byte of `wanted`: its sizes, and then the bytes of an element.
-at::Tensor coverage(const Regions& regions, const Region& wanted, const Block& block) {
+at::Tensor coverage(const InputRegions& regions, const InputRegion& wanted, const Block& block) {
   const at::Tensor flags = at::zeros({std::ssize(block.bytes)}, at::kBool);
-  const auto flags_of = [&](const Region& region) {
+  const auto flags_of = [&](const InputRegion& region) {
     const int64_t width = byte_size(region.type.dtype);
     ir::Dims sizes = region.type.sizes;
     ir::Dims strides = region.type.strides;
@@ -60,19 +60,19 @@ at::Tensor coverage(const Regions& regions, const Region& wanted, const Block& b
     strides.push_back(1);
     return flags.as_strided(sizes, strides, region.offset * width);
   };
-  for (const Region& region : regions) {
+  for (const InputRegion& region : regions) {
     flags_of(distinct(region)).fill_(true);
   }
   return flags_of(wanted);
 }
 
-bool cover(const Regions& regions, const Region& wanted, const Block& block) {
+bool cover(const InputRegions& regions, const InputRegion& wanted, const Block& block) {
   if (std::ranges::count(regions, wanted) > 0) {
     return true;
   }
-  // This spares a large data set its flags.
+  // Comparing sizes first avoids allocating a flag for each byte of a large data set.
   int64_t bytes = 0;
-  for (const Region& region : regions) {
+  for (const InputRegion& region : regions) {
     bytes += region.element_bytes();
   }
   return bytes >= distinct(wanted).element_bytes() &&
@@ -80,7 +80,8 @@ bool cover(const Regions& regions, const Region& wanted, const Block& block) {
 }
 
 /// The slice of `entry` that `write` touches, if it touches any.
-std::optional<Entry> written_slice(Entry entry, const Region& write, const Block& block) {
+std::optional<StateEntry> written_slice(StateEntry entry, const InputRegion& write,
+                                        const Block& block) {
   const at::Tensor places = coverage({write}, {entry.type, entry.offset}, block).any(-1).nonzero();
   if (places.size(0) == 0) {
     return std::nullopt;
@@ -107,17 +108,17 @@ std::optional<Entry> written_slice(Entry entry, const Region& write, const Block
 }
 
 /// Those of `entries` that are used throughout, and the written slices of the others.
-std::vector<Entry> used_parts(std::span<const Entry> entries, const Accesses& accesses,
-                              const Block& block) {
-  std::vector<Entry> parts;
-  for (const Entry& entry : entries) {
-    if (cover(accesses.all, {entry.type, entry.offset}, block)) {
+std::vector<StateEntry> used_parts(std::span<const StateEntry> entries, const InputUse& uses,
+                                   const Block& block) {
+  std::vector<StateEntry> parts;
+  for (const StateEntry& entry : entries) {
+    if (cover(uses.all, {entry.type, entry.offset}, block)) {
       parts.push_back(entry);
       continue;
     }
-    for (const Region& write : accesses.writes) {
-      const std::optional<Entry> slice = written_slice(entry, write, block);
-      if (slice && std::ranges::count(parts, slice->name, &Entry::name) == 0) {
+    for (const InputRegion& write : uses.writes) {
+      const std::optional<StateEntry> slice = written_slice(entry, write, block);
+      if (slice && std::ranges::count(parts, slice->name, &StateEntry::name) == 0) {
         parts.push_back(*slice);
       }
     }
@@ -129,7 +130,7 @@ class Trimmer {
  public:
   explicit Trimmer(const Package& whole)
       : whole_(whole),
-        accesses_(find_accesses(*whole.graph)),
+        uses_(find_input_uses(*whole.graph)),
         trimmed_{.arguments = whole.arguments, .streams = whole.streams} {}
 
   Package finish() && {
@@ -163,10 +164,10 @@ class Trimmer {
   /// Where an input of the new graph lay among those of the old one.
   struct Piece {
     int64_t source;
-    Region region;
+    InputRegion region;
   };
 
-  static Type dense(const Region& region) {
+  static Type dense(const InputRegion& region) {
     return Type::dense_like(region.type.dtype, region.type);
   }
 
@@ -177,12 +178,12 @@ class Trimmer {
 
   Value add_block(int64_t input, int64_t number) {
     const Block& block = whole_.blocks[number];
-    const Accesses& accesses = accesses_[input];
-    std::vector<Entry> entries;
+    const InputUse& uses = uses_[input];
+    std::vector<StateEntry> entries;
     std::ranges::copy_if(whole_.entries, std::back_inserter(entries),
-                         [&](const Entry& entry) { return entry.block == number; });
-    if (cover(accesses.all, {whole_.input_type(input)}, block)) {
-      for (const Entry& entry : entries) {
+                         [&](const StateEntry& entry) { return entry.block == number; });
+    if (cover(uses.all, {whole_.input_type(input)}, block)) {
+      for (const StateEntry& entry : entries) {
         trimmed_.entries.emplace_back(entry).block = std::ssize(trimmed_.blocks);
       }
       trimmed_.blocks.push_back(block);
@@ -191,28 +192,29 @@ class Trimmer {
 
     // The largest go first, so that those that lie within them share their pieces.
     Value memory = b_.empty(whole_.input_type(input));
-    entries = used_parts(entries, accesses, block);
+    entries = used_parts(entries, uses, block);
     std::ranges::stable_sort(entries, std::greater(),
-                             [](const Entry& e) { return e.type.numel(); });
-    for (Entry& entry : entries) {
-      const auto [piece, window] = hold(input, {entry.type, entry.offset}, memory);
+                             [](const StateEntry& e) { return e.type.numel(); });
+    for (StateEntry& entry : entries) {
+      const auto [piece, window] = find_or_add_piece(input, {entry.type, entry.offset}, memory);
       entry.block = piece - whole_.arguments;
       entry.offset = window.offset;
       entry.type.strides = window.strides;
       trimmed_.entries.push_back(std::move(entry));
     }
-    Regions regions = accesses.all;
-    std::ranges::stable_sort(regions, std::greater(), &Region::element_bytes);
-    for (const Region& region : regions) {
-      hold(input, region, memory);
+    InputRegions regions = uses.all;
+    std::ranges::stable_sort(regions, std::greater(), &InputRegion::element_bytes);
+    for (const InputRegion& region : regions) {
+      find_or_add_piece(input, region, memory);
     }
     return memory;
   }
 
   /// Where a piece has the region, and which piece that is.
-  std::optional<std::pair<int64_t, ir::Window>> find(int64_t input, const Region& region) const {
+  std::optional<std::pair<int64_t, ir::Window>> find(int64_t input,
+                                                     const InputRegion& region) const {
     for (int64_t i = std::ssize(pieces_) - 1; i >= 0 && pieces_[i].source == input; --i) {
-      const Region& piece = pieces_[i].region;
+      const InputRegion& piece = pieces_[i].region;
       const auto window =
           ir::relocated(region.type.sizes, {region.offset - piece.offset, region.type.strides},
                         piece.type, dense(piece));
@@ -224,8 +226,9 @@ class Trimmer {
   }
 
   /// As `find`, but it makes a piece if none has the region, and stores that in `memory`.
-  std::pair<int64_t, ir::Window> hold(int64_t input, const Region& region, Value& memory) {
-    const Region piece = distinct(region);
+  std::pair<int64_t, ir::Window> find_or_add_piece(int64_t input, const InputRegion& region,
+                                                   Value& memory) {
+    const InputRegion piece = distinct(region);
     if (!find(input, region) && !ir::may_overlap(piece.type.sizes, piece.type.strides)) {
       const at::Tensor copy = runtime::allocate_tensor(dense(piece));
       copy.copy_(tensor_in(whole_.blocks[input - whole_.arguments], piece.type, piece.offset));
@@ -241,7 +244,7 @@ class Trimmer {
   }
 
   const Package& whole_;
-  std::vector<Accesses> accesses_;
+  std::vector<InputUse> uses_;
   Package trimmed_;
   ir::Builder b_;
   /// By input of the new graph.

@@ -6,7 +6,7 @@ namespace stoker::exporting {
 
 /// Leaves out the bytes of state that the graph neither reads nor writes. A tensor of which some
 /// remain loses its name, unless the graph updates them: each such part is then named as a slice,
-/// such as "queue[0:8:1,0:4:1]". Declines if a part cannot be cut out.
+/// such as "queue[0:8:1,0:4:1]". Throws if a part cannot be cut out.
 Package trim(const Package& package);
 
 }  // namespace stoker::exporting

@@ -83,7 +83,7 @@ Match match_under(const std::string& prefix, std::span<const Source> sources,
 
 /// Whether the weights of the best match, which comes first, could all be replaced by tensors that
 /// the step reached through a list or through single layers, and not by their names in a module.
-bool has_unnamed_double(std::span<const Match> matches, std::span<const Source> sources) {
+bool has_unnamed_match(std::span<const Match> matches, std::span<const Source> sources) {
   const Match& match = matches.front();
   // The modules whose layers are their own: the one around the match, and those that do not fit.
   std::vector<std::string> stems;
@@ -119,7 +119,8 @@ bool has_unnamed_double(std::span<const Match> matches, std::span<const Source> 
 }
 
 /// State is named by the path on which the function reached it, so a module's own names are the
-/// ends of those. Nothing tells a teacher from its student, so only one module may fit at all.
+/// ends of those. Two modules of one architecture, such as a teacher and its student, cannot be
+/// told apart, so only one may match.
 Match only_match(std::span<const Source> sources, const NamedTensors& targets) {
   std::set<std::string> prefixes;
   for (const Source& source : sources) {
@@ -150,7 +151,7 @@ Match only_match(std::span<const Source> sources, const NamedTensors& targets) {
              "' could both be this module's: give the prefix");
     }
   }
-  if (has_unnamed_double(matches, sources)) {
+  if (has_unnamed_match(matches, sources)) {
     reject("the state under '", best.prefix, "' fits, but so do tensors that the step reached ",
            "by other names: give the prefix");
   }

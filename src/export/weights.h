@@ -4,7 +4,7 @@
 
 namespace stoker::exporting {
 
-/// Lets autograd know of a write that was made below it.
+/// Bumps the tensor's version, for a write that bypassed autograd.
 void note_change(const at::Tensor& tensor);
 
 /// See `LoadedStep::copy_to`. To be called under `runtime::PlainDispatch`.

@@ -143,17 +143,17 @@ std::optional<Window> relocated(const Dims& sizes, const Window& window, const T
   // A distance in memory is a number whose digits are steps along the runs. The window is affine
   // in both layouts if walking over it never carries from one digit into the next.
   const auto runs = common_runs(from, to);
-  Dims room;
+  Dims headroom;
   for (const Run& run : runs) {
-    room.push_back(run.size - 1);
+    headroom.push_back(run.size - 1);
   }
   const auto translate = [&](int64_t distance, int64_t times) -> std::optional<int64_t> {
     int64_t translated = 0;
     for (size_t i = runs.size(); i-- > 0;) {
       const int64_t digit = distance / runs[i].from_stride;
       distance -= digit * runs[i].from_stride;
-      room[i] -= digit * times;
-      if (room[i] < 0) {
+      headroom[i] -= digit * times;
+      if (headroom[i] < 0) {
         return std::nullopt;
       }
       translated += digit * runs[i].to_stride;

@@ -15,7 +15,7 @@
 namespace stoker::ir {
 namespace {
 
-/// Bounds counts, strides and offsets, with room to add two of them and count the sum in bytes.
+/// Bounds counts, strides and offsets, with headroom to add two of them and count the sum in bytes.
 constexpr int64_t kMaxElements = int64_t{1} << 56;
 constexpr size_t kMaxRank = 64;
 
@@ -123,12 +123,11 @@ Fault fault_in_form(const Node& node, std::span<const Node> earlier) {
 
 bool same_kind(const Type& a, const Type& b) { return a.dtype == b.dtype && a.sizes == b.sizes; }
 bool same_memory(const Type& a, const Type& b) { return a.dtype == b.dtype && same_layout(a, b); }
-bool is_scalar(const Type& type, DType dtype) { return type.dtype == dtype && type.rank() == 0; }
 bool is_vector(const Type& type, DType dtype) { return type.dtype == dtype && type.rank() == 1; }
 
 Fault unless(bool holds, Fault fault) { return holds ? nullptr : fault; }
 
-/// A node of sound form among its operands.
+/// A node that has passed `fault_in_form`, with access to its operands.
 class Site {
  public:
   Site(const Node& node, std::span<const Node> earlier)
@@ -553,7 +552,7 @@ std::optional<Type> inferred_type(const Node& node, std::span<const Node> earlie
       dtype = is_comparison(node.op) ? DType::Bool : last.dtype;
   }
 
-  // A constant occupies no memory, so its strides have no say.
+  // A constant occupies no memory, so its strides are ignored.
   c10::SmallVector<const Type*, 3> models;
   for (const Value operand : node.operands) {
     const Node& source = earlier[operand];

@@ -1,4 +1,4 @@
-// Each rule first works out its coefficients in float64, once for the cohort, and then spends as
+// Each rule first works out its coefficients in float64, once for the bucket, and then spends as
 // few ops on each parameter as it can: recording and planning time grow with their number.
 
 #include "optim/rules.h"
@@ -23,7 +23,7 @@ using enum Hyper;
 /// shrinks the parameter instead.
 class Descent {
  public:
-  Descent(const Settings& settings, at::ScalarType dtype) : flags_(settings.flags) {
+  Descent(const GroupSettings& settings, at::ScalarType dtype) : flags_(settings.flags) {
     if (flags_.decays) {
       const Tensor& decay = settings.hyper[weight_decay];
       factor_ = (flags_.decoupled_decay ? 1 - settings.hyper[lr] * decay : decay).to(dtype);
@@ -62,16 +62,16 @@ class MeanSquare {
 
 Tensor bias_correction(const Tensor& beta, const Tensor& step) { return 1 - beta.pow(step); }
 
-void sgd(const Settings& settings, const Cohort& cohort) {
+void sgd(const GroupSettings& settings, const Bucket& bucket) {
   const auto& [flags, hyper] = settings;
-  const Descent descent(settings, cohort.dtype);
-  const Tensor rate = (-hyper[lr]).to(cohort.dtype);
+  const Descent descent(settings, bucket.dtype);
+  const Tensor rate = (-hyper[lr]).to(bucket.dtype);
   Tensor keep, take;
   if (flags.has_momentum) {
-    keep = hyper[momentum].to(cohort.dtype);
-    take = (1 - hyper[dampening]).to(cohort.dtype);
+    keep = hyper[momentum].to(bucket.dtype);
+    take = (1 - hyper[dampening]).to(bucket.dtype);
   }
-  for (const Parameter& parameter : cohort.parameters) {
+  for (const Parameter& parameter : bucket.parameters) {
     Tensor grad = descent(parameter);
     if (flags.has_momentum) {
       const Tensor& velocity = parameter.buffers[0];
@@ -89,21 +89,21 @@ void sgd(const Settings& settings, const Cohort& cohort) {
   }
 }
 
-void adam(const Settings& settings, const Cohort& cohort) {
+void adam(const GroupSettings& settings, const Bucket& bucket) {
   const auto& [flags, hyper] = settings;
-  const Descent descent(settings, cohort.dtype);
-  const MeanSquare mean_square(hyper[beta2], cohort.dtype);
-  const Tensor take = (1 - hyper[beta1]).to(cohort.dtype);
+  const Descent descent(settings, bucket.dtype);
+  const MeanSquare mean_square(hyper[beta2], bucket.dtype);
+  const Tensor take = (1 - hyper[beta1]).to(bucket.dtype);
   // The second correction multiplies both sides of the fraction, which saves a division but rounds
   // otherwise than torch does.
-  const Tensor second = bias_correction(hyper[beta2], cohort.step);
+  const Tensor second = bias_correction(hyper[beta2], bucket.step);
   const Tensor root = flags.exact ? second.new_ones({}) : second.sqrt();
   const Tensor divisor =
-      flags.exact ? second.pow(second.new_full({}, 0.5)).to(cohort.dtype) : Tensor();
-  const Tensor floor = (hyper[eps] * root).to(cohort.dtype);
+      flags.exact ? second.pow(second.new_full({}, 0.5)).to(bucket.dtype) : Tensor();
+  const Tensor floor = (hyper[eps] * root).to(bucket.dtype);
   const Tensor rate =
-      (-hyper[lr] * root / bias_correction(hyper[beta1], cohort.step)).to(cohort.dtype);
-  for (const Parameter& parameter : cohort.parameters) {
+      (-hyper[lr] * root / bias_correction(hyper[beta1], bucket.step)).to(bucket.dtype);
+  for (const Parameter& parameter : bucket.parameters) {
     const auto& [mean, square, peak] = parameter.buffers;
     const Tensor grad = descent(parameter);
     mean.lerp_(grad, take);
@@ -114,15 +114,15 @@ void adam(const Settings& settings, const Cohort& cohort) {
   }
 }
 
-void rmsprop(const Settings& settings, const Cohort& cohort) {
+void rmsprop(const GroupSettings& settings, const Bucket& bucket) {
   const auto& [flags, hyper] = settings;
-  const Descent descent(settings, cohort.dtype);
-  const MeanSquare mean_square(hyper[alpha], cohort.dtype);
-  const Tensor floor = hyper[eps].to(cohort.dtype);
-  const Tensor rate = (-hyper[lr]).to(cohort.dtype);
-  const Tensor take = flags.centered ? (1 - hyper[alpha]).to(cohort.dtype) : Tensor();
-  const Tensor keep = flags.has_momentum ? hyper[momentum].to(cohort.dtype) : Tensor();
-  for (const Parameter& parameter : cohort.parameters) {
+  const Descent descent(settings, bucket.dtype);
+  const MeanSquare mean_square(hyper[alpha], bucket.dtype);
+  const Tensor floor = hyper[eps].to(bucket.dtype);
+  const Tensor rate = (-hyper[lr]).to(bucket.dtype);
+  const Tensor take = flags.centered ? (1 - hyper[alpha]).to(bucket.dtype) : Tensor();
+  const Tensor keep = flags.has_momentum ? hyper[momentum].to(bucket.dtype) : Tensor();
+  for (const Parameter& parameter : bucket.parameters) {
     const auto& [square, velocity, mean] = parameter.buffers;
     const Tensor grad = descent(parameter);
     mean_square.add(square, grad);
@@ -140,25 +140,25 @@ void rmsprop(const Settings& settings, const Cohort& cohort) {
   }
 }
 
-void adagrad(const Settings& settings, const Cohort& cohort) {
+void adagrad(const GroupSettings& settings, const Bucket& bucket) {
   const auto& hyper = settings.hyper;
-  const Descent descent(settings, cohort.dtype);
-  const Tensor floor = hyper[eps].to(cohort.dtype);
-  const Tensor rate = (-hyper[lr] / ((cohort.step - 1) * hyper[lr_decay] + 1)).to(cohort.dtype);
-  for (const Parameter& parameter : cohort.parameters) {
+  const Descent descent(settings, bucket.dtype);
+  const Tensor floor = hyper[eps].to(bucket.dtype);
+  const Tensor rate = (-hyper[lr] / ((bucket.step - 1) * hyper[lr_decay] + 1)).to(bucket.dtype);
+  for (const Parameter& parameter : bucket.parameters) {
     const Tensor grad = descent(parameter);
     const Tensor& sum = parameter.buffers[0].addcmul_(grad, grad);
     parameter.value.addcdiv_(grad * rate, sum.sqrt().add_(floor));
   }
 }
 
-void adadelta(const Settings& settings, const Cohort& cohort) {
+void adadelta(const GroupSettings& settings, const Bucket& bucket) {
   const auto& hyper = settings.hyper;
-  const Descent descent(settings, cohort.dtype);
-  const MeanSquare mean_square(hyper[rho], cohort.dtype);
-  const Tensor floor = hyper[eps].to(cohort.dtype);
-  const Tensor rate = (-hyper[lr]).to(cohort.dtype);
-  for (const Parameter& parameter : cohort.parameters) {
+  const Descent descent(settings, bucket.dtype);
+  const MeanSquare mean_square(hyper[rho], bucket.dtype);
+  const Tensor floor = hyper[eps].to(bucket.dtype);
+  const Tensor rate = (-hyper[lr]).to(bucket.dtype);
+  for (const Parameter& parameter : bucket.parameters) {
     const Tensor& square = parameter.buffers[0];
     const Tensor& square_delta = parameter.buffers[1];
     const Tensor grad = descent(parameter);
@@ -169,14 +169,14 @@ void adadelta(const Settings& settings, const Cohort& cohort) {
   }
 }
 
-void adamax(const Settings& settings, const Cohort& cohort) {
+void adamax(const GroupSettings& settings, const Bucket& bucket) {
   const auto& hyper = settings.hyper;
-  const Descent descent(settings, cohort.dtype);
-  const Tensor take = (1 - hyper[beta1]).to(cohort.dtype);
-  const Tensor keep = hyper[beta2].to(cohort.dtype);
-  const Tensor floor = hyper[eps].to(cohort.dtype);
-  const Tensor rate = (-hyper[lr] / bias_correction(hyper[beta1], cohort.step)).to(cohort.dtype);
-  for (const Parameter& parameter : cohort.parameters) {
+  const Descent descent(settings, bucket.dtype);
+  const Tensor take = (1 - hyper[beta1]).to(bucket.dtype);
+  const Tensor keep = hyper[beta2].to(bucket.dtype);
+  const Tensor floor = hyper[eps].to(bucket.dtype);
+  const Tensor rate = (-hyper[lr] / bias_correction(hyper[beta1], bucket.step)).to(bucket.dtype);
+  for (const Parameter& parameter : bucket.parameters) {
     const Tensor grad = descent(parameter);
     const Tensor& mean = parameter.buffers[0].lerp_(grad, take);
     const Tensor& peak = parameter.buffers[1];
@@ -185,24 +185,24 @@ void adamax(const Settings& settings, const Cohort& cohort) {
   }
 }
 
-void nadam(const Settings& settings, const Cohort& cohort) {
+void nadam(const GroupSettings& settings, const Bucket& bucket) {
   const auto& hyper = settings.hyper;
-  const Descent descent(settings, cohort.dtype);
-  const MeanSquare mean_square(hyper[beta2], cohort.dtype);
+  const Descent descent(settings, bucket.dtype);
+  const MeanSquare mean_square(hyper[beta2], bucket.dtype);
   const auto mu_at = [&](const Tensor& step) {
     return hyper[beta1] * (1 - 0.5 * at::pow(0.96, step * hyper[momentum_decay]));
   };
-  const Tensor mu = mu_at(cohort.step);
-  const Tensor next_mu = mu_at(cohort.step + 1);
+  const Tensor mu = mu_at(bucket.step);
+  const Tensor next_mu = mu_at(bucket.step + 1);
   const Tensor product =
-      cohort.mu_product.mul_(mu.to(cohort.mu_product.scalar_type())).to(at::kDouble);
-  const Tensor take = (1 - hyper[beta1]).to(cohort.dtype);
-  const Tensor root = bias_correction(hyper[beta2], cohort.step).sqrt();
-  const Tensor floor = (hyper[eps] * root).to(cohort.dtype);
+      bucket.mu_product.mul_(mu.to(bucket.mu_product.scalar_type())).to(at::kDouble);
+  const Tensor take = (1 - hyper[beta1]).to(bucket.dtype);
+  const Tensor root = bias_correction(hyper[beta2], bucket.step).sqrt();
+  const Tensor floor = (hyper[eps] * root).to(bucket.dtype);
   const Tensor rate = -hyper[lr] * root;
-  const Tensor grad_rate = (rate * (1 - mu) / (1 - product)).to(cohort.dtype);
-  const Tensor mean_rate = (rate * next_mu / (1 - product * next_mu)).to(cohort.dtype);
-  for (const Parameter& parameter : cohort.parameters) {
+  const Tensor grad_rate = (rate * (1 - mu) / (1 - product)).to(bucket.dtype);
+  const Tensor mean_rate = (rate * next_mu / (1 - product * next_mu)).to(bucket.dtype);
+  for (const Parameter& parameter : bucket.parameters) {
     const Tensor grad = descent(parameter);
     const Tensor& mean = parameter.buffers[0].lerp_(grad, take);
     const Tensor& square = parameter.buffers[1];
@@ -212,25 +212,25 @@ void nadam(const Settings& settings, const Cohort& cohort) {
   }
 }
 
-void radam(const Settings& settings, const Cohort& cohort) {
+void radam(const GroupSettings& settings, const Bucket& bucket) {
   const auto& hyper = settings.hyper;
-  const Descent descent(settings, cohort.dtype);
-  const MeanSquare mean_square(hyper[beta2], cohort.dtype);
-  const Tensor take = (1 - hyper[beta1]).to(cohort.dtype);
-  const Tensor floor = hyper[eps].to(cohort.dtype);
-  const Tensor power = hyper[beta2].pow(cohort.step);
+  const Descent descent(settings, bucket.dtype);
+  const MeanSquare mean_square(hyper[beta2], bucket.dtype);
+  const Tensor take = (1 - hyper[beta1]).to(bucket.dtype);
+  const Tensor floor = hyper[eps].to(bucket.dtype);
+  const Tensor power = hyper[beta2].pow(bucket.step);
   const Tensor limit = 2 * (1 - hyper[beta2]).reciprocal() - 1;
-  const Tensor length = limit - 2 * cohort.step * power / (1 - power);
+  const Tensor length = limit - 2 * bucket.step * power / (1 - power);
   // Until the variance rests on enough steps, the update is not scaled by it.
   const Tensor adapts = length > 5;
   const Tensor rectifier =
       ((length - 4) * (length - 2) * limit * (1 - power) / ((limit - 4) * (limit - 2) * length))
           .sqrt();
   const Tensor rate =
-      (-hyper[lr] * at::where(adapts, rectifier, 1.0) / bias_correction(hyper[beta1], cohort.step))
-          .to(cohort.dtype);
+      (-hyper[lr] * at::where(adapts, rectifier, 1.0) / bias_correction(hyper[beta1], bucket.step))
+          .to(bucket.dtype);
   const Tensor one = take.new_ones({});
-  for (const Parameter& parameter : cohort.parameters) {
+  for (const Parameter& parameter : bucket.parameters) {
     const Tensor grad = descent(parameter);
     const Tensor& mean = parameter.buffers[0].lerp_(grad, take);
     const Tensor& square = parameter.buffers[1];

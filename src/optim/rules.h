@@ -1,7 +1,7 @@
 #pragma once
 
 // The updates of PyTorch's stock optimizers, as tensor ops alone: nothing is read by the host and
-// no hyperparameter is a constant, so one recording stands for every step. They serve torch.optim
+// no hyperparameter is a constant, so one recording is valid for every step. They serve torch.optim
 // and torch::optim alike, and keep each one's state in its own form.
 
 #include <ATen/Context.h>
@@ -64,14 +64,14 @@ struct Flags {
 };
 
 /// The settings of one parameter group.
-struct Settings {
+struct GroupSettings {
   Flags flags;
   /// 0-dim float64 tensors, for those that the rule lists.
   PerHyper<at::Tensor> hyper;
 };
 
 /// The 0-dim state of a parameter. Each is undefined where the rule keeps none.
-struct Counters {
+struct StepCounters {
   at::Tensor step;
   at::Tensor mu_product;
 };
@@ -81,15 +81,16 @@ struct Parameter {
   at::Tensor grad;
   /// As `Rule::buffers` names them. Those that the flags do not call for are undefined.
   std::array<at::Tensor, 3> buffers;
-  Counters counters;
+  StepCounters counters;
   /// SGD's first step takes the gradient as its momentum, without dampening. The buffer is zero.
   bool undamped = false;
-  /// The function may have changed the counters, so that they say nothing of any other's.
+  /// The function may have changed the counters, so they cannot be assumed equal to another
+  /// parameter's.
   bool counts_alone = false;
 };
 
 /// Parameters of one dtype whose counters are equal, so that they share their scalar arithmetic.
-struct Cohort {
+struct Bucket {
   /// The step count after this step, in float64.
   at::Tensor step;
   /// The counter itself, which NAdam advances.
@@ -108,7 +109,7 @@ struct Rule {
   /// Which of `buffers` these flags call for.
   std::array<bool, 3> (*needs)(const Flags&);
   /// Must run with gradients off.
-  void (*update)(const Settings&, const Cohort&);
+  void (*update)(const GroupSettings&, const Bucket&);
 
   bool counts_steps() const { return name != "SGD"; }
   bool has_mu_product() const { return name == "NAdam"; }

@@ -52,7 +52,7 @@ Sample make_sample(const Flags& flags) {
 }
 
 Parameter run_rule(const Rule& rule, const Flags& flags, const Sample& sample) {
-  Settings settings{flags};
+  GroupSettings settings{flags};
   for (const Hyper hyper : rule.hypers) {
     settings.hyper[hyper] = at::scalar_tensor(sample.numbers[hyper], at::kDouble);
   }

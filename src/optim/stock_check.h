@@ -1,6 +1,6 @@
 #pragma once
 
-// A rule stands in for code of torch's that a later release may change. So before a rule is first
+// A rule replaces code of torch's that a later release may change. So before a rule is first
 // used with some flags, both take a few steps on a small sample, and must end in the same state.
 
 #include <c10/util/FunctionRef.h>
@@ -23,7 +23,7 @@ struct Sample {
 /// Steps a new optimizer of torch's through the sample, and returns the parameter with its state.
 using StockRun = c10::function_ref<Parameter(const Sample&)>;
 
-/// An obstacle, as `refuse_update` takes it, if the rule and `run_stock` disagree. Neither a
+/// A reason to pass to `refuse_update`, if the rule and `run_stock` disagree. Neither a
 /// recording nor the user's modes see the ops, and no random number is drawn.
 std::optional<std::string> check_against_stock(const Rule& rule, const Flags& flags,
                                                StockRun run_stock);

@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "capture/recording.h"
+#include "driver/host/host.h"
 #include "support/check.h"
 
 namespace stoker::optim {
@@ -41,20 +42,20 @@ double read_counter(const capture::WeakTensor& counter) {
 
 /// Runs the rule on float32 copies of half-precision tensors, so that each is rounded once. A
 /// parameter at a time, or the recording would hold a wide copy of the whole model.
-void update_widened(const Rule& rule, const Settings& settings, const Cohort& cohort) {
+void update_widened(const Rule& rule, const GroupSettings& settings, const Bucket& bucket) {
   const at::Tensor first_mu_product =
-      cohort.mu_product.defined() ? cohort.mu_product.clone() : at::Tensor();
-  for (const Parameter& narrow : cohort.parameters) {
+      bucket.mu_product.defined() ? bucket.mu_product.clone() : at::Tensor();
+  for (const Parameter& narrow : bucket.parameters) {
     Parameter wide = narrow;
-    wide.value = narrow.value.to(cohort.dtype);
-    wide.grad = narrow.grad.to(cohort.dtype);
+    wide.value = narrow.value.to(bucket.dtype);
+    wide.grad = narrow.grad.to(bucket.dtype);
     for (at::Tensor& buffer : wide.buffers) {
-      buffer = buffer.defined() ? buffer.to(cohort.dtype) : buffer;
+      buffer = buffer.defined() ? buffer.to(bucket.dtype) : buffer;
     }
     if (first_mu_product.defined()) {
-      cohort.mu_product.copy_(first_mu_product);
+      bucket.mu_product.copy_(first_mu_product);
     }
-    rule.update(settings, {cohort.step, cohort.mu_product, cohort.dtype, {&wide, 1}});
+    rule.update(settings, {bucket.step, bucket.mu_product, bucket.dtype, {&wide, 1}});
     narrow.value.copy_(wide.value);
     if (settings.flags.overwrites_grad()) {
       narrow.grad.copy_(wide.grad);
@@ -75,7 +76,7 @@ at::Tensor make_feed() {
 }
 
 std::string optimizer_name(size_t index) {
-  return index == 0 ? "optimizer" : concat("optimizer", index + 1);
+  return concat(driver::kOptimizerPrefix, index == 0 ? "" : std::to_string(index + 1));
 }
 
 std::optional<std::string> obstacle_in(const Parameter& parameter) {
@@ -126,7 +127,7 @@ void refuse_update(const Rule& rule, const std::string& obstacle) {
                    .remedy = "Call the optimizer's step() outside the compiled function."});
 }
 
-void Updater::update(const Rule& rule, const Settings& settings,
+void Updater::update(const Rule& rule, const GroupSettings& settings,
                      std::vector<Parameter> parameters) {
   for (std::span rest(parameters); !rest.empty();) {
     const size_t count = std::max<size_t>(count_distinct(rest), 1);
@@ -135,29 +136,29 @@ void Updater::update(const Rule& rule, const Settings& settings,
   }
 }
 
-void Updater::update_distinct(const Rule& rule, const Settings& settings,
+void Updater::update_distinct(const Rule& rule, const GroupSettings& settings,
                               std::span<Parameter> parameters) {
   struct Members {
     History history;
     at::ScalarType dtype;
     std::vector<Parameter> parameters;
   };
-  std::vector<Members> cohorts;
+  std::vector<Members> buckets;
   for (Parameter& parameter : parameters) {
     const History history = advance_history(parameter.counters);
     const at::ScalarType dtype = parameter.value.scalar_type();
-    auto cohort = std::ranges::find_if(cohorts, [&](const Members& members) {
+    auto bucket = std::ranges::find_if(buckets, [&](const Members& members) {
       return members.history == history && members.dtype == dtype && !parameter.counts_alone &&
              !members.parameters.front().counts_alone;
     });
-    if (cohort == cohorts.end()) {
-      cohort = cohorts.insert(cohort, {history, dtype});
+    if (bucket == buckets.end()) {
+      bucket = buckets.insert(bucket, {history, dtype});
     }
-    cohort->parameters.push_back(std::move(parameter));
+    bucket->parameters.push_back(std::move(parameter));
   }
   const c10::NoGradGuard no_grad;
-  for (Members& cohort : cohorts) {
-    update_cohort(rule, settings, cohort.parameters);
+  for (Members& bucket : buckets) {
+    update_bucket(rule, settings, bucket.parameters);
   }
 }
 
@@ -167,7 +168,7 @@ bool Updater::counters_agree() const {
   });
 }
 
-Updater::History Updater::advance_history(const Counters& counters) {
+Updater::History Updater::advance_history(const StepCounters& counters) {
   if (!counters.step.defined()) {
     return {};
   }
@@ -178,22 +179,22 @@ Updater::History Updater::advance_history(const Counters& counters) {
   return history;
 }
 
-void Updater::update_cohort(const Rule& rule, const Settings& settings,
+void Updater::update_bucket(const Rule& rule, const GroupSettings& settings,
                             std::span<Parameter> parameters) {
-  const Counters& leader = parameters[0].counters;
+  const StepCounters& leader = parameters[0].counters;
   const at::ScalarType dtype = parameters[0].value.scalar_type();
-  const Cohort cohort{
+  const Bucket bucket{
       .step = leader.step.defined() ? leader.step.add_(1).to(at::kDouble) : at::Tensor(),
       .mu_product = leader.mu_product,
       .dtype = at::toOpMathType(dtype),
       .parameters = parameters};
-  if (cohort.dtype == dtype) {
-    rule.update(settings, cohort);
+  if (bucket.dtype == dtype) {
+    rule.update(settings, bucket);
   } else {
-    update_widened(rule, settings, cohort);
+    update_widened(rule, settings, bucket);
   }
   for (const Parameter& follower : parameters.subspan(1)) {
-    for (const auto counter : {&Counters::step, &Counters::mu_product}) {
+    for (const auto counter : {&StepCounters::step, &StepCounters::mu_product}) {
       if ((leader.*counter).defined()) {
         (follower.counters.*counter).copy_(leader.*counter);
         equal_counters_.emplace_back(capture::weaken(leader.*counter),

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the two front doors share in running an optimizer's rule inside a recording.
+// What the Python and C++ APIs share in running an optimizer's rule inside a recording.
 
 #include <optional>
 #include <string>
@@ -13,8 +13,8 @@
 
 namespace stoker::optim {
 
-/// A new 0-dim float64 tensor that carries a host number into programs. It counts as state that
-/// existed before the call.
+/// A feed: a new 0-dim float64 tensor that carries a host number into programs. It counts as state
+/// that existed before the call.
 at::Tensor make_feed();
 
 inline void set_feed(const at::Tensor& feed, double value) {
@@ -44,7 +44,7 @@ void refuse_update(const Rule& rule, const std::string& obstacle);
 class Updater {
  public:
   /// A parameter that is listed twice is updated twice, as in torch's loop over single tensors.
-  void update(const Rule& rule, const Settings& settings, std::vector<Parameter> parameters);
+  void update(const Rule& rule, const GroupSettings& settings, std::vector<Parameter> parameters);
 
   /// Whether the counters that were equal before the recorded call are equal now.
   bool counters_agree() const;
@@ -58,9 +58,11 @@ class Updater {
     bool operator==(const History&) const = default;
   };
 
-  History advance_history(const Counters& counters);
-  void update_distinct(const Rule& rule, const Settings& settings, std::span<Parameter> parameters);
-  void update_cohort(const Rule& rule, const Settings& settings, std::span<Parameter> parameters);
+  History advance_history(const StepCounters& counters);
+  void update_distinct(const Rule& rule, const GroupSettings& settings,
+                       std::span<Parameter> parameters);
+  void update_bucket(const Rule& rule, const GroupSettings& settings,
+                     std::span<Parameter> parameters);
 
   /// By step counter.
   std::unordered_map<const c10::TensorImpl*, History> histories_;

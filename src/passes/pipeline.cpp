@@ -1,5 +1,7 @@
 #include "passes/pipeline.h"
 
+#include <stoker/ir/text.h>
+
 #include <array>
 #include <optional>
 #include <string_view>
@@ -21,7 +23,8 @@ struct Pass {
 constexpr std::array kPasses{
     // First, because a call is opaque to every other pass.
     Pass{"decompose", decompose},
-    // Lowerings are written for clarity, and leave their copies, ones and repeats to this pass.
+    // Lowerings are written for clarity, and leave redundant copies, factors of one and common
+    // subexpressions to this pass.
     Pass{"simplify", simplify},
     // Last, since the others leave behind what they replace, and backends count uses.
     Pass{"remove_dead_code", remove_dead_code},
@@ -31,7 +34,10 @@ constexpr std::array kPasses{
 ir::Graph run(const Pass& pass, const ir::Graph& graph) {
   try {
     ir::Graph result = with_sufficient_stack([&] { return pass.run(graph); });
-    log_graph(concat("after ", pass.name, ", the"), result);
+    if (log_enabled()) {
+      log_line(concat("after ", pass.name, ", the graph, ", result.size(), " nodes\n",
+                      ir::to_text(result)));
+    }
     return result;
   } catch (const InternalError& error) {
     throw InternalError(concat("in the pass ", pass.name, ": ", error.what()));

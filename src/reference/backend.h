@@ -4,8 +4,7 @@
 
 namespace stoker::reference {
 
-/// A plain interpreter: each node is one or a few ATen ops, in order. It is the oracle in tests, so
-/// it prefers being obviously right to being quick.
+/// The backend that compiles nothing. See runtime/interpreter.h.
 std::unique_ptr<Backend> make_backend();
 
 }  // namespace stoker::reference

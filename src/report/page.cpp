@@ -9,9 +9,10 @@
 #include <sstream>
 #include <system_error>
 
+#include "ir/traits.h"
 #include "support/check.h"
-#include "support/files.h"
 #include "support/redact.h"
+#include "support/save_file.h"
 
 namespace stoker::report {
 namespace {
@@ -84,7 +85,7 @@ class Page {
   explicit Page(const Report& report) : report_(report) {
     std::map<std::string, File> files;
     for (const Part& part : report.parts) {
-      for (const Stage& stage : part.timeline) {
+      for (const TimedStage& stage : part.timeline) {
         add(stage, files);
       }
     }
@@ -117,10 +118,10 @@ class Page {
   }
 
  private:
-  void add(const Stage& stage, std::map<std::string, File>& files) {
+  void add(const TimedStage& stage, std::map<std::string, File>& files) {
     const size_t index = stages_.size();
     Time& time = stages_.emplace_back(&stage, Time{}).second;
-    for (const Kernel& kernel : stage.kernels) {
+    for (const TimedKernel& kernel : stage.kernels) {
       const std::vector<ir::Origin> origins =
           kernel.origins.empty() ? std::vector<ir::Origin>(1) : kernel.origins;
       const double seconds = stage.seconds * kernel.share / static_cast<double>(origins.size());
@@ -230,11 +231,11 @@ class Page {
     out_ << "</table>\n";
   }
 
-  void print_kernel(const Kernel& kernel) {
+  void print_kernel(const TimedKernel& kernel) {
     std::set<std::string> ops;
     std::set<std::pair<std::string, int>> lines;
     for (const ir::Origin& origin : kernel.origins) {
-      ops.insert(origin.op.substr(origin.op.starts_with("aten::") ? 6 : 0));
+      ops.emplace(ir::short_name(origin.op));
       if (!origin.file.empty()) {
         lines.emplace(origin.file, origin.line);
       }
@@ -258,11 +259,11 @@ class Page {
       out_
           << "<h3>" << escaped(part.title) << "</h3><table class=stages><tr class=dim><th>Stage"
           << "<th colspan=3>Time<th>Alive<th>Kernels, with the ops and lines that they came from\n";
-      for (const Stage& stage : part.timeline) {
+      for (const TimedStage& stage : part.timeline) {
         out_ << "<tr id='stage" << index << "'><td class=number>" << index;
         print_time(stages_[index++].second, longest_stage_);
         out_ << "<td class=number>" << size_text(stage.live_bytes) << "<td>";
-        for (const Kernel& kernel : stage.kernels) {
+        for (const TimedKernel& kernel : stage.kernels) {
           print_kernel(kernel);
         }
         out_ << '\n';
@@ -272,7 +273,7 @@ class Page {
   }
 
   const Report& report_;
-  std::vector<std::pair<const Stage*, Time>> stages_;
+  std::vector<std::pair<const TimedStage*, Time>> stages_;
   /// The costliest first.
   std::vector<File> files_;
   double seconds_ = 0;

@@ -9,7 +9,7 @@
 
 namespace stoker::report {
 
-struct Kernel {
+struct TimedKernel {
   /// Such as "matmul [64,10,128]".
   std::string name;
   std::vector<ir::Origin> origins;
@@ -17,15 +17,15 @@ struct Kernel {
   double share = 1;
 };
 
-/// Kernels that take turns on the same data, and so are timed together.
-struct Stage {
-  std::vector<Kernel> kernels;
+/// Kernels that run interleaved, tile by tile, and so are timed together.
+struct TimedStage {
+  std::vector<TimedKernel> kernels;
   /// 0 until the program has run.
   double seconds = 0;
   int64_t live_bytes = 0;
 };
 
-using Timeline = std::vector<Stage>;
+using Timeline = std::vector<TimedStage>;
 
 /// An `Executable` that also derives from this appears in reports.
 class Timed {

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "ir/traits.h"
 #include "runtime/plain_dispatch.h"
 #include "support/check.h"
 
@@ -87,7 +88,7 @@ void flatten_into(std::vector<c10::IValue>& leaves, c10::IValue value) {
 
 BoxedArguments::BoxedArguments(const ir::CallSpec& spec, const c10::FunctionSchema& schema)
     : spec_(spec), schema_(schema), fixed_(schema.arguments().size()) {
-  if (is_custom_op(spec.name) && spec.arguments.size() == fixed_.size() + 1) {
+  if (ir::is_custom_op(spec.name) && spec.arguments.size() == fixed_.size() + 1) {
     context_ = CallContext::from_argument(spec.arguments.back());
   } else if (spec.arguments.size() != fixed_.size()) {
     throw std::invalid_argument(concat(spec.arguments.size(), " arguments do not fit ", schema));

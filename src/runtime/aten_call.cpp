@@ -1,8 +1,9 @@
 // Note [Lending operands]
 // A call's operands lie in memory that the program reuses and frees. ATen's own ops keep nothing
 // after they return, so they get tensors that merely borrow it. Any other op may keep an operand,
-// as one that appends to a list does. It gets copies until one run has kept nothing, and again for
-// good once any run has. A borrowed tensor that is kept after all is moved to memory of its own.
+// as one that appends to a list does. It gets copies until one run has kept nothing, and
+// permanently once any run has. A borrowed tensor that is kept after all is moved to memory of its
+// own.
 
 #include "runtime/aten_call.h"
 
@@ -19,9 +20,11 @@
 #include <stdexcept>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "ir/traits.h"
 #include "runtime/aten_arguments.h"
 #include "runtime/aten_types.h"
 #include "runtime/draws.h"
+#include "runtime/execute.h"
 #include "runtime/plain_dispatch.h"
 #include "runtime/warning_log.h"
 #include "support/check.h"
@@ -31,7 +34,7 @@ namespace {
 
 using Kind = ir::Return::Kind;
 using Pointers = std::span<void* const>;
-using Tensors = c10::SmallVector<at::Tensor, 8>;
+using ir::Trait;
 using torch::jit::Stack;
 
 c10::OperatorHandle find_op(const ir::CallSpec& spec) {
@@ -66,7 +69,7 @@ bool is_out_form(const c10::FunctionSchema& plain, const c10::FunctionSchema& ou
 std::optional<c10::OperatorHandle> find_out_form(const c10::OperatorHandle& op,
                                                  const ir::CallSpec& spec) {
   const auto fresh = std::ranges::count(spec.returns, Kind::Fresh, &ir::Return::kind);
-  if (!spec.name.starts_with("aten::") || spec.effect == ir::Effect::Ordered ||
+  if (!ir::has_trait(spec.name, Trait::Aten) || spec.effect == ir::Effect::Ordered ||
       fresh != std::ssize(spec.results) || fresh != std::ssize(op.schema().returns()) ||
       op.hasTag(at::Tag::dynamic_output_shape) || op.schema().argumentIndexWithName("reduction") ||
       !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional)) {
@@ -101,7 +104,7 @@ struct GeneratorForm {
 std::optional<GeneratorForm> find_generator_form(const c10::OperatorHandle& op,
                                                  const ir::CallSpec& spec) {
   if (spec.randomness == ir::Randomness::None ||
-      !(spec.name.starts_with("aten::") || is_draw(spec))) {
+      !(ir::has_trait(spec.name, Trait::Aten) || is_draw(spec))) {
     return std::nullopt;
   }
   for (const std::string& overload : {spec.overload, std::string("generator"),
@@ -122,12 +125,12 @@ std::optional<GeneratorForm> find_generator_form(const c10::OperatorHandle& op,
 
 /// Puts the process's generator into a given state for a while. States are exchanged and never
 /// copied, so another thread that draws or borrows meanwhile gets numbers that nobody else does.
-class DefaultGeneratorLoan {
+class BorrowedDefaultGenerator {
  public:
-  explicit DefaultGeneratorLoan(const at::Tensor& state) : saved_(exchange(state)) {}
-  DefaultGeneratorLoan(const DefaultGeneratorLoan&) = delete;
-  DefaultGeneratorLoan& operator=(const DefaultGeneratorLoan&) = delete;
-  ~DefaultGeneratorLoan() {
+  explicit BorrowedDefaultGenerator(const at::Tensor& state) : saved_(exchange(state)) {}
+  BorrowedDefaultGenerator(const BorrowedDefaultGenerator&) = delete;
+  BorrowedDefaultGenerator& operator=(const BorrowedDefaultGenerator&) = delete;
+  ~BorrowedDefaultGenerator() {
     if (saved_.defined()) {
       exchange(saved_);
     }
@@ -150,12 +153,12 @@ class DefaultGeneratorLoan {
 
 /// A collective returns while another thread still works on its tensors.
 void await(const c10::IValue& leaf, const ir::CallSpec& spec) {
-  if (leaf.isCustomClass() && spec.name.starts_with("c10d::") &&
+  if (leaf.isCustomClass() && ir::has_trait(spec.name, Trait::ReturnsWork) &&
       *leaf.type() == *c10::getCustomClassType<c10::intrusive_ptr<c10d::Work>>()) {
     if (const auto work = leaf.toCustomClass<c10d::Work>()) {
       work->wait();
     }
-  } else if (leaf.isTensor() && spec.name.starts_with("_c10d_functional::")) {
+  } else if (leaf.isTensor() && ir::has_trait(spec.name, Trait::ReturnsPendingTensors)) {
     Stack stack{leaf};
     c10::Dispatcher::singleton()
         .findSchemaOrThrow("_c10d_functional::wait_tensor", "")
@@ -204,22 +207,23 @@ void deliver(const at::Tensor& tensor, void* pointer, const ir::Type& type) {
 
 struct AtenCall::Impl {
   /// See Note [Lending operands].
-  enum class Habit : uint8_t { Unknown, Returns, Keeps };
+  enum class Retention : uint8_t { Unknown, Returns, Keeps };
 
   Impl(ir::CallRef call, std::vector<ir::Type> types)
       : spec(std::move(call)),
         operand_types(std::move(types)),
         op(find_op(*spec)),
         arguments(*spec, op.schema()),
-        is_aten(spec->name.starts_with("aten::")),
-        is_custom(is_custom_op(spec->name)),
+        is_aten(ir::has_trait(spec->name, Trait::Aten)),
+        is_custom(ir::is_custom_op(spec->name)),
         generator_form(find_generator_form(op, *spec)),
         first_mutated(std::ranges::count(spec->returns, Kind::Fresh, &ir::Return::kind)),
-        // This kernel makes the workspace for its backward only if it finds grad mode on.
-        wants_grad_mode(spec->name == "aten::mkldnn_rnn_layer" && first_mutated == 4),
+        wants_grad_mode(ir::has_trait(spec->name, Trait::WorkspaceNeedsGradMode) &&
+                        first_mutated == op.schema().returns().size()),
         out_form(find_out_form(op, *spec)),
         out_form_works(out_form.has_value()),
-        habit(is_aten || spec->name.starts_with("c10d::") ? Habit::Returns : Habit::Unknown) {}
+        retention(is_aten || ir::has_trait(spec->name, Trait::ReturnsWork) ? Retention::Returns
+                                                                           : Retention::Unknown) {}
 
   /// The user's own tensor for an operand of a custom op, if there is one.
   at::Tensor original(const void* data, size_t operand) const {
@@ -233,7 +237,7 @@ struct AtenCall::Impl {
 
   /// A tensor for each operand. Those that the op mutates lie in their results, where they can.
   Tensors lend(Pointers operands, Pointers results) const {
-    const bool borrow = habit == Habit::Returns;
+    const bool borrow = retention == Retention::Returns;
     Tensors tensors(operands.size());
     for (size_t result = first_mutated; const int operand : spec->mutated) {
       const ir::Type& type = operand_types[operand];
@@ -267,25 +271,25 @@ struct AtenCall::Impl {
   }
 
   void take_back(const Tensors& tensors, Pointers operands) {
-    Habit seen = Habit::Returns;
+    Retention seen = Retention::Returns;
     for (size_t i = 0; i < tensors.size(); ++i) {
       const c10::Storage& storage = tensors[i].storage();
       if ((tensors[i].use_count() == 1 && storage.use_count() == 1) ||
           tensors[i].is_same(original(operands[i], i))) {
         continue;
       }
-      seen = Habit::Keeps;
+      seen = Retention::Keeps;
       if (storage.allocator() == nullptr && storage.nbytes() > 0) {
         storage.set_data_ptr_noswap(
             c10::GetCPUAllocator()->clone(storage.data(), storage.nbytes()));
       }
     }
-    if (habit != Habit::Keeps) {
-      habit = seen;
+    if (retention != Retention::Keeps) {
+      retention = seen;
     }
   }
 
-  /// A failure may be the overload's own, such as a wish to resize, so the plain op decides.
+  /// A failure may be the overload's own, such as an attempt to resize, so the plain op decides.
   bool try_out_form(const Tensors& tensors, Pointers results) {
     if (!out_form_works || std::ranges::count(results, nullptr) > 0) {
       return false;
@@ -324,9 +328,9 @@ struct AtenCall::Impl {
   /// Calls the op with a generator in the given state, and returns the state after it.
   at::Tensor draw(Stack& stack, const at::Tensor& state) const {
     if (!generator_form) {
-      DefaultGeneratorLoan loan(state);
+      BorrowedDefaultGenerator borrowed(state);
       invoke(stack);
-      return loan.end();
+      return borrowed.end();
     }
     at::Generator scratch = at::detail::createCPUGenerator();
     scratch.set_state(state);
@@ -390,7 +394,7 @@ struct AtenCall::Impl {
   const bool wants_grad_mode;
   const std::optional<c10::OperatorHandle> out_form;
   std::atomic<bool> out_form_works;
-  std::atomic<Habit> habit;
+  std::atomic<Retention> retention;
 };
 
 AtenCall::AtenCall(ir::CallRef spec, std::vector<ir::Type> operand_types)

@@ -54,13 +54,6 @@ DispatchKeySet excluded_keys(const CallContext& context) {
 
 }  // namespace
 
-bool is_custom_op(std::string_view name) {
-  constexpr auto kKnown = std::to_array<std::string_view>(
-      {"aten::", "prims::", "profiler::", "c10d::", "_c10d_functional", "stoker::"});
-  return std::ranges::none_of(kKnown,
-                              [&](std::string_view prefix) { return name.starts_with(prefix); });
-}
-
 CallContext CallContext::current(std::span<const at::Tensor> operands) {
   CallContext context{
       .grad_mode = c10::GradMode::is_enabled(),

@@ -13,9 +13,6 @@
 
 namespace stoker::runtime {
 
-/// Any op but torch's own primitives, its collectives and stoker's.
-bool is_custom_op(std::string_view name);
-
 /// What the kernel of a custom op can see of the place where it was called. The default is what
 /// other calls run under.
 struct CallContext {
@@ -36,7 +33,7 @@ struct CallContext {
   static CallContext from_argument(const ir::Argument& argument);
 };
 
-/// Puts this thread in a context for as long as it lives.
+/// Puts this thread in a context for the guard's scope.
 class CallContextGuard {
  public:
   explicit CallContextGuard(const CallContext& context);
@@ -51,7 +48,7 @@ class CallContextGuard {
   std::optional<c10::ScalarType> outer_autocast_dtype_;
 };
 
-/// Lets whoever runs a graph stand between it and its custom ops, whatever the backend.
+/// Lets the caller of a graph intercept its custom ops, whatever the backend.
 class CustomCallMonitor {
  public:
   /// The monitor of this thread, or null.

@@ -23,10 +23,10 @@ bool in_parallel_region();
 namespace stoker::runtime {
 namespace {
 
-/// With fewer tasks for each thread, the others could not share those of one that starts late.
+/// With fewer tasks for each thread, the others could not steal those of one that starts late.
 constexpr int64_t kTasksToLendAThread = 2;
 
-/// The C interface logs an exception and drops it, so one is carried around it.
+/// The C interface logs an exception and drops it, so it is saved here and rethrown afterwards.
 struct Region {
   c10::function_ref<void(int64_t, int64_t)> body;
   SideJob* side_job;

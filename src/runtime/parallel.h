@@ -20,13 +20,13 @@ void parallel_ranges(int64_t count, int64_t grain,
                      c10::function_ref<void(int64_t begin, int64_t end)> body);
 
 /// Runs each of `count` tasks once. A thread starts on the range that `parallel_ranges` would give
-/// it, and then takes what the others have not reached, so results must not depend on which thread
+/// it, and then steals what the others have not reached, so results must not depend on which thread
 /// ran a task. `worker` is below `thread_count()`, and no two tasks have the same one at once.
 void parallel_tasks(int64_t count, c10::function_ref<void(int64_t task, int worker)> body);
 
-/// Serial work that is wanted later. While one lives, the parallel regions that this thread starts
-/// get on with it: on a thread that would wait for the others, and, if it is urgent, on one whose
-/// tasks the others can take.
+/// Serial background work whose result is needed later. While one exists, the parallel regions that
+/// this thread starts advance it: on a thread that would idle at the barrier, and, if it is urgent,
+/// on one whose tasks the others can steal.
 class SideJob {
  public:
   SideJob();
@@ -36,7 +36,7 @@ class SideJob {
 
   /// This thread's, if it has work that can be done now.
   static SideJob* pending();
-  /// Returns at once if another thread is at it.
+  /// Returns at once if another thread is running it.
   void work_while(c10::function_ref<bool()> condition);
 
   virtual bool is_urgent() const = 0;

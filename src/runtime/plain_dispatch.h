@@ -5,7 +5,7 @@
 
 namespace stoker::runtime {
 
-/// While one lives, this thread's ops go straight to their kernels, whatever modes the caller has
+/// In its scope, this thread's ops go straight to their kernels, whatever modes the caller has
 /// entered: no autograd, autocast, version counting, Python mode or recording.
 class PlainDispatch {
  public:

@@ -1,8 +1,8 @@
 #pragma once
 
 // Note [Warnings]
-// A replay gives the warnings that its recording gave, after its program has run. Those that reach
-// Python are the host guard's to repeat (python/warnings.h). The rest, of a C++ function or of
+// A replay gives the warnings that its recording gave, after its program has run. The host guard
+// repeats those that reach Python (python/guards/warnings.h). The rest, of a C++ function or of
 // autograd's own nodes, are in the trace, and the program repeats them. So ATen's ops are silent in
 // a replay. A custom op may warn on any call: if it does otherwise than when it was recorded, the
 // replay fails. Some warnings come once in a process, so a recording that has any needs a second.
@@ -16,9 +16,9 @@ namespace stoker::runtime {
 
 using Warnings = std::vector<c10::Warning>;
 
-inline void give(const Warnings& warnings) { std::ranges::for_each(warnings, c10::warn); }
+inline void emit(const Warnings& warnings) { std::ranges::for_each(warnings, c10::warn); }
 
-/// While one lives, it collects what `TORCH_WARN` gives on this thread.
+/// In its scope, it collects what `TORCH_WARN` gives on this thread.
 class WarningLog final : private c10::WarningHandler {
  public:
   enum Mode : bool { kMute, kPassOn };

@@ -4,7 +4,7 @@
 
 namespace stoker {
 
-/// A program could not have its working memory. Thrown before it has written anything.
+/// A program could not allocate its working memory. Thrown before it has written anything.
 class OutOfMemory : public std::bad_alloc {
  public:
   const char* what() const noexcept override {

@@ -36,7 +36,7 @@ class Builder {
   Value unpack(Value bits, int64_t count);
 
   /// Reads the memory behind `x`, starting `offset` elements of `type` after the first element of
-  /// `x`. A view of a view stands on the owner, a view of a constant or of `Empty` is one itself,
+  /// `x`. A view of a view refers to the owner, a view of a constant or of `Empty` is one itself,
   /// and a view that changes nothing is its owner.
   Value view(Value x, Type type, int64_t offset = 0);
   /// The memory behind `base`, which has a dense type, with `value` stored in `window`.
@@ -54,7 +54,7 @@ class Builder {
   Value with_type(Value x, const Type& type);
 
   /// Any pointwise op but Convert and Bitcast. Operands are broadcast to each other, and the result
-  /// takes its order of dimensions from theirs, the first having most say.
+  /// takes its order of dimensions from theirs, the first taking priority.
   Value pointwise(Op op, std::initializer_list<Value> operands);
   /// `x` itself if it has that dtype.
   Value convert(Value x, DType dtype);

@@ -42,8 +42,8 @@ enum class Effect : uint8_t {
   None,
   /// It may fail, depending on its operands' values. Merged or repeated, but never removed.
   Check,
-  /// It acts on the world, as a collective or a custom op may. Runs exactly once, in order with its
-  /// like, and after every check that stands before it.
+  /// It has side effects, as a collective or a custom op may. Runs exactly once, in order with
+  /// other such calls, and after every check that precedes it.
   Ordered,
 };
 
@@ -85,7 +85,7 @@ struct CallSpec {
   std::vector<Type> results;
   Effect effect = Effect::Check;
   Randomness randomness = Randomness::None;
-  /// Nothing may stand in for the op unless it gives the same bits. Calls that were recorded under
+  /// Nothing may replace the op unless it gives the same bits. Calls that were recorded under
   /// `torch.use_deterministic_algorithms` have it, so that a replay rounds as a recording does.
   bool exact = false;
 

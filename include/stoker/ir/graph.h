@@ -4,8 +4,8 @@
 //
 // Memory. Every value has a layout. Values other than views, constants and `Empty` are dense, and
 // are called owners. A view addresses the flat memory of an owner by offset and strides, so one
-// primitive covers transposes, slices, broadcasts and reshapes, and no view stands on another. A
-// layout fixes what views and calls see; it does not oblige a backend to store the value.
+// primitive covers transposes, slices, broadcasts and reshapes, and no view has another as its
+// base. A layout fixes what views and calls see; it does not oblige a backend to store the value.
 //
 // Arithmetic. Floats follow IEEE 754, with NaN and infinity propagated, and a multiply and an add
 // are fused only where the graph says Fma. Reductions, scans and products may add in any order that

@@ -93,7 +93,7 @@ struct Unit {
 
 }  // namespace
 
-struct Compiler::Pipeline {
+struct LlvmCompiler::Pipeline {
   std::unique_ptr<llvm::TargetMachine> machine;
   llvm::SmallString<0> code;
   llvm::raw_svector_ostream stream{code};
@@ -123,11 +123,12 @@ struct Compiler::Pipeline {
   }
 };
 
-Compiler::Compiler(const Target& target, Output output) : target_(target), output_(output) {}
+LlvmCompiler::LlvmCompiler(const Target& target, Output output)
+    : target_(target), output_(output) {}
 
-Compiler::~Compiler() = default;
+LlvmCompiler::~LlvmCompiler() = default;
 
-std::string Compiler::compile(const std::string& symbol, const Emitter& emit) {
+std::string LlvmCompiler::compile(const std::string& symbol, const Emitter& emit) {
   std::string code;
   enter_llvm([&] {
     std::unique_ptr<Unit> unit;
@@ -150,7 +151,7 @@ std::string Compiler::compile(const std::string& symbol, const Emitter& emit) {
 }
 
 std::string assembly(const Target& target, const Emitter& emit) {
-  return Compiler(target, Compiler::Output::Assembly).compile("kernel", emit);
+  return LlvmCompiler(target, LlvmCompiler::Output::Assembly).compile("kernel", emit);
 }
 
 }  // namespace stoker::cpu

@@ -8,15 +8,15 @@
 namespace stoker::cpu {
 
 /// LLVM's code generator for one target. Making one takes about as long as a small kernel does, so
-/// each is kept for many. One thread at a time may use it.
-class Compiler {
+/// each is reused for many. One thread at a time may use it.
+class LlvmCompiler {
  public:
   enum class Output : uint8_t { Object, Assembly };
 
-  Compiler(const Target& target, Output output);
-  Compiler(const Compiler&) = delete;
-  Compiler& operator=(const Compiler&) = delete;
-  ~Compiler();
+  LlvmCompiler(const Target& target, Output output);
+  LlvmCompiler(const LlvmCompiler&) = delete;
+  LlvmCompiler& operator=(const LlvmCompiler&) = delete;
+  ~LlvmCompiler();
 
   /// Position-independent code that defines `symbol`. Throws as `enter_llvm` does, and can be
   /// used again afterwards.

@@ -9,7 +9,7 @@
 #include <optional>
 #include <utility>
 
-#include "cache/store.h"
+#include "cache/disk_cache.h"
 #include "cpu/jit/compiler.h"
 #include "cpu/jit/linker.h"
 #include "cpu/jit/llvm_failures.h"
@@ -19,7 +19,7 @@
 namespace stoker::cpu {
 
 struct KernelBatch::Request {
-  cache::Key key;
+  Digest key;
   std::string name;
   Emitter emit;
   void** address;
@@ -32,9 +32,9 @@ namespace {
 struct Jit {
   std::mutex mutex;
   /// Null until the kernel is linked.
-  std::map<cache::Key, void*> addresses;
+  std::map<Digest, void*> addresses;
   /// One for each worker.
-  std::map<Isa, std::vector<std::unique_ptr<Compiler>>> compilers;
+  std::map<Isa, std::vector<std::unique_ptr<LlvmCompiler>>> compilers;
   Linker linker;
 
   /// Never destroyed: other threads may still be running kernels when the process exits.
@@ -48,16 +48,16 @@ struct Jit {
     return *jit;
   }
 
-  const std::vector<std::unique_ptr<Compiler>>& compilers_for(const Target& target) {
+  const std::vector<std::unique_ptr<LlvmCompiler>>& compilers_for(const Target& target) {
     auto& list = compilers[target.isa];
     while (std::ssize(list) < runtime::thread_count()) {
-      list.push_back(std::make_unique<Compiler>(target, Compiler::Output::Object));
+      list.push_back(std::make_unique<LlvmCompiler>(target, LlvmCompiler::Output::Object));
     }
     return list;
   }
 };
 
-std::string symbol_of(const cache::Key& key) { return "kernel_" + key.text(); }
+std::string symbol_of(const Digest& key) { return "kernel_" + key.text(); }
 
 /// On all threads, unless memory is too short to start them.
 void for_each_kernel(int64_t count, c10::function_ref<void(int64_t task, int worker)> build) {
@@ -76,7 +76,7 @@ KernelBatch::KernelBatch(const Target& target) : target_(target) {}
 KernelBatch::~KernelBatch() = default;
 
 Kernel KernelBatch::add(std::string_view key, std::string name, Emitter emit) {
-  const cache::Key digest = cache::Key::of({"kernel", target_.name, key});
+  const Digest digest = digest_of("kernel", target_.name, key);
   Jit& jit = Jit::get();
   const std::scoped_lock lock(jit.mutex);
   void*& address = jit.addresses[digest];
@@ -92,8 +92,8 @@ KernelCounts KernelBatch::compile() {
   if (requests.empty()) {
     return {};
   }
-  // Opening the store may warn, which runs the host's code, so no lock is held yet.
-  cache::Store store = target_.runs_here() ? cache::Store::open() : cache::Store();
+  // Opening the disk cache may warn, which runs the host's code, so no lock is held yet.
+  cache::DiskCache disk = target_.runs_here() ? cache::DiskCache::open() : cache::DiskCache();
   Jit& jit = Jit::get();
   const std::scoped_lock lock(jit.mutex);
   std::erase_if(requests, [](const Request& request) { return *request.address != nullptr; });
@@ -101,7 +101,7 @@ KernelCounts KernelBatch::compile() {
   std::vector<std::optional<std::string>> objects;
   std::vector<size_t> missing;
   for (const Request& request : requests) {
-    if (!objects.emplace_back(store.load(request.key))) {
+    if (!objects.emplace_back(disk.load(request.key))) {
       missing.push_back(objects.size() - 1);
     }
   }
@@ -121,7 +121,7 @@ KernelCounts KernelBatch::compile() {
     }
   }
   for (const size_t i : missing) {
-    store.save(requests[i].key, *objects[i]);
+    disk.save(requests[i].key, *objects[i]);
   }
   return {.built = std::ssize(missing), .loaded = std::ssize(requests) - std::ssize(missing)};
 }

@@ -7,13 +7,13 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <utility>
 
 #include "cpu/jit/llvm_failures.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace stoker::cpu {
 namespace {
@@ -88,7 +88,7 @@ struct Linker::Session {
       nullptr, std::make_unique<orc::InPlaceTaskDispatcher>()))};
   orc::ObjectLinkingLayer layer{session};
   orc::JITDylib& library = session.createBareJITDylib("kernels");
-  bool perf_map = std::getenv("STOKER_PERF_MAP") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+  bool perf_map = env_flag("STOKER_PERF_MAP");
   std::string errors;
 
   /// No constructor, since one that throws destroys the members. See Note [Surviving LLVM].

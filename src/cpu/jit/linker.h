@@ -6,7 +6,7 @@
 
 namespace stoker::cpu {
 
-/// Loads object files into this process, for good. One thread at a time may use it.
+/// Loads object files into this process, and never unloads them. One thread at a time may use it.
 class Linker {
  public:
   Linker();

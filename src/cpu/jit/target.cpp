@@ -8,10 +8,10 @@
 #endif
 
 #include <array>
-#include <cstdlib>
 #include <stdexcept>
 
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace stoker::cpu {
 namespace {
@@ -25,8 +25,7 @@ constexpr std::array<Target, 4> kTargets{{
 }};
 
 Target choose() {
-  const char* variable = std::getenv("STOKER_ISA");  // NOLINT(concurrency-mt-unsafe)
-  const std::string_view wanted = variable != nullptr ? variable : "";
+  const std::string wanted = env_text("STOKER_ISA");
   const Target* chosen = nullptr;
   std::string available;
   for (const Target& target : kTargets) {

@@ -18,14 +18,14 @@ struct Target {
   int vector_registers;
   bool has_fma;
   /// Whether a masked store costs about as much as a plain one. With AVX2 it is some twenty times
-  /// dearer on AMD's cores, and SSE and NEON branch on every lane, for masked loads too.
+  /// slower on AMD's cores, and SSE and NEON branch on every lane, for masked loads too.
   bool has_cheap_masks;
   /// Data cache of one core, in bytes.
   int64_t l1_bytes = int64_t{32} << 10;
   int64_t l2_bytes = int64_t{512} << 10;
   /// Whether it has bfloat16 products, which ATen uses and generated code does not.
   bool multiplies_bf16 = false;
-  /// Whether those are on whole matrices, and so outrun f32 many times over and not just twice.
+  /// Whether those are on whole matrices, and so are many times as fast as f32 and not just twice.
   bool has_bf16_tiles = false;
 
   /// The best that this machine runs, or the lesser one that `STOKER_ISA` names.

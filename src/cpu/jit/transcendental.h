@@ -4,7 +4,8 @@
 
 namespace stoker::cpu {
 
-/// The float ops that are no instruction. The common ones are inlined, and the rest call libm.
+/// The float ops that have no machine instruction. The common ones are inlined, and the rest call
+/// libm.
 llvm::Value* transcendental(VectorBuilder& b, ir::Op op, llvm::ArrayRef<llvm::Value*> operands);
 
 /// Calls a scalar function that the linker knows, once for each lane.

@@ -1,5 +1,5 @@
-// A task is one head. Each block of its queries meets all of its keys at once, or all up to the
-// block's end if attention is causal, so a softmax is never resumed and rescaled.
+// A task is one head. Each block of its queries is scored against all of its keys at once, or all
+// up to the block's end if attention is causal, so a softmax is never resumed and rescaled.
 
 #include "cpu/products/attention.h"
 
@@ -24,14 +24,14 @@ constexpr int64_t kLeastQueries = 32;
 class Packed {
  public:
   Packed(const Tiles& tiles, const Strided& from, int64_t rows, int64_t columns)
-      : room_(tiles.packed_bytes(rows, columns)), panels_(tiles.packed(room_.data(), rows)) {
+      : scratch_(tiles.packed_bytes(rows, columns)), panels_(tiles.packed(scratch_.data(), rows)) {
     tiles.pack(from, panels_, rows, columns);
   }
 
   const Panels& panels() const { return panels_; }
 
  private:
-  Scratch room_;
+  Scratch scratch_;
   Panels panels_;
 };
 
@@ -90,16 +90,16 @@ class Attend {
     int64_t keys;
   };
 
-  /// Room for a row for each key, of each of these, and one row more.
+  /// Each matrix has a row for each key, and `logsumexp` is one more row.
   struct Buffers {
-    Scratch room;
+    Scratch scratch;
     Strided scores;
     Strided mask;
     Strided gradients;
     std::byte* logsumexp;
 
-    explicit Buffers(const Attend& call) : room(((3 * call.keys_) + 1) * call.line_) {
-      const Strided all{room.data(), call.line_, call.tiles_.element()};
+    explicit Buffers(const Attend& call) : scratch(((3 * call.keys_) + 1) * call.line_) {
+      const Strided all{scratch.data(), call.line_, call.tiles_.element()};
       scores = all;
       gradients = all.at(call.keys_, 0);
       mask = all.at(2 * call.keys_, 0);
@@ -120,8 +120,8 @@ class Attend {
   int64_t padded(const Queries& q) const { return round_up(q.count, tiles_.lanes()); }
 
   /// `to[key, query] = of_keys[key] . of_queries[query]`.
-  void pair_up(const Strided& of_keys, const Strided& of_queries, int64_t features,
-               const Queries& q, const Strided& to) const {
+  void dot_keys_with_queries(const Strided& of_keys, const Strided& of_queries, int64_t features,
+                             const Queries& q, const Strided& to) const {
     const Packed packed(tiles_, of_queries.at(q.first, 0).transposed(), features, q.count);
     tiles_.multiply(of_keys, packed.panels(), to, {}, {q.keys, padded(q), features});
   }
@@ -139,8 +139,8 @@ class Attend {
   }
 
   /// Leaves the weights in `x.scores`.
-  void weigh(const Head& head, const Queries& q, const Buffers& x) const {
-    pair_up(head[kKey], head[kQuery], features_, q, x.scores);
+  void compute_weights(const Head& head, const Queries& q, const Buffers& x) const {
+    dot_keys_with_queries(head[kKey], head[kQuery], features_, q, x.scores);
     fill_later_keys(q, x.scores, -std::numeric_limits<float>::infinity());
     if (has_mask_) {
       const Strided& mask = head[back_ ? kOutputGradient + 1 : kValue + 1];
@@ -157,7 +157,7 @@ class Attend {
     const Buffers x(*this);
     const Packed values(tiles_, head[kValue], keys_, value_features_);
     for_queries([&](const Queries& q) {
-      weigh(head, q, x);
+      compute_weights(head, q, x);
       tiles_.multiply(x.scores.transposed(), values.panels(), output.at(q.first, 0), {},
                       {q.count, value_features_, q.keys});
       std::memcpy(logsumexp.at(q.first, 0).data, x.logsumexp, q.count * tiles_.element());
@@ -175,8 +175,8 @@ class Attend {
     for_queries([&](const Queries& q) {
       tiles_.pack(head[kLogsumexp].at(q.first, 0).transposed(), tiles_.in_place({x.logsumexp}), 1,
                   q.count);
-      pair_up(head[kValue], head[kOutputGradient], value_features_, q, x.gradients);
-      weigh(head, q, x);
+      dot_keys_with_queries(head[kValue], head[kOutputGradient], value_features_, q, x.gradients);
+      compute_weights(head, q, x);
       // A query with a NaN has made its hidden weights NaN too.
       fill_later_keys(q, x.scores, 0);
       const auto add_to = [&](const Strided& sums, const Strided& factors,
@@ -210,8 +210,8 @@ class Attend {
 
 }  // namespace
 
-NativeCall make_attend(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                       KernelBatch& kernels) {
+NativeRoutine make_attend(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                          KernelBatch& kernels) {
   return Attend(spec, operands, kernels);
 }
 

@@ -16,8 +16,8 @@ constexpr std::string_view kAttend = "stoker::attend";
 /// and of the key and the value for each query head.
 constexpr std::string_view kAttendBack = "stoker::attend_back";
 
-NativeCall make_attend(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                       KernelBatch& kernels);
+NativeRoutine make_attend(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                          KernelBatch& kernels);
 
 /// These give the results of `aten::_scaled_dot_product_flash_attention_for_cpu` and of its
 /// backward in any layout, or none if the call must stay with ATen.

@@ -15,17 +15,17 @@ constexpr double kLoneElement = 1.5;
 constexpr double kTileEnds = 30;
 constexpr double kDotEnds = 6;
 
-/// Rows that pass over a block of `b` between two calls. Packed, they fit beside it in L2.
+/// Rows of `a` that one call multiplies by a block of `b`. Packed, they fit beside it in L2.
 constexpr int64_t kBlockRows = 8 * Tiles::kHeight;
 constexpr int64_t kBlockDepthBytes = 1024;
 /// Packing a transposed `a` pays beyond this on Zen and on Skylake, where at 256 columns it made a
 /// weight's gradient 1.1 to 1.5 times as fast.
 constexpr int64_t kColumnsToPackA = 64;
 
-double packing_cycles(const Machinery& machinery, const Strided& from, int64_t rows,
+double packing_cycles(const BlockingContext& context, const Strided& from, int64_t rows,
                       int64_t columns) {
-  const int64_t size = machinery.tiles.widens() ? 2 : machinery.tiles.element();
-  const int64_t lanes = machinery.tiles.lanes();
+  const int64_t size = context.tiles.widens() ? 2 : context.tiles.element();
+  const int64_t lanes = context.tiles.lanes();
   double each = kLoneElement * static_cast<double>(lanes);
   if (from.column == size || columns == 1) {
     each = kCopiedVector;
@@ -35,8 +35,8 @@ double packing_cycles(const Machinery& machinery, const Strided& from, int64_t r
   return each * static_cast<double>(rows * divide_up(columns, lanes));
 }
 
-Blocking by_tiles(const Machinery& machinery, const Matrices& m, bool b_is_packed) {
-  const Tiles& tiles = machinery.tiles;
+Blocking by_tiles(const BlockingContext& context, const Matrices& m, bool b_is_packed) {
+  const Tiles& tiles = context.tiles;
   const int64_t size = tiles.element();
   const auto [rows, columns, depth] = m.extent;
   const auto contiguous = [&](const Strided& x) { return x.column == size || columns == 1; };
@@ -44,10 +44,10 @@ Blocking by_tiles(const Machinery& machinery, const Matrices& m, bool b_is_packe
   Blocking plan;
   plan.staged = !contiguous(m.c) || (m.addend.data != nullptr && !contiguous(m.addend));
   // Rows of `b` that lie far apart fall into few cache sets, which matters once they are reused.
-  const bool b_is_spread = m.b.row > 256 && depth * m.b.row > machinery.target.l1_bytes;
+  const bool b_is_spread = m.b.row > 256 && depth * m.b.row > context.target.l1_bytes;
   const bool b_is_reused = rows > 4 * Tiles::kHeight;
   plan.pack_b = tiles.widens() || !contiguous(m.b) || (b_is_spread && b_is_reused);
-  const bool a_is_spread = m.a.column > 256 && depth * m.a.column > machinery.target.l1_bytes;
+  const bool a_is_spread = m.a.column > 256 && depth * m.a.column > context.target.l1_bytes;
   plan.pack_a = tiles.widens() || (a_is_spread && columns > kColumnsToPackA);
 
   int64_t most_depth = kBlockDepthBytes / size;
@@ -60,7 +60,7 @@ Blocking by_tiles(const Machinery& machinery, const Matrices& m, bool b_is_packe
   }
   plan.block.depth = even_part(std::max<int64_t>(depth, 1), most_depth, 1);
   const int64_t fit =
-      machinery.target.l2_bytes / 2 / (std::max<int64_t>(plan.block.depth, 64) * size);
+      context.target.l2_bytes / 2 / (std::max<int64_t>(plan.block.depth, 64) * size);
   plan.block.columns = even_part(columns, fit, tiles.width());
   // A transposed `a` is fetched in runs as long as a block is high, and short runs are slow.
   plan.block.rows = std::max(kBlockRows, plan.pack_a ? Tiles::kHeight * tiles.lanes() : 0);
@@ -74,10 +74,10 @@ Blocking by_tiles(const Machinery& machinery, const Matrices& m, bool b_is_packe
       static_cast<double>(divide_up(rows, Tiles::kHeight) * divide_up(columns, tiles.width())) *
           kTileEnds;
   if ((plan.pack_b || columns < tiles.lanes()) && !b_is_packed) {
-    plan.cycles += packing_cycles(machinery, m.b, depth, columns);
+    plan.cycles += packing_cycles(context, m.b, depth, columns);
   }
   if (plan.pack_a) {
-    plan.cycles += packing_cycles(machinery, m.a, rows, depth);
+    plan.cycles += packing_cycles(context, m.a, rows, depth);
   }
   if (plan.staged) {
     plan.cycles += kLoneElement * static_cast<double>(rows * columns);
@@ -85,8 +85,8 @@ Blocking by_tiles(const Machinery& machinery, const Matrices& m, bool b_is_packe
   return plan;
 }
 
-Blocking by_dots(const Machinery& machinery, const Matrices& m) {
-  const Tiles& tiles = machinery.tiles;
+Blocking by_dots(const BlockingContext& context, const Matrices& m) {
+  const Tiles& tiles = context.tiles;
   const auto [rows, columns, depth] = m.extent;
   Blocking plan{.dots = true,
                 .pack_a = tiles.widens() || m.a.column != tiles.element(),
@@ -97,10 +97,10 @@ Blocking by_dots(const Machinery& machinery, const Matrices& m) {
   const auto vectors = static_cast<double>(divide_up(depth, tiles.lanes()));
   plan.cycles = static_cast<double>(round_up(rows, 4) * columns) * (vectors + kDotEnds);
   if (plan.pack_a) {
-    plan.cycles += packing_cycles(machinery, m.a, rows, depth);
+    plan.cycles += packing_cycles(context, m.a, rows, depth);
   }
   if (plan.pack_b) {
-    plan.cycles += packing_cycles(machinery, m.b.transposed(), columns, depth);
+    plan.cycles += packing_cycles(context, m.b.transposed(), columns, depth);
   }
   return plan;
 }
@@ -112,8 +112,9 @@ int64_t even_part(int64_t count, int64_t most, int64_t unit) {
   return round_up(divide_up(count, parts), unit);
 }
 
-Blocking choose_blocking(const Machinery& machinery, const Matrices& matrices, bool b_is_packed) {
-  Blocking best = by_tiles(machinery, matrices, b_is_packed);
+Blocking choose_blocking(const BlockingContext& context, const Matrices& matrices,
+                         bool b_is_packed) {
+  Blocking best = by_tiles(context, matrices, b_is_packed);
   if (b_is_packed) {
     return best;
   }
@@ -123,12 +124,12 @@ Blocking choose_blocking(const Machinery& machinery, const Matrices& matrices, b
       best.transposed = transposed;
     }
   };
-  consider(by_tiles(machinery, matrices.transposed(), false), true);
-  if (matrices.extent.columns < machinery.tiles.lanes()) {
-    consider(by_dots(machinery, matrices), false);
+  consider(by_tiles(context, matrices.transposed(), false), true);
+  if (matrices.extent.columns < context.tiles.lanes()) {
+    consider(by_dots(context, matrices), false);
   }
-  if (matrices.extent.rows < machinery.tiles.lanes()) {
-    consider(by_dots(machinery, matrices.transposed()), true);
+  if (matrices.extent.rows < context.tiles.lanes()) {
+    consider(by_dots(context, matrices.transposed()), true);
   }
   return best;
 }
@@ -150,23 +151,23 @@ void run_tasks(int64_t count, int workers, c10::function_ref<void(int64_t)> body
   }
 }
 
-Partition choose_partition(const Machinery& machinery, const Blocking& blocking,
-                           const Extent& extent, int64_t batch, int workers) {
+WorkSplit choose_work_split(const BlockingContext& context, const Blocking& blocking,
+                            const Extent& extent, int64_t batch, int workers) {
   // Rows that share one packing of `b`, and whose sums stay in the cache between depth blocks.
   constexpr int64_t kMostRows = 1056;
 
-  const int64_t width = blocking.dots ? 1 : machinery.tiles.width();
-  const auto lanes = static_cast<double>(machinery.tiles.lanes());
+  const int64_t width = blocking.dots ? 1 : context.tiles.width();
+  const auto lanes = static_cast<double>(context.tiles.lanes());
   const auto cut = [&](const Extent& parts) {
     const Extent task{round_up(divide_up(extent.rows, parts.rows), Tiles::kHeight),
                       round_up(divide_up(extent.columns, parts.columns), width),
                       divide_up(extent.depth, parts.depth)};
-    return Partition{task,
+    return WorkSplit{task,
                      {divide_up(extent.rows, task.rows), divide_up(extent.columns, task.columns),
                       extent.depth == 0 ? 1 : divide_up(extent.depth, task.depth)}};
   };
   // A task reads its own strips of `a` and `b`, and one thread adds up the slices of the depth.
-  const auto time = [&](const Partition& p) {
+  const auto time = [&](const WorkSplit& p) {
     const auto rows = static_cast<double>(std::min(p.task.rows, extent.rows));
     const auto columns = static_cast<double>(std::min(p.task.columns, extent.columns));
     const double each = static_cast<double>(p.task.depth) / lanes *
@@ -178,12 +179,12 @@ Partition choose_partition(const Machinery& machinery, const Blocking& blocking,
 
   const Extent least{divide_up(extent.rows, kMostRows),
                      divide_up(extent.columns, blocking.block.columns), 1};
-  Partition best = cut(least);
+  WorkSplit best = cut(least);
   if (workers == 1) {
     return best;
   }
   const auto consider = [&](const Extent& parts) {
-    if (const Partition other = cut(parts); time(other) < time(best)) {
+    if (const WorkSplit other = cut(parts); time(other) < time(best)) {
       best = other;
     }
   };

@@ -1,7 +1,7 @@
 #pragma once
 
 // Decides how one matrix product runs: which way round, in what blocks, what is packed, and how
-// threads share it. Only sizes, strides, the target and the thread count have a say, so the order
+// threads share it. Only sizes, strides, the target and the thread count affect that, so the order
 // of additions is the same on every run.
 
 #include <c10/util/FunctionRef.h>
@@ -38,14 +38,14 @@ struct Blocking {
   bool pack_b = false;
   /// `c` or the addend has strides that a tile cannot take, so sums pass through a buffer.
   bool staged = false;
-  /// What is computed at a time. Its part of `b` stays in the cache while the rows pass by.
+  /// The cache block. Its part of `b` stays in the cache for all the rows of `a`.
   Extent block;
   /// An estimate for one matrix on one thread.
   double cycles = 0;
 };
 
 /// The tasks of one matrix form a grid. Each slice of the depth has sums of its own.
-struct Partition {
+struct WorkSplit {
   Extent task;
   Extent grid;
 
@@ -53,7 +53,7 @@ struct Partition {
 };
 
 /// What the choices depend on, beside the matrices.
-struct Machinery {
+struct BlockingContext {
   Tiles tiles;
   Target target;
 };
@@ -62,7 +62,8 @@ struct Machinery {
 int64_t even_part(int64_t count, int64_t most, int64_t unit);
 
 /// The cheapest way. With `b_is_packed` it keeps `b` on the right, in panels.
-Blocking choose_blocking(const Machinery& machinery, const Matrices& matrices, bool b_is_packed);
+Blocking choose_blocking(const BlockingContext& context, const Matrices& matrices,
+                         bool b_is_packed);
 
 /// How many threads pay for work that takes one thread this long.
 int useful_threads(double cycles);
@@ -70,7 +71,7 @@ int useful_threads(double cycles);
 void run_tasks(int64_t count, int workers, c10::function_ref<void(int64_t)> body);
 
 /// `extent` is the transposed one if `blocking` says so.
-Partition choose_partition(const Machinery& machinery, const Blocking& blocking,
-                           const Extent& extent, int64_t batch, int workers);
+WorkSplit choose_work_split(const BlockingContext& context, const Blocking& blocking,
+                            const Extent& extent, int64_t batch, int workers);
 
 }  // namespace stoker::cpu::products

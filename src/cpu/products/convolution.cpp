@@ -45,10 +45,10 @@ class Convolve {
     }
 
     // A block of the weight fills half of L2, and is wide enough to pay for reading the image.
-    const int64_t room = kernels.target().l2_bytes / 2 / (taps_ * size_);
-    column_block_ = even_part(columns_, std::max<int64_t>(room / depth_, 64), tiles_.width());
-    depth_block_ = even_part(depth_, room / column_block_, 1);
-    for (const Region& region : regions_) {
+    const int64_t capacity = kernels.target().l2_bytes / 2 / (taps_ * size_);
+    column_block_ = even_part(columns_, std::max<int64_t>(capacity / depth_, 64), tiles_.width());
+    depth_block_ = even_part(depth_, capacity / column_block_, 1);
+    for (const ImageRegion& region : regions_) {
       pairs_ += from_.batch * std::ssize(region.pixels) * (std::ssize(region.taps) + 1);
     }
   }
@@ -106,13 +106,13 @@ class Convolve {
 
   /// Skips the pixels that are `done`, if that is not empty.
   void run_block(const Operands& x, int64_t columns, Share share, const PixelFlags& done) const {
-    const Scratch room(tiles_.packed_bytes(taps_ * depth_block_, columns));
+    const Scratch scratch(tiles_.packed_bytes(taps_ * depth_block_, columns));
     for (int64_t k = 0; k < depth_; k += depth_block_) {
       const int64_t depth = std::min(depth_block_, depth_ - k);
-      const Panels packed = tiles_.packed(room.data(), taps_ * depth);
+      const Panels packed = tiles_.packed(scratch.data(), taps_ * depth);
       const auto of_tap = [&](int64_t tap) { return packed.at(tap * depth, 0); };
       pack_taps(tiles_, {x.weight.at(k, 0), weight_tap_, taps_}, of_tap, depth, columns);
-      for (const Region& region : regions_) {
+      for (const ImageRegion& region : regions_) {
         const auto sums = sums_of(region, x.from.row, packed.row, depth);
         for_pixels(region, from_, to_, share, [&](std::span<Tables::Row> rows) {
           if (!done.empty()) {
@@ -129,13 +129,13 @@ class Convolve {
   }
 
   /// The taps of a region, in lists that are each summed in registers. See Note [Short sums].
-  c10::SmallVector<Segments, 9> sums_of(const Region& region, int64_t pixel_bytes,
+  c10::SmallVector<Segments, 9> sums_of(const ImageRegion& region, int64_t pixel_bytes,
                                         int64_t weight_row, int64_t depth) const {
     c10::SmallVector<Segments, 9> sums(1);
     // Several taps already cut the sum into pieces.
     const int64_t piece = back_ || taps_ > 1 ? depth : even_part(depth, 2 * kShortSum, 4);
     int64_t terms = 0;
-    for (const Region::Tap& tap : region.taps) {
+    for (const ImageRegion::Tap& tap : region.taps) {
       for (int64_t k = 0; k < depth; k += piece) {
         if (!back_ && terms > kShortSum) {
           sums.emplace_back();
@@ -153,19 +153,20 @@ class Convolve {
 
   void run_depthwise(const Operands& x) const {
     const int64_t line = round_up(groups_ * size_, 64);
-    const Scratch room(taps_ * line);
-    tiles_.pack({x.weight.data, weight_tap_, weight_group_}, tiles_.in_place({room.data(), line}),
-                taps_, groups_);
+    const Scratch scratch(taps_ * line);
+    tiles_.pack({x.weight.data, weight_tap_, weight_group_},
+                tiles_.in_place({scratch.data(), line}), taps_, groups_);
     const int workers = threads(groups_);
     const int64_t parts = depthwise_parts(from_, workers);
     run_tasks(parts, workers, [&](int64_t part) {
-      for (const Region& region : regions_) {
+      for (const ImageRegion& region : regions_) {
         Segments segments;
-        for (const Region::Tap& tap : region.taps) {
+        for (const ImageRegion::Tap& tap : region.taps) {
           segments.push_back({tap.shift * x.from.row, tap.index * line});
         }
         for_pixels(region, from_, to_, {part, parts}, [&](std::span<const Tables::Row> rows) {
-          tiles_.multiply_columnwise(x.from, room.data(), x.to, x.bias, {rows, segments}, groups_);
+          tiles_.multiply_columnwise(x.from, scratch.data(), x.to, x.bias, {rows, segments},
+                                     groups_);
         });
       }
     });
@@ -178,7 +179,7 @@ class Convolve {
   bool back_;
   bool has_bias_;
   int64_t taps_;
-  std::vector<Region> regions_;
+  std::vector<ImageRegion> regions_;
   std::optional<Winograd> winograd_;
   int64_t groups_ = 1;
   /// The channels of one group that are read and written.
@@ -212,8 +213,8 @@ ConvolutionShape ConvolutionShape::of(const ir::CallSpec& spec) {
   return shape;
 }
 
-NativeCall make_convolve(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                         KernelBatch& kernels) {
+NativeRoutine make_convolve(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                            KernelBatch& kernels) {
   return Convolve(spec, operands, kernels);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Convolutions over any number of axes, as products that read the images where they lie.
+// Convolutions over any number of axes, as products that read the images in place.
 //
 // An image is [batch, pixels, channels], row-major. A weight is [output channels, input channels of
 // a group, taps], with any strides. Each call has the arguments of `ConvolutionShape::arguments`.
@@ -31,9 +31,9 @@ struct ConvolutionShape {
   static ConvolutionShape of(const ir::CallSpec& spec);
 };
 
-NativeCall make_convolve(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                         KernelBatch& kernels);
-NativeCall make_weight_gradient(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                                KernelBatch& kernels);
+NativeRoutine make_convolve(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                            KernelBatch& kernels);
+NativeRoutine make_weight_gradient(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                                   KernelBatch& kernels);
 
 }  // namespace stoker::cpu::products

@@ -4,7 +4,7 @@
 
 namespace stoker::cpu::products {
 
-void for_pixels(const Region& region, const Images& from, const Images& to, Share share,
+void for_pixels(const ImageRegion& region, const Images& from, const Images& to, Share share,
                 c10::function_ref<void(std::span<Tables::Row>)> body) {
   // A multiple of the height of every tile.
   constexpr int64_t kRows = 60;
@@ -17,7 +17,7 @@ void for_pixels(const Region& region, const Images& from, const Images& to, Shar
   for (int64_t left = end - begin; left > 0;) {
     const auto chunk = std::span(rows).first(left <= std::ssize(rows) ? left : kRows);
     for (Tables::Row& row : chunk) {
-      const Region::Pixel& pixel = region.pixels[index];
+      const ImageRegion::Pixel& pixel = region.pixels[index];
       row = {(image * from.pixels) + pixel.from, (image * to.pixels) + pixel.to};
       if (++index == pixels) {
         index = 0;

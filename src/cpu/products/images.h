@@ -37,14 +37,15 @@ struct Share {
 };
 
 /// Lists a share of the region's pixels in all images, a few tiles at a time.
-void for_pixels(const Region& region, const Images& from, const Images& to, Share share,
+void for_pixels(const ImageRegion& region, const Images& from, const Images& to, Share share,
                 c10::function_ref<void(std::span<Tables::Row>)> body);
 
 /// Lengthens the last segment instead, if this one continues it at these steps.
 void append(c10::SmallVectorImpl<Tables::Segment>& segments, const Tables::Segment& segment,
             int64_t a_step, int64_t b_step);
 
-/// Parts of a batch that are small enough to stay in the cache while their regions pass over them.
+/// Parts of a batch that are small enough to stay in the cache while all their regions are
+/// computed.
 int64_t depthwise_parts(const Images& images, int workers);
 
 }  // namespace stoker::cpu::products

@@ -11,13 +11,13 @@ using ir::Type;
 using ir::Value;
 
 /// Both ops end with these arguments.
-enum Setting : uint8_t { kDropout, kCausal, kMask, kScale, kSettings };
+enum AttentionSetting : uint8_t { kDropout, kCausal, kMask, kScale, kSettings };
 
 /// Half floats are widened.
-class Lowering {
+class AttentionLowering {
  public:
-  Lowering(ir::Builder& builder, const ir::CallSpec& spec, std::span<const Value> query_key_value,
-           Value last_operand)
+  AttentionLowering(ir::Builder& builder, const ir::CallSpec& spec,
+                    std::span<const Value> query_key_value, Value last_operand)
       : b_(builder),
         settings_(std::span(spec.arguments).last(kSettings)),
         stored_(builder.type(query_key_value[0]).dtype),
@@ -101,13 +101,13 @@ class Lowering {
 
 std::vector<Value> lower_attention(ir::Builder& builder, const ir::CallSpec& spec,
                                    std::span<const Value> operands) {
-  Lowering lowering(builder, spec, operands.first(3), operands.back());
+  AttentionLowering lowering(builder, spec, operands.first(3), operands.back());
   return lowering.is_supported() ? lowering.forward() : std::vector<Value>();
 }
 
 std::vector<Value> lower_attention_backward(ir::Builder& builder, const ir::CallSpec& spec,
                                             std::span<const Value> operands) {
-  Lowering lowering(builder, spec, operands.subspan(1, 3), operands.back());
+  AttentionLowering lowering(builder, spec, operands.subspan(1, 3), operands.back());
   return lowering.is_supported() ? lowering.backward(operands[0], operands[5])
                                  : std::vector<Value>();
 }

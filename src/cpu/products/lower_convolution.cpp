@@ -14,23 +14,23 @@ using ir::Type;
 using ir::Value;
 
 /// Both ops have these arguments in this order, from `stride` on.
-enum Setting : uint8_t {
+enum ConvolutionSetting : uint8_t {
   kStride,
   kPadding,
   kDilation,
   kTransposed,
   kOutputPadding,
   kGroups,
-  kMask
+  kOutputMask
 };
 
 /// A transposed convolution is the input gradient of an ordinary one, so "input" and "output" here
 /// are always those of the ordinary one. Half floats are widened.
-class Lowering {
+class ConvolutionLowering {
  public:
   /// `given` and `produced` are the images as ATen sees them.
-  Lowering(ir::Builder& builder, std::span<const ir::Argument> settings, const Type& given,
-           const Type& produced, Value weight)
+  ConvolutionLowering(ir::Builder& builder, std::span<const ir::Argument> settings,
+                      const Type& given, const Type& produced, Value weight)
       : b_(builder),
         transposed_(std::get<bool>(settings[kTransposed].value)),
         stored_(given.dtype),
@@ -42,7 +42,7 @@ class Lowering {
     shape_.groups = std::get<int64_t>(settings[kGroups].value);
     for (size_t axis = 2; axis < kernel_.size(); ++axis) {
       // ATen takes one number for all axes, or one for each.
-      const auto setting = [&](Setting which) {
+      const auto setting = [&](ConvolutionSetting which) {
         const Dims numbers = integers_of(settings[which]);
         return numbers[numbers.size() == 1 ? 0 : axis - 2];
       };
@@ -137,8 +137,8 @@ class Lowering {
 
 std::vector<Value> lower_convolution(ir::Builder& builder, const ir::CallSpec& spec,
                                      std::span<const Value> operands) {
-  Lowering lowering(builder, std::span(spec.arguments).subspan(3), builder.type(operands[0]),
-                    spec.results[0], operands[1]);
+  ConvolutionLowering lowering(builder, std::span(spec.arguments).subspan(3),
+                               builder.type(operands[0]), spec.results[0], operands[1]);
   return {lowering.forward(operands[0],
                            operands.size() > 2 ? std::optional(operands[2]) : std::nullopt)};
 }
@@ -146,8 +146,8 @@ std::vector<Value> lower_convolution(ir::Builder& builder, const ir::CallSpec& s
 std::vector<Value> lower_convolution_backward(ir::Builder& builder, const ir::CallSpec& spec,
                                               std::span<const Value> operands) {
   const Value gradient = operands[0];
-  Lowering lowering(builder, std::span(spec.arguments).subspan(4), builder.type(operands[1]),
-                    builder.type(gradient), operands[2]);
+  ConvolutionLowering lowering(builder, std::span(spec.arguments).subspan(4),
+                               builder.type(operands[1]), builder.type(gradient), operands[2]);
   const auto wants = [&](int i) { return spec.returns[i].kind == ir::Return::Kind::Fresh; };
   // The weight's gradient comes first, as it is the last to read the input.
   std::vector<Value> results;

@@ -1,6 +1,6 @@
 // A task is a rectangle of `c`, and shares nothing with the others, so threads never wait for each
-// other. For each block of the depth it packs its part of `b`, which then stays in L2, and passes
-// its rows of `a` over that, a tile's worth in L1 at a time.
+// other. For each block of the depth it packs its part of `b`, which then stays in L2, and
+// multiplies its rows of `a` by that, one register tile's rows in L1 at a time.
 
 #include "cpu/products/matmul.h"
 
@@ -20,7 +20,7 @@ namespace {
 
 constexpr int64_t kPackedElementsPerThread = 32'768;
 
-/// Told of rows that are final.
+/// Called for rows that are final.
 using RowsDone = c10::function_ref<void(int64_t begin, int64_t end)>;
 
 Matrices part_of(const Matrices& m, const Extent& first, const Extent& most) {
@@ -44,8 +44,8 @@ class Task {
         packed_(packed),
         depth_(std::min(blocking.block.depth, m.extent.depth)),
         line_(round_up(depth_ * tiles.element(), 128) + 64),
-        a_room_(blocking.pack_a ? blocking.block.rows * line_ : 0),
-        b_room_(b_bytes()) {}
+        a_scratch_(blocking.pack_a ? blocking.block.rows * line_ : 0),
+        b_scratch_(b_bytes()) {}
 
   void run(RowsDone done) const {
     int64_t k = 0;
@@ -62,7 +62,7 @@ class Task {
   }
 
  private:
-  /// The columns that are read where they lie. The rest are packed.
+  /// The columns that are read in place. The rest are packed.
   int64_t columns_in_place() const {
     const int64_t columns = m_.extent.columns;
     if (blocking_.pack_b || packed_.data != nullptr) {
@@ -81,8 +81,8 @@ class Task {
   }
 
   /// A copy with contiguous rows.
-  Strided copy(const Strided& from, const Scratch& room, int64_t rows, int64_t columns) const {
-    const Strided to{room.data(), line_, tiles_.element()};
+  Strided copy(const Strided& from, const Scratch& scratch, int64_t rows, int64_t columns) const {
+    const Strided to{scratch.data(), line_, tiles_.element()};
     tiles_.pack(from, tiles_.in_place(to), rows, columns);
     return to;
   }
@@ -93,7 +93,7 @@ class Task {
     for (int64_t i = 0; i < m.extent.rows; i += step) {
       Matrices block = part_of(m, {.rows = i}, {step, m.extent.columns, m.extent.depth});
       if (blocking_.pack_a) {
-        block.a = copy(block.a, a_room_, block.extent.rows, block.extent.depth);
+        block.a = copy(block.a, a_scratch_, block.extent.rows, block.extent.depth);
       }
       body(block);
       if (done) {
@@ -105,7 +105,7 @@ class Task {
   void dot(const Matrices& m, RowsDone done) const {
     const Strided b =
         blocking_.pack_b
-            ? copy(m.b.transposed(), b_room_, m.extent.columns, m.extent.depth).transposed()
+            ? copy(m.b.transposed(), b_scratch_, m.extent.columns, m.extent.depth).transposed()
             : m.b;
     for_row_blocks(m, done,
                    [&](const Matrices& x) { tiles_.dot(x.a, b, x.c, x.addend, x.extent); });
@@ -115,7 +115,7 @@ class Task {
     const int64_t in_place = columns_in_place();
     const bool has_rest = in_place < m.extent.columns;
     if (has_rest && packed.data == nullptr) {
-      packed = tiles_.packed(b_room_.data(), m.extent.depth);
+      packed = tiles_.packed(b_scratch_.data(), m.extent.depth);
       tiles_.pack(m.b.at(0, in_place), packed, m.extent.depth, m.extent.columns - in_place);
     }
     for_row_blocks(m, done, [&](const Matrices& x) {
@@ -137,15 +137,15 @@ class Task {
   int64_t depth_;
   /// From one packed row of `a` to the next: an odd number of cache lines, to use every set.
   int64_t line_;
-  Scratch a_room_;
-  Scratch b_room_;
+  Scratch a_scratch_;
+  Scratch b_scratch_;
 };
 
 /// One run of a batch of products.
 struct Run {
   const Tiles& tiles;
   const Blocking& blocking;
-  Partition partition;
+  WorkSplit split;
   int64_t batch;
   /// Already transposed, if `blocking` says so.
   c10::function_ref<Matrices(int64_t)> matrices;
@@ -165,12 +165,12 @@ struct Run {
   /// With the depth in slices, the sums go to `partials` and not to `c`.
   void run_task(int64_t task, const Partials& partials) const {
     // Neighbours share rows, so that a thread has the rows that a loop kernel would give it.
-    const Extent& grid = partition.grid;
-    const int64_t index = task / partition.tasks();
+    const Extent& grid = split.grid;
+    const int64_t index = task / split.tasks();
     const int64_t slice = task / (grid.columns * grid.rows) % grid.depth;
-    const Extent first{task / grid.columns % grid.rows * partition.task.rows,
-                       task % grid.columns * partition.task.columns, slice * partition.task.depth};
-    const Matrices m = part_of(matrices(index), first, partition.task);
+    const Extent first{task / grid.columns % grid.rows * split.task.rows,
+                       task % grid.columns * split.task.columns, slice * split.task.depth};
+    const Matrices m = part_of(matrices(index), first, split.task);
     const Panels b =
         packed.data != nullptr ? packed.at(first.depth, first.columns / tiles.width()) : packed;
     if (grid.depth > 1) {
@@ -187,8 +187,8 @@ struct Run {
       return;
     }
     const int64_t line = round_up(m.extent.columns * tiles.element(), 64);
-    const Scratch room(m.extent.rows * line);
-    const Strided sums{room.data(), line, tiles.element()};
+    const Scratch scratch(m.extent.rows * line);
+    const Strided sums{scratch.data(), line, tiles.element()};
     Task(tiles, blocking, {m.a, m.b, sums, {}, m.extent}, b).run([&](int64_t begin, int64_t end) {
       const Matrices rows = part_of(m, {.rows = begin}, {end - begin, m.extent.columns});
       merge(tiles, {sums.at(begin, 0)}, rows.addend, rows.c, rows.extent);
@@ -197,16 +197,16 @@ struct Run {
   }
 
   void run(int workers) const {
-    const int64_t slices = partition.grid.depth;
+    const int64_t slices = split.grid.depth;
     Partials partials{.count = slices};
     if (slices > 1) {
       const Extent extent = matrices(0).extent;
       partials.first = {nullptr, extent.columns * tiles.element(), tiles.element()};
       partials.stride = round_up(extent.rows * partials.first.row, 64);
     }
-    const Scratch room(batch * slices * partials.stride);
-    partials.first.data = room.data();
-    run_tasks(batch * partition.tasks(), workers, [&](int64_t task) { run_task(task, partials); });
+    const Scratch scratch(batch * slices * partials.stride);
+    partials.first.data = scratch.data();
+    run_tasks(batch * split.tasks(), workers, [&](int64_t task) { run_task(task, partials); });
     for (int64_t index = 0; slices > 1 && index < batch; ++index) {
       const Matrices m = matrices(index);
       merge(tiles, partials, m.addend, m.c, m.extent);
@@ -234,7 +234,7 @@ Strided matrix_of(const ir::Type& type, const void* data, int64_t index) {
 
 struct MatMul::Plan {
   MatMulTypes types;
-  Machinery machinery;
+  BlockingContext context;
   Extent extent;
   int64_t batch = 1;
   Blocking plain;
@@ -248,7 +248,7 @@ struct MatMul::Plan {
   }
 
   Panels panels(const void* packed) const {
-    return machinery.tiles.packed(static_cast<std::byte*>(const_cast<void*>(packed)), extent.depth);
+    return context.tiles.packed(static_cast<std::byte*>(const_cast<void*>(packed)), extent.depth);
   }
 
   /// Whether the kernel can take the operands as they are. Small parts come so often that planning
@@ -257,7 +257,7 @@ struct MatMul::Plan {
     return batch == 1 && !blocking.transposed && !blocking.dots && !blocking.staged &&
            !blocking.pack_a && part.depth <= blocking.block.depth &&
            part.columns <= blocking.block.columns &&
-           (b_is_packed || (!blocking.pack_b && machinery.tiles.fills_vectors(part.columns)));
+           (b_is_packed || (!blocking.pack_b && context.tiles.fills_vectors(part.columns)));
   }
 
   void run(const MatMulOperands& operands, const Extent& part, bool threaded,
@@ -269,7 +269,7 @@ struct MatMul::Plan {
     const Blocking& blocking = operands.packed_b != nullptr ? prepacked : plain;
     if (!threaded && is_one_block(blocking, part, operands.packed_b != nullptr)) {
       const Matrices m = matrices(operands, 0, part);
-      const Tiles& tiles = machinery.tiles;
+      const Tiles& tiles = context.tiles;
       tiles.multiply(m.a,
                      operands.packed_b != nullptr ? panels(operands.packed_b) : tiles.in_place(m.b),
                      m.c, m.addend, part);
@@ -281,9 +281,9 @@ struct MatMul::Plan {
     };
     const int threads = threaded ? useful_threads(blocking.cycles * static_cast<double>(batch)) : 1;
     const Extent sizes = blocking.transposed ? Extent{part.columns, part.rows, part.depth} : part;
-    const Partition partition = choose_partition(machinery, blocking, sizes, batch, threads);
-    Run{machinery.tiles, blocking, partition, batch, oriented, panels(operands.packed_b), epilogue}
-        .run(threads);
+    const WorkSplit split = choose_work_split(context, blocking, sizes, batch, threads);
+    Run{context.tiles, blocking, split, batch, oriented, panels(operands.packed_b), epilogue}.run(
+        threads);
   }
 };
 
@@ -296,7 +296,7 @@ MatMul::MatMul(const MatMulTypes& types, KernelBatch& kernels) {
   STOKER_ASSERT(!types.addend ||
                 (types.addend->sizes == types.c.sizes && types.addend->dtype == types.c.dtype));
   Plan plan{.types = types,
-            .machinery = {Tiles(dtype, kernels), kernels.target()},
+            .context = {Tiles(dtype, kernels), kernels.target()},
             .extent = {types.c.sizes[rank - 2], types.c.sizes[rank - 1], types.a.sizes[rank - 1]}};
   for (int64_t axis = 0; axis < rank - 2; ++axis) {
     plan.batch *= types.c.sizes[axis];
@@ -305,8 +305,8 @@ MatMul::MatMul(const MatMulTypes& types, KernelBatch& kernels) {
     // Only whether there is an addend matters here, not where.
     const Matrices strides =
         plan.matrices({.addend = types.addend ? &plan : nullptr}, 0, plan.extent);
-    plan.plain = choose_blocking(plan.machinery, strides, false);
-    plan.prepacked = choose_blocking(plan.machinery, strides, true);
+    plan.plain = choose_blocking(plan.context, strides, false);
+    plan.prepacked = choose_blocking(plan.context, strides, true);
   }
   plan_ = std::make_shared<const Plan>(std::move(plan));
 }
@@ -322,12 +322,12 @@ void MatMul::run_part(const MatMulOperands& operands, int64_t rows, int64_t dept
 int64_t MatMul::packed_bytes() const {
   const Plan& plan = *plan_;
   const bool gains = plan.batch == 1 && plan.prepacked.cycles < plan.plain.cycles;
-  return gains ? plan.machinery.tiles.packed_bytes(plan.extent.depth, plan.extent.columns) : 0;
+  return gains ? plan.context.tiles.packed_bytes(plan.extent.depth, plan.extent.columns) : 0;
 }
 
 void MatMul::pack(const void* b, void* packed) const {
   const Plan& plan = *plan_;
-  const Tiles& tiles = plan.machinery.tiles;
+  const Tiles& tiles = plan.context.tiles;
   const int64_t columns = plan.extent.columns;
   const int64_t depth = plan.extent.depth;
   const Strided from = matrix_of(plan.types.b, b, 0);

@@ -4,7 +4,7 @@
 
 namespace stoker::cpu::products {
 
-/// Sums that wait in `count` buffers with contiguous rows, `stride` bytes apart.
+/// Partial sums in `count` buffers with contiguous rows, `stride` bytes apart.
 struct Partials {
   Strided first;
   int64_t count = 1;

@@ -11,7 +11,7 @@ namespace {
 
 struct Entry {
   std::string_view name;
-  NativeCall (*make)(const ir::CallSpec&, const std::vector<ir::Type>&, KernelBatch&);
+  NativeRoutine (*make)(const ir::CallSpec&, const std::vector<ir::Type>&, KernelBatch&);
 };
 
 constexpr std::array kEntries{
@@ -24,8 +24,8 @@ constexpr std::array kEntries{
 
 }  // namespace
 
-NativeCall native_call(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                       KernelBatch& kernels) {
+NativeRoutine native_call(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                          KernelBatch& kernels) {
   const auto* entry = std::ranges::find(kEntries, spec.name, &Entry::name);
   return entry != kEntries.end() ? entry->make(spec, operands, kernels) : nullptr;
 }

@@ -14,11 +14,11 @@
 namespace stoker::cpu::products {
 
 /// Takes the operands and then the results, of which none is null. Thread-safe.
-using NativeCall = std::function<void(std::span<void* const>)>;
+using NativeRoutine = std::function<void(std::span<void* const>)>;
 
 /// Empty for a call that is ATen's. It can run once `kernels` has been compiled.
-NativeCall native_call(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                       KernelBatch& kernels);
+NativeRoutine native_call(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                          KernelBatch& kernels);
 
 /// Adds a call without effects. Its arguments are all that it needs beside its operands' types.
 std::vector<ir::Value> add_native_call(ir::Builder& builder, std::string_view name,

@@ -29,7 +29,8 @@ struct Stack {
 
 thread_local Stack stack;
 
-/// Never touched, so it costs no memory. A margin and no bound: some scratch grows with a layer.
+/// Never touched, so it costs no memory. A safety margin, not an upper bound: some scratch grows
+/// with a layer.
 constexpr size_t kReserveBytes = size_t{128} << 20;
 std::atomic<void*> reserve = nullptr;
 

@@ -25,7 +25,7 @@ class SoftmaxEmitter {
   void forward() {
     for_columns([&](const Column& scores, const Column& mask, const Column&, Address logsumexp) {
       Value* lowest = number(-std::numeric_limits<double>::infinity());
-      // A NaN may be passed over here, since it reaches the sum.
+      // A NaN may be ignored here, since it reaches the sum.
       Value* largest = fold(lowest, [&](Index i, Value* so_far) {
         Value* score = b_.multiply_add(load(scores[i]), scale_, load(mask[i]));
         store(score, scores[i]);

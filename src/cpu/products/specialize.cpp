@@ -12,7 +12,7 @@ namespace {
 
 struct Rule {
   std::string_view name;
-  /// Gives no results to decline.
+  /// Declines by returning no results.
   std::vector<ir::Value> (*lower)(ir::Builder&, const ir::CallSpec&, std::span<const ir::Value>);
 };
 

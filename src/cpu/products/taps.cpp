@@ -24,17 +24,17 @@ void pack_taps(const Tiles& tiles, const Taps& from, c10::function_ref<Panels(in
   }
 
   // A block of one vector of rows and one panel of columns passes through L1.
-  const Scratch room(from.count * tiles.lanes() * tiles.width() * size);
+  const Scratch scratch(from.count * tiles.lanes() * tiles.width() * size);
   const int64_t line = (joins_rows ? tiles.width() : tiles.lanes()) * size;
   for (int64_t j = 0; j < columns; j += tiles.width()) {
     const int64_t width = std::min(tiles.width(), columns - j);
     for (int64_t i = 0; i < rows; i += tiles.lanes()) {
       const int64_t height = std::min(tiles.lanes(), rows - i);
       const Strided block = joins_rows ? from.first.at(i, j) : from.first.at(i, j).transposed();
-      tiles.pack({block.data, size, block.column}, {room.data(), line},
+      tiles.pack({block.data, size, block.column}, {scratch.data(), line},
                  (joins_rows ? height : width) * from.count, joins_rows ? width : height);
       for (int64_t tap = 0; tap < from.count; ++tap) {
-        const Strided matrix{room.data() + (tap * line), from.count * line, size};
+        const Strided matrix{scratch.data() + (tap * line), from.count * line, size};
         tiles.pack(joins_rows ? matrix : matrix.transposed(), to(tap).at(i, j / tiles.width()),
                    height, width);
       }

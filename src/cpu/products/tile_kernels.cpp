@@ -206,7 +206,7 @@ class ProductEmitter {
   Index accumulate_unrolled(const Addresses& rows, Address b, const Segment& segment,
                             Values& sums) {
     constexpr int kSteps = 4;
-    // A panel comes from L2, and Skylake's prefetcher falls behind: asking for it gained 5%.
+    // A panel comes from L2, and Skylake's prefetcher falls behind: a software prefetch gained 5%.
     constexpr int64_t kBytesAhead = 1024;
     const int64_t a_step = ir::byte_size(shape_.dtype);
     const int64_t b_step = shape_.vectors * vector_bytes_;

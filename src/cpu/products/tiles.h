@@ -12,11 +12,9 @@
 #include <span>
 
 #include "cpu/jit/jit.h"
+#include "support/rounding.h"
 
 namespace stoker::cpu::products {
-
-constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
-constexpr int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
 
 /// `data + bytes`, where `data` may be the null of a matrix that is absent or empty.
 inline std::byte* moved(std::byte* data, int64_t bytes) {
@@ -54,14 +52,14 @@ struct Extent {
 };
 
 /// Lets a product gather its rows and its depth from anywhere, so that a convolution reads the
-/// image where it lies and skips the padding.
+/// image in place and skips the padding.
 struct Tables {
   /// Which row of `a`, and which of `c` and the addend. No two have the same `c`.
   struct Row {
     int64_t a;
     int64_t c;
   };
-  /// A stretch of the depth, and how many bytes into `a` and `b` it starts.
+  /// A range of the depth, and how many bytes into `a` and `b` it starts.
   struct Segment {
     int64_t a;
     int64_t b;
@@ -95,12 +93,12 @@ class Tiles {
   int64_t width() const { return lanes_ * vectors_; }
   bool fills_vectors(int64_t columns) const { return (columns & (lanes_ - 1)) == 0; }
 
-  /// A matrix with contiguous rows, as it lies.
+  /// A matrix with contiguous rows, without packing it.
   Panels in_place(const Strided& matrix) const {
     return {matrix.data, matrix.row, width() * element_};
   }
-  /// Room at `data` for `rows` rows, one panel after another. The odd line keeps the panels out of
-  /// each other's cache sets.
+  /// The packed layout at `data` for `rows` rows, one panel after another. An extra cache line
+  /// keeps the panels out of each other's cache sets.
   Panels packed(std::byte* data, int64_t rows) const {
     return {data, width() * element_, (rows * width() * element_) + 64};
   }

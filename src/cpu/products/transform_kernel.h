@@ -10,14 +10,14 @@
 
 namespace stoker::cpu::products {
 
-/// Each name says what leaves the domain of pixels and taps, or returns to it.
+/// `From` transforms into the Winograd domain, and `To` back to pixels or taps.
 enum class Transform : uint8_t { FromInput, FromWeight, FromOutput, ToOutput, ToWeight };
 constexpr int kTransforms = 5;
 
 /// The elements of a square, in row-major order.
 using Addresses16 = std::array<std::byte*, 16>;
 
-/// `bytes` is a multiple of a vector. The transforms that return add `bias` to every element.
+/// `bytes` is a multiple of a vector. The `To` transforms add `bias` to every element.
 using TransformKernel = void(const Addresses16* from, const Addresses16* to, const std::byte* bias,
                              int64_t bytes);
 

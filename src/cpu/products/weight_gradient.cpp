@@ -1,5 +1,6 @@
 // The weight gradient of a convolution. For each tap it is a product whose rows are the input's
-// channels, whose columns are the output's, and whose depth is the pixels that the tap joins.
+// channels, whose columns are the output's, and whose depth is the pairs of pixels that the tap
+// connects.
 
 #include <algorithm>
 #include <cstring>
@@ -15,7 +16,7 @@
 namespace stoker::cpu::products {
 namespace {
 
-using Segments = c10::SmallVector<Tables::Segment, 72>;
+using GradientSegments = c10::SmallVector<Tables::Segment, 72>;
 
 /// The channels of each image, and the pixels, that are multiplied at a time. With nine taps, the
 /// sums and both operands then take some 300 KB.
@@ -63,7 +64,7 @@ class WeightGradient {
 
   bool is_depthwise() const { return rows_ == 1 && columns_ == 1; }
 
-  /// Room for `count` sums of a block.
+  /// The layout of `count` partial sums of a block.
   Partials partials(const Extent& block, int64_t count) const {
     const int64_t line = round_up(block.columns * size_, 64);
     return {{nullptr, line, size_}, count, block.rows * taps_ * line};
@@ -75,7 +76,7 @@ class WeightGradient {
     const int64_t down = divide_up(rows_, block.rows);
     const int64_t across = divide_up(columns_, block.columns);
     const int64_t blocks = shape_.groups * down * across;
-    // With too few blocks to go round, threads share the pixels too.
+    // With too few blocks for all threads, they split the pixels too.
     const int64_t slices = blocks >= 4 * workers ? 1 : workers / std::gcd<int64_t>(workers, blocks);
     const Partials layout = partials(block, slices);
 
@@ -91,33 +92,33 @@ class WeightGradient {
     };
     const bool by_winograd =
         winograd_ && winograd_->suits_weight_gradient(x.input, x.output, workers);
-    const auto sum = [&](int64_t index, int64_t slice, std::byte* room) {
+    const auto sum = [&](int64_t index, int64_t slice, std::byte* memory) {
       const auto [operands, extent] = part(index);
-      const Strided sums{room, layout.first.row, size_};
+      const Strided sums{memory, layout.first.row, size_};
       if (!by_winograd || !winograd_->weight_gradient(operands.input, operands.output, extent,
                                                       {slice, slices}, sums)) {
-        std::memset(room, 0, layout.stride);
+        std::memset(memory, 0, layout.stride);
         accumulate(operands, extent, {slice, slices}, sums);
       }
     };
-    const auto finish = [&](int64_t index, std::byte* room) {
+    const auto finish = [&](int64_t index, std::byte* memory) {
       const auto [operands, extent] = part(index);
       Partials sums = layout;
-      sums.first.data = room;
+      sums.first.data = memory;
       merge(tiles_, sums, {}, operands.weight, {extent.rows * taps_, extent.columns});
     };
 
     if (slices == 1) {
       run_tasks(blocks, workers, [&](int64_t index) {
-        const Scratch room(layout.stride);
-        sum(index, 0, room.data());
-        finish(index, room.data());
+        const Scratch scratch(layout.stride);
+        sum(index, 0, scratch.data());
+        finish(index, scratch.data());
       });
       return;
     }
-    const Scratch room(blocks * slices * layout.stride);
+    const Scratch scratch(blocks * slices * layout.stride);
     const auto at = [&](int64_t index, int64_t slice) {
-      return room.data() + (((index * slices) + slice) * layout.stride);
+      return scratch.data() + (((index * slices) + slice) * layout.stride);
     };
     run_tasks(slices * blocks, workers, [&](int64_t task) {
       sum(task % blocks, task / blocks, at(task % blocks, task / blocks));
@@ -134,13 +135,13 @@ class WeightGradient {
     const int64_t begin = share.begin(output_.batch * output_.pixels);
     const int64_t end = share.end(output_.batch * output_.pixels);
     const int64_t step = even_part(std::max<int64_t>(end - begin, 1), kPixelBlock, 1);
-    const Scratch room(tiles_.packed_bytes(step, extent.columns));
+    const Scratch scratch(tiles_.packed_bytes(step, extent.columns));
     for (int64_t first = begin; first < end; first += step) {
       const int64_t count = std::min(step, end - first);
-      const Panels packed = tiles_.packed(room.data(), count);
+      const Panels packed = tiles_.packed(scratch.data(), count);
       tiles_.pack(x.output.at(first, 0), packed, count, extent.columns);
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        Segments segments;
+        GradientSegments segments;
         for_runs(tap, first, first + count, [&](const PixelRun& run) {
           append(segments, {run.input * x.input.row, (run.output - first) * packed.row, run.count},
                  a.column, packed.row);
@@ -172,18 +173,18 @@ class WeightGradient {
   /// The rows are the taps of a region, and the sum is over its pixels.
   void run_depthwise(const Operands& x, int workers) const {
     Partials sums = partials({1, shape_.groups}, depthwise_parts(input_, workers));
-    const Scratch room(sums.count * sums.stride);
-    sums.first.data = room.data();
+    const Scratch scratch(sums.count * sums.stride);
+    sums.first.data = scratch.data();
     run_tasks(sums.count, workers, [&](int64_t part) {
-      const Strided mine{room.data() + (part * sums.stride), sums.first.row, size_};
+      const Strided mine{scratch.data() + (part * sums.stride), sums.first.row, size_};
       std::memset(mine.data, 0, sums.stride);
-      for (const Region& region : regions_) {
+      for (const ImageRegion& region : regions_) {
         c10::SmallVector<Tables::Row, 32> taps;
-        for (const Region::Tap& tap : region.taps) {
+        for (const ImageRegion::Tap& tap : region.taps) {
           taps.push_back({tap.shift, tap.index});
         }
         for_pixels(region, input_, output_, {part, sums.count}, [&](auto pixels) {
-          Segments segments;
+          GradientSegments segments;
           for (const Tables::Row& pixel : pixels) {
             segments.push_back({pixel.a * x.input.row, pixel.c * x.output.row});
           }
@@ -204,15 +205,15 @@ class WeightGradient {
   int64_t rows_;
   int64_t columns_;
   int64_t taps_;
-  std::vector<Region> regions_;
+  std::vector<ImageRegion> regions_;
   std::vector<std::vector<PixelRun>> runs_;
   std::optional<Winograd> winograd_;
 };
 
 }  // namespace
 
-NativeCall make_weight_gradient(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
-                                KernelBatch& kernels) {
+NativeRoutine make_weight_gradient(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
+                                   KernelBatch& kernels) {
   return WeightGradient(spec, operands, kernels);
 }
 

@@ -19,8 +19,8 @@ int64_t source(const Slide& slide, Direction direction, int64_t to, int64_t tap)
              : -1;
 }
 
-std::vector<Region> regions_along(const Slide& slide, Direction direction) {
-  std::map<ir::Dims, Region> by_taps;
+std::vector<ImageRegion> regions_along(const Slide& slide, Direction direction) {
+  std::map<ir::Dims, ImageRegion> by_taps;
   const int64_t count = direction == Direction::InputToOutput ? slide.output : slide.input;
   for (int64_t to = 0; to < count; ++to) {
     ir::Dims taps;
@@ -30,7 +30,7 @@ std::vector<Region> regions_along(const Slide& slide, Direction direction) {
       }
     }
     const int64_t from = taps.empty() ? 0 : source(slide, direction, to, taps.front());
-    Region& region = by_taps[taps];
+    ImageRegion& region = by_taps[taps];
     if (region.pixels.empty()) {
       for (const int64_t tap : taps) {
         region.taps.push_back({tap, source(slide, direction, to, tap) - from});
@@ -38,7 +38,7 @@ std::vector<Region> regions_along(const Slide& slide, Direction direction) {
     }
     region.pixels.push_back({from, to});
   }
-  std::vector<Region> regions;
+  std::vector<ImageRegion> regions;
   for (auto& [taps, region] : by_taps) {
     regions.push_back(std::move(region));
   }
@@ -46,18 +46,19 @@ std::vector<Region> regions_along(const Slide& slide, Direction direction) {
 }
 
 /// `outer` with one more axis inside it.
-Region extend(const Region& outer, const Region& inner, const Slide& slide, Direction direction) {
+ImageRegion extend(const ImageRegion& outer, const ImageRegion& inner, const Slide& slide,
+                   Direction direction) {
   const bool forward = direction == Direction::InputToOutput;
   const int64_t from_size = forward ? slide.input : slide.output;
   const int64_t to_size = forward ? slide.output : slide.input;
-  Region region;
-  for (const Region::Pixel& a : outer.pixels) {
-    for (const Region::Pixel& b : inner.pixels) {
+  ImageRegion region;
+  for (const ImageRegion::Pixel& a : outer.pixels) {
+    for (const ImageRegion::Pixel& b : inner.pixels) {
       region.pixels.push_back({(a.from * from_size) + b.from, (a.to * to_size) + b.to});
     }
   }
-  for (const Region::Tap& a : outer.taps) {
-    for (const Region::Tap& b : inner.taps) {
+  for (const ImageRegion::Tap& a : outer.taps) {
+    for (const ImageRegion::Tap& b : inner.taps) {
       region.taps.push_back({(a.index * slide.kernel) + b.index, (a.shift * from_size) + b.shift});
     }
   }
@@ -88,12 +89,12 @@ std::vector<PixelRun> extend(const std::vector<PixelRun>& outer, int64_t outer_s
 
 }  // namespace
 
-std::vector<Region> regions_of(std::span<const Slide> slides, Direction direction) {
-  std::vector<Region> regions{{.pixels = {{0, 0}}, .taps = {{0, 0}}}};
+std::vector<ImageRegion> regions_of(std::span<const Slide> slides, Direction direction) {
+  std::vector<ImageRegion> regions{{.pixels = {{0, 0}}, .taps = {{0, 0}}}};
   for (const Slide& slide : slides) {
-    std::vector<Region> finer;
-    for (const Region& inner : regions_along(slide, direction)) {
-      for (const Region& outer : regions) {
+    std::vector<ImageRegion> finer;
+    for (const ImageRegion& inner : regions_along(slide, direction)) {
+      for (const ImageRegion& outer : regions) {
         finer.push_back(extend(outer, inner, slide, direction));
       }
     }

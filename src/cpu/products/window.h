@@ -1,7 +1,8 @@
 #pragma once
 
-// Which pixels a convolution joins, and through which taps of its kernel. Pixels and taps are
-// numbered in row-major order, so the users of this need not know how many axes there are.
+// Which input pixels each output pixel of a convolution reads, and through which taps of its
+// kernel. Pixels and taps are numbered in row-major order, so the users of this need not know how
+// many axes there are.
 
 #include <stoker/ir/type.h>
 
@@ -22,7 +23,7 @@ struct Slide {
 
 /// The pixels of one image that have the same taps inside the image they are computed from. Each
 /// border is a region of its own, so no work is ever done on padding.
-struct Region {
+struct ImageRegion {
   /// Through a tap, pixel `to` reads pixel `from + shift`.
   struct Pixel {
     int64_t from;
@@ -41,7 +42,7 @@ struct Region {
 enum class Direction : uint8_t { InputToOutput, OutputToInput };
 
 /// They cover the image that is computed exactly once.
-std::vector<Region> regions_of(std::span<const Slide> slides, Direction direction);
+std::vector<ImageRegion> regions_of(std::span<const Slide> slides, Direction direction);
 
 /// Output pixels that follow each other, and the first input pixel that they read through one tap.
 /// The next input pixel is one stride of the last axis further on.

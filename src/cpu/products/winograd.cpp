@@ -57,8 +57,8 @@ class Winograd::Planes {
   Planes(int64_t rows, int64_t columns, int64_t element)
       : first_{nullptr, spread(columns * element), element},
         stride_(spread(rows * first_.row)),
-        room_(kPlanes * stride_) {
-    first_.data = room_.data();
+        scratch_(kPlanes * stride_) {
+    first_.data = scratch_.data();
   }
 
   Strided operator[](int64_t plane) const {
@@ -69,7 +69,7 @@ class Winograd::Planes {
  private:
   Strided first_;
   int64_t stride_;
-  Scratch room_;
+  Scratch scratch_;
 };
 
 std::optional<Winograd> Winograd::plan(const ConvolutionShape& shape, Direction direction,
@@ -195,8 +195,8 @@ void Winograd::transform(Transform which, const Addresses16& from, const Address
 bool Winograd::transform_weight(const Strided& weight, int64_t tap_stride, int64_t first_column,
                                 const Panels& packed, int64_t plane_bytes) const {
   const int64_t stride = spread(from_.channels * packed.row);
-  const Scratch room(kPlanes * stride);
-  const Addresses16 taps = spaced(room.data(), stride);
+  const Scratch scratch(kPlanes * stride);
+  const Addresses16 taps = spaced(scratch.data(), stride);
   const auto of_tap = [&](int64_t tap) {
     return tiles_.packed(taps[flips_ ? kTaps - 1 - tap : tap], from_.channels);
   };

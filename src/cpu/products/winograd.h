@@ -14,7 +14,7 @@
 //   each other, and far from overflow.
 // - The pixels of the window are level. This is decided for each output alone, or a pixel would
 //   change how outputs are rounded that do not read it.
-// In the weight's gradient, the output's gradient has the part of the weight.
+// In the weight's gradient, the output's gradient takes the role of the weight.
 
 #include <algorithm>
 #include <functional>

@@ -1,5 +1,5 @@
-// Leans on the layout of the bytes that torch's CPU generator gives as its state. Checkpoints hold
-// those, so it does not change.
+// Depends on the layout of the bytes that torch's CPU generator gives as its state. Checkpoints
+// hold those, so it does not change.
 
 #include "cpu/random/draw.h"
 
@@ -91,7 +91,7 @@ bool Drawing::advance() {
 
 void Drawing::finish() const {
   if (draw_.bound) {
-    // The last group had more coins than were asked for.
+    // The last group had more coin flips than were asked for.
     std::byte* const last = result_ + (done_ / 8);
     *last &= static_cast<std::byte>((1 << (done_ % 8)) - 1);
     std::fill(last + 1, result_ + ir::packed_bytes(done_), std::byte{0});

@@ -16,15 +16,14 @@ struct Draw {
   static std::optional<Draw> of(const ir::CallSpec& spec, KernelBatch& kernels);
 
   int64_t count;
-  /// For coins, see `Flip`.
+  /// Set for Bernoulli samples (coin flips). See `Flip`.
   std::optional<uint64_t> bound;
   Kernel twist;
   /// A `Flip` or a `Temper`.
   Kernel store;
 };
 
-/// A draw under way. It goes a slice at a time, so that it can be put down and taken up again, by
-/// any thread.
+/// A draw in progress. It runs a slice at a time, so that any thread can suspend and resume it.
 class Drawing {
  public:
   /// The states are as torch's `get_state` gives them.

@@ -10,7 +10,7 @@ namespace stoker::cpu::random {
 
 /// The words of a state.
 constexpr int64_t kBlock = 624;
-/// Coins are made this many at a time.
+/// Coin flips are made this many at a time.
 constexpr int64_t kCoinGroup = 32;
 
 /// Appends `count` words, whole blocks, to the block at `words`.

@@ -14,7 +14,7 @@ void ArenaPool::release() {
   idle_.clear();
 }
 
-ArenaPool::Loan::Loan(ArenaPool& pool, int64_t bytes) : pool_(pool) {
+ArenaPool::Lease::Lease(ArenaPool& pool, int64_t bytes) : pool_(pool) {
   if (bytes == 0) {
     return;
   }
@@ -42,7 +42,7 @@ ArenaPool::Loan::Loan(ArenaPool& pool, int64_t bytes) : pool_(pool) {
   block_ = Block(static_cast<std::byte*>(data), Unmap{needed});
 }
 
-ArenaPool::Loan::~Loan() {
+ArenaPool::Lease::~Lease() {
   if (block_) {
     const std::lock_guard lock(pool_.mutex_);
     pool_.idle_.push_back(std::move(block_));

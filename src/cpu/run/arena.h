@@ -18,13 +18,13 @@ class ArenaPool {
   using Block = std::unique_ptr<std::byte, Unmap>;
 
  public:
-  class Loan {
+  class Lease {
    public:
     /// Throws `OutOfMemory` if the system has no memory to give.
-    Loan(ArenaPool& pool, int64_t bytes);
-    Loan(const Loan&) = delete;
-    Loan& operator=(const Loan&) = delete;
-    ~Loan();
+    Lease(ArenaPool& pool, int64_t bytes);
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease();
 
     std::byte* data() const { return block_.get(); }
 
@@ -33,7 +33,7 @@ class ArenaPool {
     Block block_{nullptr, Unmap{0}};
   };
 
-  /// Frees the blocks that are not on loan.
+  /// Frees the blocks that are not leased.
   void release();
 
  private:

@@ -6,6 +6,7 @@
 #include <set>
 #include <sstream>
 
+#include "ir/traits.h"
 #include "support/check.h"
 #include "support/redact.h"
 
@@ -37,17 +38,17 @@ void list(std::ostream& out, const std::set<std::string>& items, std::string_vie
   }
 }
 
-void describe_step(std::ostream& out, const Step& step) {
+void describe_step(std::ostream& out, const loops::Step& step) {
   out << title_of(step);
   if (step.loop() != nullptr) {
-    const auto writes = std::ranges::count_if(step.accesses, &Access::writes);
+    const auto writes = std::ranges::count_if(step.accesses, &loops::Access::writes);
     out << ' ' << std::ssize(step.accesses) - writes << " in, " << writes << " out";
   }
   std::set<std::string> ops;
   std::set<std::string> lines;
   for (const ir::Origin* origin : step.origins) {
     if (!origin->op.empty()) {
-      ops.insert(origin->op.substr(origin->op.starts_with("aten::") ? 6 : 0));
+      ops.emplace(ir::short_name(origin->op));
     }
     if (!origin->file.empty()) {
       lines.insert(concat(file_name(origin->file), ':', origin->line));
@@ -63,10 +64,10 @@ void summarize(std::ostream& out, const Plan& plan) {
   std::map<std::string, int64_t> calls;
   for (const Stage& stage : plan.stages) {
     for (const Command& command : stage.commands) {
-      const Routine* routine = command.step->routine();
+      const loops::Routine* routine = command.step->routine();
       loops += command.step->loop() != nullptr ? 1 : 0;
       products += command.step->is_product() ? 1 : 0;
-      if (routine != nullptr && routine->kind == Routine::Kind::Call) {
+      if (routine != nullptr && routine->kind == loops::Routine::Kind::Call) {
         ++calls[routine->name];
       }
     }
@@ -84,10 +85,10 @@ void summarize(std::ostream& out, const Plan& plan) {
 
 }  // namespace
 
-std::string title_of(const Step& step) {
+std::string title_of(const loops::Step& step) {
   std::ostringstream out;
-  if (const Routine* routine = step.routine()) {
-    out << (routine->kind == Routine::Kind::Call ? "call " : "") << routine->name;
+  if (const loops::Routine* routine = step.routine()) {
+    out << (routine->kind == loops::Routine::Kind::Call ? "call " : "") << routine->name;
   } else {
     out << (step.is_product() ? "matmul" : "loop " + name_of_loop(step)) << " [";
     for (int axis = 0; axis < step.rank(); ++axis) {

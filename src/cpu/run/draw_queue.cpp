@@ -28,10 +28,11 @@ void DrawQueue::advance() {
   if (!drawing_) {
     const Command& command = plan_.stages[plan_.draws[done_].own].commands.front();
     const auto address = [&](size_t access) {
-      const Location& location = command.addresses[access];
+      const Address& location = command.addresses[access];
       return bases_[location.base] + location.offset;
     };
-    drawing_.emplace(*command.step->draw(), address(0), address(1), address(2));
+    drawing_.emplace(std::any_cast<const random::Draw&>(command.step->routine()->draw), address(0),
+                     address(1), address(2));
   }
   if (drawing_->advance()) {
     drawing_.reset();

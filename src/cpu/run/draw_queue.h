@@ -30,7 +30,7 @@ class DrawQueue final : public runtime::SideJob {
   const Plan& plan_;
   std::span<std::byte* const> bases_;
   int64_t stage_ = 0;
-  /// How many draws are complete, and how many have had their own stage.
+  /// How many draws are complete, and how many have reached their own stage.
   size_t done_ = 0;
   size_t due_ = 0;
   std::optional<random::Drawing> drawing_;

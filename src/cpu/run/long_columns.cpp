@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "cpu/run/combine.h"
 #include "cpu/schedule/tiling.h"
+#include "runtime/combine.h"
 
 namespace stoker::cpu {
 namespace {
@@ -17,7 +17,7 @@ using ir::DType;
 constexpr int64_t kMostRows = 2 * kRowsBetweenFlushes;
 
 /// For each axis but the vectorised one: its extent if the access sums along it, or else 1.
-ir::Dims summed_extents(const Access& access, const ir::Dims& extents) {
+ir::Dims summed_extents(const loops::Access& access, const ir::Dims& extents) {
   ir::Dims summed;
   for (size_t axis = 0; axis + 1 < extents.size(); ++axis) {
     summed.push_back(access.map.strides[axis] == 0 ? extents[axis] : 1);
@@ -27,7 +27,7 @@ ir::Dims summed_extents(const Access& access, const ir::Dims& extents) {
 
 class BlockRunner {
  public:
-  BlockRunner(const Step& step, const LoopKernel& loop, std::span<void* const> pointers,
+  BlockRunner(const loops::Step& step, const LoopKernel& loop, std::span<void* const> pointers,
               const ir::Dims& extents, std::span<const LongColumn> columns)
       : step_(step),
         loop_(loop),
@@ -59,21 +59,22 @@ class BlockRunner {
   void run_block() {
     loop_.kernel.as<LoopFunction>()(pointers_.data(), extents_.data(), loop_.arguments.data());
     for (const LongColumn& column : columns_) {
-      accumulate(Combine::Add, DType::F64, column.totals, DType::F32, column.sums, column.count);
-      fill_identity(Combine::Add, DType::F32, column.sums, column.count);
+      runtime::accumulate(Combine::Add, DType::F64, column.totals, DType::F32, column.sums,
+                          column.count);
+      runtime::fill_identity(Combine::Add, DType::F32, column.sums, column.count);
     }
   }
 
   void advance(int64_t axis, int64_t points) {
     for (size_t i = 0; i < pointers_.size(); ++i) {
-      const Access& access = step_.accesses[i];
+      const loops::Access& access = step_.accesses[i];
       const int64_t bytes = points * access.map.strides[axis] * ir::byte_size(access.dtype);
       // Integers, since positions are offsets from null.
       pointers_[i] = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(pointers_[i]) + bytes);
     }
   }
 
-  const Step& step_;
+  const loops::Step& step_;
   const LoopKernel& loop_;
   c10::SmallVector<void*, 32> pointers_;
   ir::Dims extents_;
@@ -82,19 +83,21 @@ class BlockRunner {
 
 }  // namespace
 
-bool is_long_column(const Access& access, const ir::Dims& extents) {
-  return accumulates(access) && accumulator_of(access.combine, access.dtype) != access.dtype &&
+bool is_long_column(const loops::Access& access, const ir::Dims& extents) {
+  return accumulates(access) &&
+         runtime::accumulator_of(access.combine, access.dtype) != access.dtype &&
          c10::multiply_integers(summed_extents(access, extents)) > kMostRows;
 }
 
-void run_in_blocks(const Step& step, const LoopKernel& loop, std::span<void* const> pointers,
+void run_in_blocks(const loops::Step& step, const LoopKernel& loop, std::span<void* const> pointers,
                    const ir::Dims& extents, std::span<const LongColumn> columns) {
   for (const LongColumn& column : columns) {
-    fill_identity(Combine::Add, DType::F64, column.totals, column.count);
+    runtime::fill_identity(Combine::Add, DType::F64, column.totals, column.count);
   }
   BlockRunner(step, loop, pointers, extents, columns).run();
   for (const LongColumn& column : columns) {
-    accumulate(Combine::Assign, DType::F32, column.sums, DType::F64, column.totals, column.count);
+    runtime::accumulate(Combine::Assign, DType::F32, column.sums, DType::F64, column.totals,
+                        column.count);
   }
 }
 

@@ -2,21 +2,22 @@
 
 #include <algorithm>
 
-#include "cpu/run/combine.h"
 #include "cpu/run/long_columns.h"
-#include "cpu/schedule/packing.h"
+#include "loops/allocation.h"
+#include "runtime/combine.h"
 #include "support/check.h"
 
 namespace stoker::cpu {
 namespace {
 
-using Home = Buffer::Home;
+using Home = loops::Buffer::Home;
 
-/// A product that is alone and has more rows than this packs its `b` in a small share of its time.
+/// A product that is alone in its stage and has more rows than this packs its `b` in a small share
+/// of its time.
 constexpr int64_t kFewRows = 256;
 /// In stages. A packed copy serves the steps of an unrolled loop, but is not kept for a distant
 /// one.
-constexpr int32_t kLongestPause = 16;
+constexpr int32_t kMostPackReuseDistance = 16;
 
 /// Products that read one `b`, from stage `first` to stage `last`.
 struct Readers {
@@ -26,20 +27,20 @@ struct Readers {
 };
 
 /// Of two products without a batch that read the same buffer.
-bool have_one_b(const Step& x, const Step& y) {
-  return x.accesses[Product::B] == y.accesses[Product::B] && x.extents[1] == y.extents[1] &&
-         x.extents[2] == y.extents[2];
+bool have_one_b(const loops::Step& x, const loops::Step& y) {
+  return x.accesses[loops::Product::B] == y.accesses[loops::Product::B] &&
+         x.extents[1] == y.extents[1] && x.extents[2] == y.extents[2];
 }
 
 /// The matrices of a product's step. `first` is the first axis that they keep.
-MatMulTypes types_of(const Step& step, int first) {
-  const auto matrix = [&](Product::Operand operand, int missing) {
-    const Access& access = step.accesses[operand];
+MatMulTypes types_of(const loops::Step& step, int first) {
+  const auto matrix = [&](loops::Product::Operand operand, int missing) {
+    const loops::Access& access = step.accesses[operand];
     ir::Type type{access.dtype};
     const int m = step.rank() - 3;
     // B lies as k by n, the others as the axes do.
     for (int axis = first; axis < step.rank(); ++axis) {
-      const int from = operand == Product::B && axis > m ? (2 * m) + 3 - axis : axis;
+      const int from = operand == loops::Product::B && axis > m ? (2 * m) + 3 - axis : axis;
       if (axis != m + missing) {
         type.sizes.push_back(step.extents[from]);
         type.strides.push_back(access.map.strides[from]);
@@ -47,15 +48,16 @@ MatMulTypes types_of(const Step& step, int first) {
     }
     return type;
   };
-  MatMulTypes types{matrix(Product::A, 1), matrix(Product::B, 0), matrix(Product::C, 2)};
-  if (step.accesses.size() > Product::Addend) {
-    types.addend = matrix(Product::Addend, 2);
+  MatMulTypes types{matrix(loops::Product::A, 1), matrix(loops::Product::B, 0),
+                    matrix(loops::Product::C, 2)};
+  if (step.accesses.size() > loops::Product::Addend) {
+    types.addend = matrix(loops::Product::Addend, 2);
   }
   return types;
 }
 
 std::string name_of(const Command& command) {
-  const Step& step = *command.step;
+  const loops::Step& step = *command.step;
   return step.loop() != nullptr ? name_of_loop(step)
          : step.is_product()    ? "matmul"
                                 : step.routine()->name;
@@ -72,56 +74,59 @@ std::string name_of(const Stage& stage) {
              : name;
 }
 
-/// Arena addresses first name a lease, as a negative base, and get their offsets at the end.
+/// Arena addresses first name an `Allocation`, as a negative base, and get their offsets at the
+/// end.
 class Planner {
  public:
-  Planner(const Program& program, Interface interface, int threads, KernelBatch& kernels)
-      : program_(program),
+  Planner(const loops::LoweredGraph& lowered, Interface interface, int threads,
+          KernelBatch& kernels)
+      : lowered_(lowered),
         interface_(interface),
-        schedule_(make_schedule(program, {kernels.target(), threads})),
+        schedule_(make_schedule(lowered, {kernels.target(), threads})),
         kernels_(kernels),
-        homes_(program.buffers.size()) {
+        homes_(lowered.buffers.size()) {
     plan_.threads = threads;
     plan_.draws = schedule_.draws;
   }
 
   Plan run() && {
-    for (BufferId buffer = 0; buffer < std::ssize(homes_); ++buffer) {
+    for (loops::BufferId buffer = 0; buffer < std::ssize(homes_); ++buffer) {
       homes_[buffer] = home_of(buffer);
     }
-    for (BufferId buffer = 0; buffer < std::ssize(homes_); ++buffer) {
-      if (const BufferId heir = schedule_.lives[buffer].heir; heir != kNoBuffer) {
-        homes_[buffer] = homes_[heir];
+    for (loops::BufferId buffer = 0; buffer < std::ssize(homes_); ++buffer) {
+      if (const loops::BufferId in_place_result = schedule_.live_ranges[buffer].in_place_result;
+          in_place_result != loops::kNoBuffer) {
+        homes_[buffer] = homes_[in_place_result];
       }
     }
     for (chain_ = 0; chain_ < std::ssize(schedule_.chains); ++chain_) {
       plan_.stages.push_back(bind_chain());
     }
     plan_packs();
-    place_leases();
+    place_allocations();
     return std::move(plan_);
   }
 
  private:
-  Location lease(int64_t bytes, int32_t first, int32_t last) {
-    leases_.push_back({bytes, first, last});
-    return {.base = -static_cast<int32_t>(leases_.size())};
+  Address allocate(int64_t bytes, int32_t first, int32_t last) {
+    allocations_.push_back({bytes, first, last});
+    return {.base = -static_cast<int32_t>(allocations_.size())};
   }
 
   /// Memory for each thread of the stage, for as long as it runs.
-  Location lease_to_workers(int64_t bytes, const Stage& stage) {
-    Location address = lease(padded(bytes) * stage.tiling.threads(), chain_, chain_);
-    address.per_worker = padded(bytes);
+  Address allocate_per_worker(int64_t bytes, const Stage& stage) {
+    Address address = allocate(loops::padded(bytes) * stage.tiling.threads(), chain_, chain_);
+    address.per_worker = loops::padded(bytes);
     return address;
   }
 
-  Location home_of(BufferId id) {
-    const Buffer& buffer = program_.buffers[id];
-    const Schedule::Life& life = schedule_.lives[id];
+  Address home_of(loops::BufferId id) {
+    const loops::Buffer& buffer = lowered_.buffers[id];
+    const Schedule::LiveRange& range = schedule_.live_ranges[id];
     if (buffer.home == Home::Arena) {
-      return life.first < 0 || life.is_private || life.heir != kNoBuffer
-                 ? Location{}
-                 : lease(buffer.bytes, life.first, life.last);
+      return range.first < 0 || range.is_private || range.in_place_result != loops::kNoBuffer
+                 ? Address{}
+                 : allocate(buffer.bytes, range.first, range.last);
     }
     const int64_t earlier = buffer.home == Home::Input    ? 0
                             : buffer.home == Home::Output ? interface_.inputs
@@ -130,21 +135,21 @@ class Planner {
   }
 
   void place_private_buffers(const Stage& stage) {
-    const std::vector<BufferId>& buffers = schedule_.private_buffers[chain_];
+    const std::vector<loops::BufferId>& buffers = schedule_.private_buffers[chain_];
     if (buffers.empty()) {
       return;
     }
-    std::vector<Lease> tiles;
-    for (const BufferId buffer : buffers) {
-      const int64_t bytes = program_.buffers[buffer].bytes;
-      const Schedule::Life& life = schedule_.lives[buffer];
+    std::vector<loops::Allocation> tiles;
+    for (const loops::BufferId buffer : buffers) {
+      const int64_t bytes = lowered_.buffers[buffer].bytes;
+      const Schedule::LiveRange& range = schedule_.live_ranges[buffer];
       tiles.push_back({bytes / schedule_.chains[chain_].units * stage.tiling.largest,
-                       life.first_member, life.last_member});
+                       range.first_member, range.last_member});
       plan_.private_bytes += bytes;
     }
-    const Location room = lease_to_workers(pack_leases(tiles), stage);
+    const Address memory = allocate_per_worker(pack_allocations(tiles), stage);
     for (size_t i = 0; i < buffers.size(); ++i) {
-      homes_[buffers[i]] = room;
+      homes_[buffers[i]] = memory;
       homes_[buffers[i]].offset = tiles[i].offset;
     }
   }
@@ -160,21 +165,21 @@ class Planner {
   }
 
   Command bind_step(const Chain::Member& member, Stage& stage) {
-    const Step& step = program_.steps[member.step];
+    const loops::Step& step = lowered_.steps[member.step];
     Command command{.step = &step};
     if (stage.tiling.tiles() > 1) {
       command.axis = member.cut.axis;
       command.per_unit = step.extents[command.axis] / schedule_.chains[chain_].units;
     }
-    for (const Access& access : step.accesses) {
+    for (const loops::Access& access : step.accesses) {
       const int64_t size = ir::byte_size(access.dtype);
-      Location address = access.buffer == kNoBuffer ? Location{} : homes_[access.buffer];
+      Address address = access.buffer == loops::kNoBuffer ? Address{} : homes_[access.buffer];
       address.offset += access.map.offset * size;
       if (command.axis >= 0 && address.per_worker == 0) {
         address.per_unit = access.map.strides[command.axis] * command.per_unit * size;
       }
       command.addresses.push_back(address);
-      if (access.mode >= Access::Mode::Reduce) {
+      if (access.mode >= loops::Access::Mode::Reduce) {
         bind_total(access, command, stage);
       }
     }
@@ -187,15 +192,15 @@ class Planner {
         types.addend = types.c;
       }
       command.product.emplace(types, kernels_);
-    } else if (step.routine()->kind == Routine::Kind::Call) {
+    } else if (step.routine()->kind == loops::Routine::Kind::Call) {
       ++plan_.aten_calls;
     }
     return command;
   }
 
-  void bind_total(const Access& access, Command& command, Stage& stage) {
+  void bind_total(const loops::Access& access, Command& command, Stage& stage) {
     const bool is_product = command.step->is_product();
-    const int64_t bytes = program_.buffers[access.buffer].bytes;
+    const int64_t bytes = lowered_.buffers[access.buffer].bytes;
     Total total{.access = static_cast<int32_t>(command.addresses.size() - 1),
                 .combine = access.combine,
                 .dtype = access.dtype,
@@ -204,17 +209,18 @@ class Planner {
                 .is_partial = command.axis >= 0 && is_partial(access, command.axis)};
     if (total.is_partial) {
       const int64_t rows = stage.tiling.largest * command.per_unit;
-      if (access.mode == Access::Mode::Scatter) {
+      if (access.mode == loops::Access::Mode::Scatter) {
         total.clears = total.adds_to_result = true;
         total.tiles_per_flush = stage.tiling.longest_share;
       } else if (is_product || total.clears) {
         total.tiles_per_flush =
             std::max<int64_t>(kRowsBetweenFlushes * (is_product ? 32 : 1) / rows, 1);
       }
-      total.result = std::exchange(command.addresses.back(), lease_to_workers(bytes, stage));
+      total.result = std::exchange(command.addresses.back(), allocate_per_worker(bytes, stage));
       if (stage.tiling.longest_share > total.tiles_per_flush) {
-        total.running = lease_to_workers(
-            total.count * ir::byte_size(accumulator_of(total.combine, total.dtype)), stage);
+        total.running = allocate_per_worker(
+            total.count * ir::byte_size(runtime::accumulator_of(total.combine, total.dtype)),
+            stage);
       }
       stage.partial_elements += total.count;
     } else if (command.axis >= 0) {
@@ -222,7 +228,7 @@ class Planner {
     }
     if (!is_product && is_long_column(access, command.extents_of(stage.tiling.largest))) {
       const int64_t count = total.count_in(stage.tiling.largest, command.axis >= 0);
-      total.wide = lease_to_workers(count * ir::byte_size(ir::DType::F64), stage);
+      total.wide = allocate_per_worker(count * ir::byte_size(ir::DType::F64), stage);
     }
     if (total.is_partial || total.clears) {
       command.totals.push_back(total);
@@ -232,7 +238,7 @@ class Planner {
   /// Whether the rows of a product can all read one packed copy of `b`. No step of its chain then
   /// writes to `b`.
   static bool can_share_b(const Command& command, const Chain::Member& member, const Chain& chain) {
-    const Step& step = *command.step;
+    const loops::Step& step = *command.step;
     if (!step.is_product() || step.rank() != 3 || command.product->packed_bytes() == 0) {
       return false;
     }
@@ -243,17 +249,18 @@ class Planner {
   void plan_packs() {
     std::vector<Readers> groups;
     // By buffer: the groups that have read it since it was last written.
-    std::vector<c10::SmallVector<size_t, 2>> open(program_.buffers.size());
+    std::vector<c10::SmallVector<size_t, 2>> open(lowered_.buffers.size());
     for (int32_t at = 0; at < std::ssize(plan_.stages); ++at) {
       const Chain& chain = schedule_.chains[at];
       for (size_t i = 0; i < chain.members.size(); ++i) {
         Command& command = plan_.stages[at].commands[i];
         if (can_share_b(command, chain.members[i], chain)) {
-          auto& known = open[command.step->accesses[Product::B].buffer];
-          known.erase(
-              std::remove_if(known.begin(), known.end(),
-                             [&](size_t group) { return at - groups[group].last > kLongestPause; }),
-              known.end());
+          auto& known = open[command.step->accesses[loops::Product::B].buffer];
+          known.erase(std::remove_if(known.begin(), known.end(),
+                                     [&](size_t group) {
+                                       return at - groups[group].last > kMostPackReuseDistance;
+                                     }),
+                      known.end());
           auto* group = std::ranges::find_if(known, [&](size_t g) {
             return have_one_b(*groups[g].commands.front()->step, *command.step);
           });
@@ -264,8 +271,8 @@ class Planner {
           groups[*group].commands.push_back(&command);
           groups[*group].last = at;
         }
-        for (const Access& access : command.step->accesses) {
-          if (access.writes() && access.buffer != kNoBuffer) {
+        for (const loops::Access& access : command.step->accesses) {
+          if (access.writes() && access.buffer != loops::kNoBuffer) {
             open[access.buffer].clear();
           }
         }
@@ -274,9 +281,9 @@ class Planner {
     for (const auto& [commands, first, last] : groups) {
       if (commands.size() > 1 || plan_.stages[first].tiling.tiles() > 1) {
         const MatMul& product = *commands.front()->product;
-        const Location packed = lease(product.packed_bytes(), first, last);
+        const Address packed = allocate(product.packed_bytes(), first, last);
         plan_.stages[first].packs.push_back(
-            {product, commands.front()->addresses[Product::B], packed});
+            {product, commands.front()->addresses[loops::Product::B], packed});
         for (Command* command : commands) {
           command->packed = packed;
         }
@@ -284,30 +291,31 @@ class Planner {
     }
   }
 
-  /// An output is idle memory until its first write: a gradient's holds activations until then.
-  std::vector<Room> idle_outputs() const {
-    std::vector<Room> rooms(interface_.outputs);
-    for (BufferId id = 0; id < std::ssize(program_.buffers); ++id) {
-      if (const Buffer& buffer = program_.buffers[id]; buffer.home == Home::Output) {
-        rooms[buffer.index] = {buffer.bytes, schedule_.lives[id].first};
+  /// An output buffer is idle until its first write, so a gradient's can be reused for activations.
+  std::vector<loops::IdleBuffer> idle_outputs() const {
+    std::vector<loops::IdleBuffer> idle_buffers(interface_.outputs);
+    for (loops::BufferId id = 0; id < std::ssize(lowered_.buffers); ++id) {
+      if (const loops::Buffer& buffer = lowered_.buffers[id]; buffer.home == Home::Output) {
+        idle_buffers[buffer.index] = {buffer.bytes, schedule_.live_ranges[id].first};
       }
     }
-    return rooms;
+    return idle_buffers;
   }
 
-  void place_leases() {
-    lodge_leases(leases_, idle_outputs());
-    plan_.arena_bytes = pack_leases(leases_);
-    const auto resolve = [&](Location& address) {
+  void place_allocations() {
+    reuse_idle_buffers(allocations_, idle_outputs());
+    plan_.arena_bytes = pack_allocations(allocations_);
+    const auto resolve = [&](Address& address) {
       if (address.base < 0) {
-        const Lease& lease = leases_[-address.base - 1];
-        address.offset += lease.offset;
-        address.base = lease.room < 0
+        const loops::Allocation& allocation = allocations_[-address.base - 1];
+        address.offset += allocation.offset;
+        address.base = allocation.idle_buffer < 0
                            ? kArenaBase
-                           : static_cast<int32_t>(kFirstInputBase + interface_.inputs + lease.room);
+                           : static_cast<int32_t>(kFirstInputBase + interface_.inputs +
+                                                  allocation.idle_buffer);
       }
     };
-    const std::vector<int64_t> alive = bytes_alive(leases_, chain_);
+    const std::vector<int64_t> alive = bytes_alive(allocations_, chain_);
     for (Stage& stage : plan_.stages) {
       stage.live_bytes = alive[&stage - plan_.stages.data()];
       for (Pack& pack : stage.packs) {
@@ -326,20 +334,21 @@ class Planner {
     }
   }
 
-  const Program& program_;
+  const loops::LoweredGraph& lowered_;
   Interface interface_;
   Schedule schedule_;
   KernelBatch& kernels_;
-  std::vector<Location> homes_;
-  std::vector<Lease> leases_;
+  std::vector<Address> homes_;
+  std::vector<loops::Allocation> allocations_;
   int32_t chain_ = 0;
   Plan plan_;
 };
 
 }  // namespace
 
-Plan make_plan(const Program& program, Interface interface, int threads, KernelBatch& kernels) {
-  return Planner(program, interface, threads, kernels).run();
+Plan make_plan(const loops::LoweredGraph& lowered, Interface interface, int threads,
+               KernelBatch& kernels) {
+  return Planner(lowered, interface, threads, kernels).run();
 }
 
 }  // namespace stoker::cpu

@@ -1,9 +1,9 @@
 #pragma once
 
-// A scheduled program with its kernels and its memory, laid out so that running it is a walk over
-// flat arrays.
+// A scheduled `LoweredGraph` with its kernels and its memory, laid out so that running it is a walk
+// over flat arrays.
 
-#include "cpu/loop_kernel.h"
+#include "cpu/kernels/loop_kernel.h"
 #include "cpu/products/matmul.h"
 #include "cpu/schedule/schedule.h"
 
@@ -12,15 +12,17 @@ namespace stoker::cpu {
 /// The first of the base addresses of a run. The inputs follow, then the outputs, then literals.
 enum Base : int32_t { kNullBase, kArenaBase, kFirstInputBase };
 
-struct Location {
+struct Address {
   int32_t base = kNullBase;
-  /// All in bytes. `per_unit` follows the tile, and `per_worker` leads to a thread's own memory.
+  /// All in bytes. `per_unit` is the stride over a chain's units, and `per_worker` the stride
+  /// between the threads' own memory.
   int64_t offset = 0;
   int64_t per_unit = 0;
   int64_t per_worker = 0;
 };
 
-/// The result of a reduction or a scatter that needs more than its step.
+/// The accumulator of a reduction or a scatter that needs work outside its kernel: clearing it, or
+/// combining partial results.
 struct Total {
   int32_t access;
   ir::Combine combine;
@@ -31,16 +33,16 @@ struct Total {
   bool clears;
   /// Whether the result counts as the first term, as the base of a scatter does.
   bool adds_to_result = false;
-  /// Whether the access leads to a thread's own copy. At the end of the stage the copies are folded
+  /// Whether the access goes to a thread's own copy. At the end of the stage the copies are folded
   /// into `result`, in order.
   bool is_partial = false;
-  /// If a thread has more tiles than this, its copy is folded into `running` so often. Otherwise
-  /// `running` is null, and the first thread's copy is `result` itself.
+  /// If a thread has more tiles than this, its copy is folded into `running` at this interval.
+  /// Otherwise `running` is null, and the first thread's copy is `result` itself.
   int64_t tiles_per_flush = 1;
-  Location running;
-  Location result;
-  /// Null unless a tile sums a long column: then the thread's room for those sums in f64.
-  Location wide;
+  Address running;
+  Address result;
+  /// Null unless a tile sums a long column: then the thread's f64 accumulators for those sums.
+  Address wide;
 
   bool flushes() const { return running.base != kNullBase; }
   /// The elements that a tile of so many units computes.
@@ -51,8 +53,8 @@ struct Total {
 
 /// A step, bound to addresses.
 struct Command {
-  const Step* step;
-  std::vector<Location> addresses;
+  const loops::Step* step;
+  std::vector<Address> addresses;
   /// The axis that tiles cut, or -1, and its extent in one unit.
   int axis = -1;
   int64_t per_unit = 0;
@@ -62,7 +64,7 @@ struct Command {
   /// Without its batch if it runs by tiles.
   std::optional<MatMul> product;
   /// Null unless `b` is packed ahead.
-  Location packed;
+  Address packed;
 
   /// Of a tile of so many units.
   ir::Dims extents_of(int64_t units) const {
@@ -76,18 +78,18 @@ struct Command {
 
 struct Pack {
   MatMul product;
-  Location from;
-  Location to;
+  Address from;
+  Address to;
 };
 
-/// A chain, bound.
+/// A chain, bound to addresses. The threads synchronise between stages.
 struct Stage {
   /// For profilers.
   std::string name;
   std::vector<Pack> packs;
   std::vector<Command> commands;
   Tiling tiling;
-  /// In all of its partial totals.
+  /// The elements of all its partial totals.
   int64_t partial_elements = 0;
   /// What the arena holds while it runs.
   int64_t live_bytes = 0;
@@ -95,7 +97,7 @@ struct Stage {
   mutable double least_seconds = 0;
 };
 
-/// Refers to the program that it was made from.
+/// Refers to the `LoweredGraph` that it was made from.
 struct Plan {
   int threads = 1;
   std::vector<Stage> stages;
@@ -111,10 +113,11 @@ struct Interface {
   int64_t outputs;
 };
 
-/// Schedules the program and places its buffers. It can run once `kernels` has been compiled.
-Plan make_plan(const Program& program, Interface interface, int threads, KernelBatch& kernels);
+/// Schedules the steps and places its buffers. It can run once `kernels` has been compiled.
+Plan make_plan(const loops::LoweredGraph& lowered, Interface interface, int threads,
+               KernelBatch& kernels);
 
 /// `bases` is as `Base` says. A draw is left to `DrawQueue`.
-Failure run_stage(const Stage& stage, std::span<std::byte* const> bases);
+loops::Failure run_stage(const Stage& stage, std::span<std::byte* const> bases);
 
 }  // namespace stoker::cpu

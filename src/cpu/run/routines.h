@@ -1,18 +1,22 @@
 #pragma once
 
-// The steps that are not generated. They refer to their nodes.
-
 #include "cpu/jit/jit.h"
-#include "cpu/step.h"
+#include "loops/lower.h"
 
 namespace stoker::cpu {
 
-/// Takes the operand and the result.
-Routine scan_routine(const ir::Type& from, const ir::Type& to, const ir::Along& along);
-/// Takes one bool, and fails unless it is true.
-Routine check_routine(const ir::Node& check);
-/// Takes the operands and then the results.
-Routine call_routine(const ir::Node& call, const std::vector<ir::Type>& operand_types,
-                     KernelBatch& kernels);
+/// A call becomes one of this backend's native routines if there is one, and otherwise goes to
+/// ATen.
+class Routines final : public loops::RoutineFactory {
+ public:
+  explicit Routines(KernelBatch& kernels) : kernels_(kernels) {}
+
+  loops::Routine scan(const ir::Type& from, const ir::Type& to, const ir::Along& along) override;
+  loops::Routine check(const ir::Node& check) override;
+  loops::Routine call(const ir::Node& call, const std::vector<ir::Type>& operand_types) override;
+
+ private:
+  KernelBatch& kernels_;
+};
 
 }  // namespace stoker::cpu

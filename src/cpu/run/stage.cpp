@@ -1,8 +1,8 @@
 // Runs one stage of a plan.
 
-#include "cpu/run/combine.h"
 #include "cpu/run/long_columns.h"
 #include "cpu/run/plan.h"
+#include "runtime/combine.h"
 #include "runtime/parallel.h"
 
 namespace stoker::cpu {
@@ -21,7 +21,7 @@ struct Place {
   int64_t ordinal = 0;
   bool is_last = true;
 
-  void* operator()(const Location& address) const {
+  void* operator()(const Address& address) const {
     // Integers, since positions are offsets from null.
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     return reinterpret_cast<void*>(reinterpret_cast<intptr_t>(bases[address.base]) +
@@ -39,14 +39,14 @@ struct Place {
 
 /// Runs the matrices of a batch one by one, from `axis` inwards.
 void run_batch(const Command& command, const ir::Dims& extents, int axis, std::array<char*, 4> at) {
-  const Step& step = *command.step;
+  const loops::Step& step = *command.step;
   if (axis == step.rank() - 3) {
     return command.product->run_part({at[0], at[1], at[2], at[3]}, extents[axis], extents.back());
   }
   for (int64_t i = 0; i < extents[axis]; ++i) {
     run_batch(command, extents, axis + 1, at);
     for (size_t operand = 0; operand < step.accesses.size(); ++operand) {
-      const Access& access = step.accesses[operand];
+      const loops::Access& access = step.accesses[operand];
       at.at(operand) += access.map.strides[axis] * ir::byte_size(access.dtype);
     }
   }
@@ -54,9 +54,10 @@ void run_batch(const Command& command, const ir::Dims& extents, int axis, std::a
 
 void run_product(const Command& command, const ir::Dims& extents, const Pointers& pointers,
                  const Place& place) {
-  MatMulOperands operands{pointers[Product::A], pointers[Product::B], pointers[Product::C],
-                          pointers.size() > Product::Addend ? pointers[Product::Addend] : nullptr,
-                          place(command.packed)};
+  MatMulOperands operands{
+      pointers[loops::Product::A], pointers[loops::Product::B], pointers[loops::Product::C],
+      pointers.size() > loops::Product::Addend ? pointers[loops::Product::Addend] : nullptr,
+      place(command.packed)};
   if (command.axis < 0) {
     return command.product->run(operands);
   }
@@ -94,15 +95,15 @@ void clear(const Total& total, void* data, const Place& place, bool is_tiled) {
     return;
   }
   if (total.clears && (!total.is_partial || place.ordinal % total.tiles_per_flush == 0)) {
-    fill_identity(total.combine, total.dtype, data, total.count_in(place.units, is_tiled));
+    runtime::fill_identity(total.combine, total.dtype, data, total.count_in(place.units, is_tiled));
   }
 }
 
 void flush(const Total& total, const void* data, const Place& place) {
   if (total.flushes() && (place.is_last || (place.ordinal + 1) % total.tiles_per_flush == 0)) {
-    accumulate(place.ordinal < total.tiles_per_flush ? ir::Combine::Assign : total.combine,
-               accumulator_of(total.combine, total.dtype), place(total.running), total.dtype, data,
-               total.count);
+    runtime::accumulate(place.ordinal < total.tiles_per_flush ? ir::Combine::Assign : total.combine,
+                        runtime::accumulator_of(total.combine, total.dtype), place(total.running),
+                        total.dtype, data, total.count);
   }
 }
 
@@ -111,19 +112,19 @@ void finish(const Stage& stage, const Command& command, const Total& total, Base
             int64_t part, int64_t parts) {
   const int64_t first = total.count * part / parts;
   const int64_t count = (total.count * (part + 1) / parts) - first;
-  const auto slice = [&](const Location& location, ir::DType dtype, int64_t worker) {
+  const auto slice = [&](const Address& location, ir::DType dtype, int64_t worker) {
     return static_cast<char*>(Place{bases, worker}(location)) + (first * ir::byte_size(dtype));
   };
   const ir::DType dtype =
-      total.flushes() ? accumulator_of(total.combine, total.dtype) : total.dtype;
-  const Location& copies = total.flushes() ? total.running : command.addresses[total.access];
+      total.flushes() ? runtime::accumulator_of(total.combine, total.dtype) : total.dtype;
+  const Address& copies = total.flushes() ? total.running : command.addresses[total.access];
   void* result = slice(total.result, total.dtype, 0);
   void* sum = total.flushes() ? slice(copies, dtype, 0) : result;
   for (int64_t worker = 1; worker < stage.tiling.threads(); ++worker) {
-    accumulate(total.combine, dtype, sum, dtype, slice(copies, dtype, worker), count);
+    runtime::accumulate(total.combine, dtype, sum, dtype, slice(copies, dtype, worker), count);
   }
   if (total.flushes()) {
-    accumulate(ir::Combine::Assign, total.dtype, result, dtype, sum, count);
+    runtime::accumulate(ir::Combine::Assign, total.dtype, result, dtype, sum, count);
   }
 }
 
@@ -186,9 +187,9 @@ void run_share(const Stage& stage, Bases bases, int64_t share) {
 
 }  // namespace
 
-Failure run_stage(const Stage& stage, Bases bases) {
+loops::Failure run_stage(const Stage& stage, Bases bases) {
   const Place whole{bases};
-  if (const Routine* routine = stage.commands.front().step->routine()) {
+  if (const loops::Routine* routine = stage.commands.front().step->routine()) {
     Pointers pointers;
     whole.resolve(stage.commands.front(), pointers);
     return routine->run({pointers.data(), pointers.size()});
@@ -204,7 +205,7 @@ Failure run_stage(const Stage& stage, Bases bases) {
     runtime::parallel_tasks(tiling.threads(),
                             [&](int64_t share, int) { run_share(stage, bases, share); });
   } else {
-    // No result depends on which thread has a tile, so one that is ahead may take another's.
+    // No result depends on which thread has a tile, so work stealing is allowed.
     runtime::parallel_tasks(tiling.tiles(), [&](int64_t tile, int worker) {
       run_tile(stage, place_of(tiling, bases, worker, tile));
     });

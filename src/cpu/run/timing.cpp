@@ -9,7 +9,7 @@ namespace stoker::cpu {
 namespace {
 
 /// Roughly in cycles times lanes. A product does two multiply-adds a cycle.
-double estimated_work(const Step& step) {
+double estimated_work(const loops::Step& step) {
   const double per_point = step.loop() != nullptr ? cost_of(*step.loop()) + 1 : 0.5;
   return per_point * static_cast<double>(step.points());
 }
@@ -29,7 +29,7 @@ void run_timed(const Stage& stage, c10::function_ref<void()> body) {
 report::Timeline timeline_of(const Plan& plan) {
   report::Timeline timeline;
   for (const Stage& stage : plan.stages) {
-    report::Stage& entry = timeline.emplace_back();
+    report::TimedStage& entry = timeline.emplace_back();
     entry.seconds = std::atomic_ref(stage.least_seconds);
     entry.live_bytes = stage.live_bytes;
     double work = 0;
@@ -37,7 +37,7 @@ report::Timeline timeline_of(const Plan& plan) {
       work += estimated_work(*command.step);
     }
     for (const Command& command : stage.commands) {
-      report::Kernel& kernel = entry.kernels.emplace_back();
+      report::TimedKernel& kernel = entry.kernels.emplace_back();
       kernel.name = title_of(*command.step);
       kernel.share = estimated_work(*command.step) / work;
       for (const ir::Origin* origin : command.step->origins) {

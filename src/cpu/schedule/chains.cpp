@@ -1,5 +1,5 @@
-// A chain starts from the first step that has no place yet, and grows through the steps that
-// follow its members. What such a step still waits for either joins too or runs before the chain.
+// A chain starts from the first unscheduled step, its seed, and grows through the successors of its
+// members. The unscheduled dependencies of such a step either join too or run before the chain.
 
 #include "cpu/schedule/chains.h"
 
@@ -7,31 +7,31 @@
 #include <numeric>
 #include <queue>
 
-#include "cpu/fusion/postpone.h"
+#include "loops/postpone.h"
 
 namespace stoker::cpu {
 namespace {
 
-/// How many waiting steps one step may bring forward. It keeps the search linear.
+/// How many unscheduled dependencies one step may bring forward. It keeps the search linear.
 constexpr size_t kMostAncestors = 32;
-/// In steps. One that is further than this from all that it reads was put there on purpose.
-constexpr int32_t kFarthestRise = 24;
+/// In steps. A step further than this from all its dependencies was postponed on purpose.
+constexpr int32_t kFarthestHoist = 24;
 /// Below this a step loses nothing by being cut coarsely.
 constexpr int64_t kSmallCycles = 10'000;
-/// Every tile reads all of a chain's weights, and whatever it leaves behind stays alive to its
-/// end, so a chain stops taking on weights at this many times the size of L2.
+/// Every tile reads all of a chain's weights, and the chain's results stay live to its end, so a
+/// chain stops adding weights at this many times the size of L2.
 constexpr int64_t kSharedCaches = 6;
 
 class ChainFormer {
  public:
-  ChainFormer(const Program& program, const Machine& machine)
-      : program_(program),
+  ChainFormer(const loops::LoweredGraph& lowered, const Machine& machine)
+      : lowered_(lowered),
         machine_(machine),
-        dependencies_(program),
-        nodes_(program.steps.size()),
-        uses_(program.buffers.size()) {
+        dependencies_(lowered),
+        nodes_(lowered.steps.size()),
+        uses_(lowered.buffers.size()) {
     for (size_t at = 0; at < nodes_.size(); ++at) {
-      nodes_[at].cuts = cuts_of(program.steps[at], program, machine);
+      nodes_[at].cuts = cuts_of(lowered.steps[at], lowered, machine);
     }
   }
 
@@ -53,7 +53,7 @@ class ChainFormer {
   struct Node {
     Cuts cuts;
     bool placed = false;
-    /// The last chain, by its seed, that the step followed directly, and that could not have it.
+    /// The last chain, by its seed, that the step directly depends on but could not join.
     int32_t follows = -1;
     int32_t refused_by = -1;
   };
@@ -75,7 +75,7 @@ class ChainFormer {
 
   const Cut* own_cut(int32_t step) const {
     const Cuts& cuts = nodes_[step].cuts;
-    return cuts.empty() || cuts.front().only_in_company ? nullptr : &cuts.front();
+    return cuts.empty() || cuts.front().only_when_fused ? nullptr : &cuts.front();
   }
 
   bool is_ready(int32_t step) const {
@@ -85,28 +85,29 @@ class ChainFormer {
 
   /// Such a step costs no memory by running early, while what it reads is still in the cache.
   bool writes_only_results(int32_t step) const {
-    return std::ranges::all_of(program_.steps[step].accesses, [&](const Access& access) {
-      return !access.writes() || (access.buffer != kNoBuffer &&
-                                  program_.buffers[access.buffer].home != Buffer::Home::Arena);
+    return std::ranges::all_of(lowered_.steps[step].accesses, [&](const loops::Access& access) {
+      return !access.writes() ||
+             (access.buffer != loops::kNoBuffer &&
+              lowered_.buffers[access.buffer].home != loops::Buffer::Home::Arena);
     });
   }
 
   /// Running such a step early would occupy its result's memory all the way to its readers.
   bool can_wait(int32_t at) const {
-    const Step& step = program_.steps[at];
-    const auto fills_arena = [&](const Access& access) {
-      return access.mode == Access::Mode::Write && access.map.is_full() &&
-             program_.buffers[access.buffer].home == Buffer::Home::Arena;
+    const loops::Step& step = lowered_.steps[at];
+    const auto fills_arena = [&](const loops::Access& access) {
+      return access.mode == loops::Access::Mode::Write && access.map.is_full() &&
+             lowered_.buffers[access.buffer].home == loops::Buffer::Home::Arena;
     };
-    return at - dependencies_.before[at].back() > kFarthestRise &&
+    return at - dependencies_.before[at].back() > kFarthestHoist &&
            (step.loop() != nullptr ? std::ranges::any_of(step.accesses, fills_arena)
-                                   : gains_from_waiting(step, program_));
+                                   : gains_from_postponing(step, lowered_));
   }
 
   void place_alone(int32_t step) {
     const Cut* cut = own_cut(step);
     chains_.push_back(cut != nullptr
-                          ? Chain{{{step, *cut}}, program_.steps[step].extents[cut->axis]}
+                          ? Chain{{{step, *cut}}, lowered_.steps[step].extents[cut->axis]}
                           : Chain{{{step, {}}}});
     nodes_[step].placed = true;
   }
@@ -131,10 +132,10 @@ class ChainFormer {
   }
 
   Load load_of(int32_t at, const Cut& cut) const {
-    const Step& step = program_.steps[at];
+    const loops::Step& step = lowered_.steps[at];
     Load load{step.extents[cut.axis], cycles_of(step, machine_.target)};
     for (size_t i = 0; i < step.accesses.size(); ++i) {
-      const Access& access = step.accesses[i];
+      const loops::Access& access = step.accesses[i];
       if (cut.periods[i] != 0) {
         load.widest_bytes = std::max(load.widest_bytes, cut.periods[i]);
       } else if (step.is_product() && uses_[access.buffer].seed != seed_) {
@@ -154,10 +155,10 @@ class ChainFormer {
   }
 
   bool can_join(int32_t at, const Cut& cut) const {
-    const Step& step = program_.steps[at];
+    const loops::Step& step = lowered_.steps[at];
     for (size_t i = 0; i < step.accesses.size(); ++i) {
-      const Access& access = step.accesses[i];
-      if (access.buffer == kNoBuffer || uses_[access.buffer].seed != seed_) {
+      const loops::Access& access = step.accesses[i];
+      if (access.buffer == loops::kNoBuffer || uses_[access.buffer].seed != seed_) {
         continue;
       }
       const Use& use = uses_[access.buffer];
@@ -185,10 +186,10 @@ class ChainFormer {
     load_ = {std::gcd(load_.units, load.units), load_.cycles + load.cycles,
              std::max(load_.widest_bytes, load.widest_bytes),
              load_.shared_bytes + load.shared_bytes};
-    const Step& step = program_.steps[at];
+    const loops::Step& step = lowered_.steps[at];
     for (size_t i = 0; i < step.accesses.size(); ++i) {
-      const Access& access = step.accesses[i];
-      if (access.buffer == kNoBuffer) {
+      const loops::Access& access = step.accesses[i];
+      if (access.buffer == loops::kNoBuffer) {
         continue;
       }
       Use& use = uses_[access.buffer];
@@ -207,8 +208,8 @@ class ChainFormer {
     }
   }
 
-  /// `step` and all that it still waits for, in order. Empty if that is too much, or if some of it
-  /// must wait for the end of the chain.
+  /// `step` and its unscheduled dependencies, in order. Empty if they are too many, or if one must
+  /// wait for the end of the chain.
   std::vector<int32_t> waiting_steps(int32_t step) const {
     std::vector<int32_t> found{step};
     for (size_t next = 0; next < found.size(); ++next) {
@@ -228,8 +229,8 @@ class ChainFormer {
 
   /// Whether `second` could follow `first` tile by tile.
   bool feeds_by_tile(int32_t first, const Cut& a, int32_t second, const Cut& b) const {
-    const std::vector<Access>& xs = program_.steps[first].accesses;
-    const std::vector<Access>& ys = program_.steps[second].accesses;
+    const std::vector<loops::Access>& xs = lowered_.steps[first].accesses;
+    const std::vector<loops::Access>& ys = lowered_.steps[second].accesses;
     for (size_t i = 0; i < xs.size(); ++i) {
       for (size_t j = 0; j < ys.size(); ++j) {
         if (xs[i].buffer == ys[j].buffer && (xs[i].writes() || ys[j].writes()) &&
@@ -242,7 +243,7 @@ class ChainFormer {
   }
 
   /// For each of `steps`, the cut by which it could share a chain with the last, or null.
-  std::vector<const Cut*> wished_cuts(const std::vector<int32_t>& steps, const Cut& last) const {
+  std::vector<const Cut*> preferred_cuts(const std::vector<int32_t>& steps, const Cut& last) const {
     std::vector<const Cut*> cuts(steps.size());
     cuts.back() = &last;
     for (auto i = std::ssize(steps) - 2; i >= 0; --i) {
@@ -264,10 +265,10 @@ class ChainFormer {
     if (steps.empty()) {
       return false;
     }
-    const std::vector<const Cut*> wishes = wished_cuts(steps, *cut);
+    const std::vector<const Cut*> preferred = preferred_cuts(steps, *cut);
     for (size_t i = 0; i < steps.size(); ++i) {
       const bool follows = nodes_[steps[i]].follows == seed_;
-      cut = wishes[i];
+      cut = preferred[i];
       if (cut == nullptr || !can_join(steps[i], *cut)) {
         cut = follows ? joining_cut(steps[i]) : nullptr;
       }
@@ -283,9 +284,9 @@ class ChainFormer {
     return true;
   }
 
-  const Program& program_;
+  const loops::LoweredGraph& lowered_;
   const Machine& machine_;
-  Dependencies dependencies_;
+  loops::Dependencies dependencies_;
   std::vector<Node> nodes_;
   std::vector<Use> uses_;
   std::vector<Chain> chains_;
@@ -300,8 +301,8 @@ class ChainFormer {
 
 }  // namespace
 
-std::vector<Chain> form_chains(const Program& program, const Machine& machine) {
-  return ChainFormer(program, machine).run();
+std::vector<Chain> form_chains(const loops::LoweredGraph& lowered, const Machine& machine) {
+  return ChainFormer(lowered, machine).run();
 }
 
 }  // namespace stoker::cpu

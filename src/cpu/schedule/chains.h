@@ -1,9 +1,9 @@
 #pragma once
 
-// Groups steps into chains. The threads meet only between chains; inside one, each takes a tile
-// through all of its steps while the data is in its cache. That is how a softmax passes over memory
-// once, how a product gets its bias and activation, and how a small network runs forwards and
-// backwards on a few rows at a time.
+// Groups steps into chains. There is a barrier only between chains; inside one, each thread takes a
+// tile through all of its steps while the data is in its cache. That is how a softmax passes over
+// memory once, how a product gets its bias and activation, and how a small network runs forwards
+// and backwards on a few rows at a time.
 
 #include "cpu/schedule/cut.h"
 
@@ -21,6 +21,6 @@ struct Chain {
 };
 
 /// In an order that keeps every dependency, and otherwise stays close to that of the steps.
-std::vector<Chain> form_chains(const Program& program, const Machine& machine);
+std::vector<Chain> form_chains(const loops::LoweredGraph& lowered, const Machine& machine);
 
 }  // namespace stoker::cpu

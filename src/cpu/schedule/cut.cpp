@@ -2,22 +2,22 @@
 
 #include <algorithm>
 
-#include "cpu/loop_kernel.h"
+#include "cpu/kernels/loop_kernel.h"
 
 namespace stoker::cpu {
 namespace {
 
-using Mode = Access::Mode;
+using Mode = loops::Access::Mode;
 
-/// With fewer rows than this for each thread, a product waits for a `b` that is not in the cache.
+/// With fewer rows than this for each thread, a product stalls on a `b` that is not in the cache.
 constexpr int64_t kRowsToHideB = 48;
 constexpr int64_t kLongRow = 4096;
 /// A packed copy of a larger `b` would come from main memory for every tile. A product that runs
 /// alone packs a block at a time.
 constexpr int64_t kMostPackedBytes = int64_t{4} << 20;
 
-int64_t period_of(const Access& access, const Step& step, int axis) {
-  const IndexMap& map = access.map;
+int64_t period_of(const loops::Access& access, const loops::Step& step, int axis) {
+  const loops::IndexMap& map = access.map;
   const int64_t stride = map.strides[axis];
   const int64_t period = stride * step.extents[axis];
   const int64_t row_span = map.span(step.extents) - (period - stride);
@@ -25,15 +25,15 @@ int64_t period_of(const Access& access, const Step& step, int axis) {
   return is_even ? period * ir::byte_size(access.dtype) : 0;
 }
 
-Cut cut_along(const Step& step, int axis) {
+Cut cut_along(const loops::Step& step, int axis) {
   Cut cut{.axis = axis};
-  for (const Access& access : step.accesses) {
-    cut.periods.push_back(access.buffer == kNoBuffer ? 0 : period_of(access, step, axis));
+  for (const loops::Access& access : step.accesses) {
+    cut.periods.push_back(access.buffer == loops::kNoBuffer ? 0 : period_of(access, step, axis));
   }
   return cut;
 }
 
-Cuts cuts_of_product(const Step& step, const Machine& machine) {
+Cuts cuts_of_product(const loops::Step& step, const Machine& machine) {
   if (step.rank() > 3) {
     return step.extents[0] > 1 ? Cuts{cut_along(step, 0)} : Cuts{};
   }
@@ -43,28 +43,28 @@ Cuts cuts_of_product(const Step& step, const Machine& machine) {
   Cuts cuts;
   // A large `b` must be packed ahead and fetched for each tile. That pays beside the steps that
   // make the rows of `a`, and a transposed `a`, as a weight's gradient has, has no such steps.
-  const bool has_rows = step.accesses[Product::A].map.strides[2] == 1;
-  const int64_t b_bytes = bytes_of(step.accesses[Product::B], step);
+  const bool has_rows = step.accesses[loops::Product::A].map.strides[2] == 1;
+  const int64_t b_bytes = bytes_of(step.accesses[loops::Product::B], step);
   const bool hides_b =
       has_rows && rows >= kRowsToHideB * machine.threads && b_bytes <= kMostPackedBytes;
   if (rows > 1 && (b_bytes <= small || hides_b)) {
     cuts.push_back(cut_along(step, 0));
   }
-  if (step.accesses.size() <= Product::Addend && depth >= kRowsToHideB &&
-      bytes_of(step.accesses[Product::C], step) <= small / 2) {
+  if (step.accesses.size() <= loops::Product::Addend && depth >= kRowsToHideB &&
+      bytes_of(step.accesses[loops::Product::C], step) <= small / 2) {
     cuts.push_back(cut_along(step, 2));
-    cuts.back().only_in_company = true;
+    cuts.back().only_when_fused = true;
   }
   return cuts;
 }
 
-/// What speaks against a cut of a loop, or nothing if it is not allowed.
-std::optional<int> drawbacks(const Step& step, const Cut& cut, const Program& program,
-                             const Machine& machine) {
+/// The penalty of a cut of a loop, or nothing if it is not allowed.
+std::optional<int> drawbacks(const loops::Step& step, const Cut& cut,
+                             const loops::LoweredGraph& lowered, const Machine& machine) {
   const int64_t extent = step.extents[cut.axis];
   int count = is_balanced(extent, machine.threads) ? 0 : 1;
   for (size_t i = 0; i < step.accesses.size(); ++i) {
-    const Access& access = step.accesses[i];
+    const loops::Access& access = step.accesses[i];
     const bool collides = access.writes() && access.map.strides[cut.axis] == 0;
     if (access.mode != Mode::Reduce) {
       // A scatter can give each thread a copy of its target, if each copy gets enough use.
@@ -77,7 +77,7 @@ std::optional<int> drawbacks(const Step& step, const Cut& cut, const Program& pr
     } else if (collides) {
       // Each thread's copy must be small beside its share of the work.
       count += extent < int64_t{8} * machine.threads ? 2 : 0;
-    } else if (accumulates(access) && cut.periods[i] != program.buffers[access.buffer].bytes) {
+    } else if (accumulates(access) && cut.periods[i] != lowered.buffers[access.buffer].bytes) {
       return std::nullopt;  // A tile could not clear its own part.
     }
   }
@@ -86,7 +86,7 @@ std::optional<int> drawbacks(const Step& step, const Cut& cut, const Program& pr
 
 }  // namespace
 
-Cuts cuts_of(const Step& step, const Program& program, const Machine& machine) {
+Cuts cuts_of(const loops::Step& step, const loops::LoweredGraph& lowered, const Machine& machine) {
   if (step.is_product()) {
     return cuts_of_product(step, machine);
   }
@@ -99,7 +99,7 @@ Cuts cuts_of(const Step& step, const Program& program, const Machine& machine) {
       break;
     }
     Cut cut = cut_along(step, axis);
-    if (const std::optional<int> rank = drawbacks(step, cut, program, machine)) {
+    if (const std::optional<int> rank = drawbacks(step, cut, lowered, machine)) {
       const auto position = std::ranges::upper_bound(ranks, *rank) - ranks.begin();
       ranks.insert(ranks.begin() + position, *rank);
       cuts.insert(cuts.begin() + position, std::move(cut));
@@ -108,11 +108,11 @@ Cuts cuts_of(const Step& step, const Program& program, const Machine& machine) {
   return cuts;
 }
 
-bool is_partial(const Access& access, int axis) {
+bool is_partial(const loops::Access& access, int axis) {
   return access.mode >= Mode::Reduce && access.map.strides[axis] == 0;
 }
 
-int64_t cycles_of(const Step& step, const Target& target) {
+int64_t cycles_of(const loops::Step& step, const Target& target) {
   const int64_t vectors = step.points() / target.lanes(ir::DType::F32);
   if (step.loop() == nullptr) {
     return vectors;
@@ -125,7 +125,7 @@ int64_t cycles_of(const Step& step, const Target& target) {
   return ((vectors + (rows / 2)) * work / 2) + (rows * kRowStart);
 }
 
-int64_t bytes_of(const Access& access, const Step& step) {
+int64_t bytes_of(const loops::Access& access, const loops::Step& step) {
   return access.map.span(step.extents) * ir::byte_size(access.dtype);
 }
 

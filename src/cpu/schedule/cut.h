@@ -3,7 +3,7 @@
 // The ways in which a step can be cut into tiles along one of its axes.
 
 #include "cpu/jit/target.h"
-#include "cpu/step.h"
+#include "loops/step.h"
 
 namespace stoker::cpu {
 
@@ -17,8 +17,9 @@ struct Cut {
   int axis = 0;
   /// For each access, see Note [Periods].
   c10::SmallVector<int64_t, 8> periods;
-  /// Whether the step may be cut like this to run beside others, but is better whole when alone.
-  bool only_in_company = false;
+  /// Whether the step may be cut like this in a chain with other steps, but is better uncut when
+  /// alone.
+  bool only_when_fused = false;
 };
 using Cuts = c10::SmallVector<Cut, 2>;
 
@@ -29,17 +30,17 @@ using Cuts = c10::SmallVector<Cut, 2>;
 // tile by tile, one after the other, with no barrier between them, however different their axes.
 
 /// Best first. Empty if the step must run whole.
-Cuts cuts_of(const Step& step, const Program& program, const Machine& machine);
+Cuts cuts_of(const loops::Step& step, const loops::LoweredGraph& lowered, const Machine& machine);
 
 /// Whether each thread reduces or scatters to a whole copy of the access's buffer, so that the
 /// copies must be combined afterwards.
-bool is_partial(const Access& access, int axis);
+bool is_partial(const loops::Access& access, int axis);
 
 /// A rough time on one core.
-int64_t cycles_of(const Step& step, const Target& target);
+int64_t cycles_of(const loops::Step& step, const Target& target);
 
 /// The bytes between the first element that an access touches and the last.
-int64_t bytes_of(const Access& access, const Step& step);
+int64_t bytes_of(const loops::Access& access, const loops::Step& step);
 
 /// Whether `units` equal pieces of work keep the threads about equally busy.
 bool is_balanced(int64_t units, int64_t threads);

@@ -4,13 +4,13 @@
 
 namespace stoker::cpu {
 
-/// When a program's steps run, and on which tiles.
+/// When the steps of a `LoweredGraph` run, and on which tiles.
 struct Schedule {
-  struct Life {
+  struct LiveRange {
     /// Chains.
     int32_t first = -1;
     int32_t last = -1;
-    /// Whether one chain uses the buffer, tile by tile. Each thread then has room for one tile of
+    /// Whether one chain uses the buffer, tile by tile. Each thread then has memory for one tile of
     /// it, from member `first_member` to `last_member`, and the whole never exists.
     bool is_private = false;
     int32_t first_member = 0;
@@ -18,11 +18,11 @@ struct Schedule {
     /// The period that all accesses of the last chain have, or 0.
     int64_t last_period = 0;
     /// The buffer whose memory this one uses, because a step turns this one into that one, element
-    /// by element, and nothing reads it afterwards. The heir's life then covers both.
-    BufferId heir = kNoBuffer;
+    /// by element, and nothing reads it afterwards. The live range of that buffer then covers both.
+    loops::BufferId in_place_result = loops::kNoBuffer;
   };
 
-  /// The chains between which a draw runs. See Note [Drawing ahead].
+  /// The chain at which a draw may start, and its own. See Note [Drawing ahead].
   struct Draw {
     int32_t earliest;
     int32_t own;
@@ -33,11 +33,11 @@ struct Schedule {
   std::vector<Draw> draws;
   /// By chain.
   std::vector<Tiling> tilings;
-  std::vector<std::vector<BufferId>> private_buffers;
+  std::vector<std::vector<loops::BufferId>> private_buffers;
   /// By buffer.
-  std::vector<Life> lives;
+  std::vector<LiveRange> live_ranges;
 };
 
-Schedule make_schedule(const Program& program, const Machine& machine);
+Schedule make_schedule(const loops::LoweredGraph& lowered, const Machine& machine);
 
 }  // namespace stoker::cpu

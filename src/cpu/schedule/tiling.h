@@ -4,7 +4,8 @@
 
 namespace stoker::cpu {
 
-/// How the units of a chain are dealt out. It depends on no timing, so neither do the results.
+/// How the units of a chain are divided into tiles, and the tiles among threads. It depends on no
+/// timing, so neither do the results.
 struct Tiling {
   /// Tile `t` has the units from `bounds[t]` up to `bounds[t + 1]`.
   std::vector<int64_t> bounds;
@@ -19,9 +20,8 @@ struct Tiling {
   int64_t threads() const { return std::ssize(shares) - 1; }
 };
 
-/// `private_bytes` is the most that the chain has alive, over all its units, of the buffers that
-/// only it uses.
-Tiling choose_tiling(const Chain& chain, int64_t private_bytes, const Program& program,
+/// `private_bytes` is the peak live size, over all units, of the buffers that only this chain uses.
+Tiling choose_tiling(const Chain& chain, int64_t private_bytes, const loops::LoweredGraph& lowered,
                      const Machine& machine);
 
 /// How many rows an f32 sum in memory takes before it is moved into an f64 total.

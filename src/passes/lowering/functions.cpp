@@ -35,7 +35,7 @@ Expr sinh(Expr x) {
   return copysign(where(size < 20, (e + e / (e + 1)) * 0.5, half_exp(size)), x);
 }
 
-/// 1 + 2 sinh(x / 2)^2, which leaves 1 as soon as it should.
+/// 1 + 2 sinh(x / 2)^2, which rounds above 1 wherever the exact result does.
 Expr cosh(Expr x) {
   const Expr e = expm1(abs(x) * 0.5);
   const Expr twice = e + where(e < kInfinity, e / (e + 1), 1);
@@ -83,7 +83,7 @@ Expr logit_backward(Expr grad, Expr x, std::optional<double> eps) {
   return where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x)));
 }
 
-/// x * logarithm, where a zero wins over anything but a NaN in the logarithm's argument `y`.
+/// x * logarithm, where a zero `x` gives zero except for a NaN in the logarithm's argument `y`.
 Expr times_logarithm(Expr x, Expr y, Expr logarithm) {
   return where(eq(x, 0) & eq(y, y), 0, x * logarithm);
 }

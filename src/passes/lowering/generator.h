@@ -4,8 +4,8 @@
 
 namespace stoker::passes::lowering {
 
-/// The state of a random generator as a value of the graph, which each draw replaces. See Note
-/// [Draws].
+/// The state of a random generator as a value of the graph, which each draw replaces. See
+/// Note [Draws].
 class Generator {
  public:
   explicit Generator(Expr state) : state_(state) {}

@@ -19,7 +19,7 @@ Expr flip_coins(const Call& call, const ir::Type& type, double p) {
 }
 
 Expr flip_weighted_coins(const Call& call, Expr p) {
-  // With any other layout, that of `p` has a say in the order.
+  // With any other layout, that of `p` affects the order.
   decline_unless(call.result().is_contiguous() &&
                  matches_aten(Distribution::BernoulliOfTensor, call.dtype()));
   return bernoulli(call.generator(),

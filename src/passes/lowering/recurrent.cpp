@@ -1,8 +1,8 @@
 // One layer and direction of `nn.LSTM`, which reaches the recorder whole, unrolled over time. All
 // that does not depend on the previous state is one product for the whole sequence.
 //
-// ATen's backward reads the gates from an opaque workspace. Ours states the forward pass again, and
-// where both are in one graph, the two statements become one.
+// ATen's backward reads the gates from an opaque workspace. Ours repeats the forward pass, and
+// where both are in one graph, common subexpression elimination merges the two.
 
 #include <ranges>
 #include <vector>
@@ -45,7 +45,7 @@ struct State {
   Expr cell;
 };
 
-struct Step {
+struct TimeStep {
   int64_t time;
   State before;
   Expr admit;
@@ -56,19 +56,20 @@ struct Step {
 };
 
 /// The steps in the order that they run.
-std::vector<Step> unroll(Expr x, const Weights& weights, State state, bool reverse, int64_t mode) {
+std::vector<TimeStep> unroll(Expr x, const Weights& weights, State state, bool reverse,
+                             int64_t mode) {
   decline_unless(mode == kLstmMode && x.dtype() == DType::F32 && x.rank() == 3 && x.numel() > 0 &&
                  state.hidden.rank() == 2 && x.size(0) <= kLongestSequence);
   const int64_t width = state.hidden.size(1);
   Expr driven = matmul(rows(x), transposed(weights.input));
   driven = (weights.bias ? driven + *weights.bias : driven).regroup(0, 1, {x.size(0), x.size(1)});
 
-  std::vector<Step> steps;
+  std::vector<TimeStep> steps;
   for (int64_t count = 0; count < x.size(0); ++count) {
     const int64_t time = reverse ? x.size(0) - 1 - count : count;
     const Expr gates = matmul(state.hidden, transposed(weights.hidden)) + at_time(driven, time);
     const auto gate = [&](int64_t index) { return gates.slice(1, index * width, width); };
-    Step step{time, state, sigmoid(gate(0)), sigmoid(gate(1)), tanh(gate(2)), sigmoid(gate(3))};
+    TimeStep step{time, state, sigmoid(gate(0)), sigmoid(gate(1)), tanh(gate(2)), sigmoid(gate(3))};
     state.cell = fma(step.retain, state.cell, step.admit * step.candidate);
     state.hidden = step.emit * tanh(state.cell);
     step.after = state;
@@ -77,7 +78,7 @@ std::vector<Step> unroll(Expr x, const Weights& weights, State state, bool rever
   return steps;
 }
 
-/// Without biases, ATen passes two tensors of no meaning in their place.
+/// Without biases, ATen passes two dummy tensors in their place.
 Weights weights_of(Expr input, Expr hidden, Expr input_bias, Expr hidden_bias, bool has_biases) {
   return {input, hidden, has_biases ? OptionalExpr(input_bias + hidden_bias) : std::nullopt};
 }
@@ -88,9 +89,9 @@ Results lstm(Expr x, Expr input_weight, Expr hidden_weight, Expr input_bias, Exp
   decline_unless(batch_sizes.empty());
   const Weights weights =
       weights_of(input_weight, hidden_weight, input_bias, hidden_bias, has_biases);
-  const std::vector<Step> steps = unroll(x, weights, {hidden, cell}, reverse, mode);
+  const std::vector<TimeStep> steps = unroll(x, weights, {hidden, cell}, reverse, mode);
   Expr output = empty_sequence(x, width);
-  for (const Step& step : steps) {
+  for (const TimeStep& step : steps) {
     output = with_step(output, step.time, step.after.hidden);
   }
   return {output, steps.back().after.hidden, steps.back().after.cell, Expr()};
@@ -108,12 +109,12 @@ Results lstm_backward(Expr x, Expr input_weight, Expr hidden_weight, Expr input_
   decline_unless(!forward_was_eager || width <= kWidestToRepeat);
   const Weights weights =
       weights_of(input_weight, hidden_weight, input_bias, hidden_bias, has_biases);
-  const std::vector<Step> steps = unroll(x, weights, {hidden, cell}, reverse, mode);
+  const std::vector<TimeStep> steps = unroll(x, weights, {hidden, cell}, reverse, mode);
   const Expr zeros = x.full(hidden.sizes(), 0);
   State grad{grad_hidden.value_or(zeros), grad_cell.value_or(zeros)};
   Expr grad_gates = empty_sequence(x, kGates * width);
   Expr history = empty_sequence(x, width);
-  for (const Step& step : std::views::reverse(steps)) {
+  for (const TimeStep& step : std::views::reverse(steps)) {
     const Expr outward = grad_output ? grad.hidden + at_time(*grad_output, step.time) : grad.hidden;
     const Expr squashed = tanh(step.after.cell);
     const Expr inward = fma(outward * step.emit, 1 - square(squashed), grad.cell);

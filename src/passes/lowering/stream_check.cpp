@@ -1,13 +1,13 @@
 #include "passes/lowering/stream_check.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <stoker/backend_tools.h>
 
 #include <map>
 #include <mutex>
 
 #include "passes/lowering/distributions.h"
 #include "runtime/aten_types.h"
+#include "runtime/execute.h"
 #include "runtime/plain_dispatch.h"
 
 namespace stoker::passes::lowering {
@@ -48,8 +48,8 @@ bool compare(Distribution distribution, DType dtype) {
   ir::Builder builder;
   Generator ours(Expr(builder, builder.input(runtime::type_of(start))));
   const Expr numbers = sample(distribution, expected, theirs, ours, dtype).to(dtype);
-  const std::vector<at::Tensor> actual =
-      evaluate(std::move(builder).finish({numbers.value(), ours.state().value()}), {start});
+  const runtime::Tensors actual = runtime::interpret(
+      std::move(builder).finish({numbers.value(), ours.state().value()}), {&start, 1});
   return actual[0].equal(expected) && actual[1].equal(theirs.get_state());
 }
 

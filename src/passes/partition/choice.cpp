@@ -8,8 +8,8 @@
 //
 // So a minimum cut is the quickest plan at a given price of memory. A budget below 1 is met by
 // searching for the lowest price at which the plan fits. One large value, such as a language
-// model's logits, can make that plan far leaner than it need be; the search is then repeated with
-// that value ruled out.
+// model's logits, can make that plan save far less than the budget allows; the search is then
+// repeated with that value ruled out.
 
 #include "passes/partition/choice.h"
 
@@ -27,7 +27,8 @@ using ir::Op;
 using ir::Value;
 
 constexpr double kUnbounded = FlowNetwork::kUnbounded;
-/// A saved byte is fresh memory that has left the cache by the time it is read.
+/// The price of a saved byte: it is newly allocated memory that has left the cache by the time it
+/// is read.
 constexpr double kBasePrice = 2;
 /// The prices that are searched: from one at which memory hardly counts, to one that recomputes a
 /// product over a million terms.
@@ -38,9 +39,10 @@ constexpr int kSearchSteps = 10;
 /// How often the search is made, at most, and the share of the budget that ends it sooner.
 constexpr int kRounds = 4;
 constexpr double kFullEnough = 0.85;
-/// The first node's bytes are this much dearer than the last's, since they are held for longer. It
-/// also lets a budget fall between equal layers, which would otherwise all change at one price.
-constexpr double kSeniority = 0.5;
+/// The first node's bytes are this much more expensive than the last's, since they are held for
+/// longer. It also lets a budget fall between equal layers, which would otherwise all change at one
+/// price.
+constexpr double kLiveRangeSurcharge = 0.5;
 
 /// How the users of a value, directly or through views, take it.
 struct Uses {
@@ -121,7 +123,7 @@ class Planner {
       network.connect(source, computation(c.value),
                       only_cheap && !c.is_cheap ? kUnbounded : c.recomputing);
       network.connect(computation(c.value), result(c.value),
-                      c.storing + price * c.bytes * (1 + kSeniority * age));
+                      c.storing + price * c.bytes * (1 + kLiveRangeSurcharge * age));
       for (const Value operand : graph_[c.value].operands) {
         network.connect(result(operand), computation(c.value), kUnbounded);
       }
@@ -152,10 +154,10 @@ class Planner {
     return plan;
   }
 
-  /// Makes the largest value that `roomy` saves and `lean` does without unsavable, if there is one.
-  bool rule_out_largest(const Plan& roomy, const Plan& lean) {
+  /// Forbids saving the largest value that `larger` saves and `smaller` does not, if there is one.
+  bool rule_out_largest(const Plan& larger, const Plan& smaller) {
     const auto gain = [&](const Candidate& c) {
-      return roomy.saved[c.value] && !lean.saved[c.value] ? c.bytes : 0;
+      return larger.saved[c.value] && !smaller.saved[c.value] ? c.bytes : 0;
     };
     const auto largest = std::ranges::max_element(candidates_, {}, gain);
     if (largest == candidates_.end() || gain(*largest) == 0) {
@@ -229,7 +231,7 @@ std::vector<bool> choose_saved(const ir::Graph& graph, const std::vector<Role>& 
     return std::move(quickest.saved);
   }
   Plan best = planner.plan(kHighestPrice, /*only_cheap=*/false);
-  // If even the leanest plan is too large, look for the quickest one that is as lean.
+  // If even the smallest plan is too large, look for the quickest one that is as small.
   const double target = std::max(memory_budget * quickest.bytes, best.bytes);
   for (int round = 0; round < kRounds; ++round) {
     const Bracket bracket = search(planner, target, {quickest, best});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "ir/traits.h"
 #include "runtime/draws.h"
 
 namespace stoker::passes {
@@ -16,7 +17,7 @@ constexpr double kSimpleOp = 0.4;
 constexpr double kDivision = 1.5;
 constexpr double kFunction = 5;
 constexpr double kMultiplyAdd = 0.3;
-/// For each word of the generator, of which a byte of coins takes 16.
+/// For each word of the generator, of which a byte of coin flips takes 16.
 constexpr double kWord = 3;
 /// For each byte that a call of unknown kind touches.
 constexpr double kUnknownCall = 8;
@@ -46,11 +47,11 @@ double call_time(const ir::Graph& graph, const ir::Node& node) {
     return kWord *
            static_cast<double>(result.numel() * (spec.name == runtime::kDrawCoins ? 16 : 1));
   }
-  if (spec.effect == ir::Effect::Ordered || !spec.name.starts_with("aten::")) {
+  if (spec.effect == ir::Effect::Ordered || !ir::has_trait(spec.name, ir::Trait::Aten)) {
     return std::numeric_limits<double>::infinity();
   }
   double bytes = operand_bytes(graph, node);
-  if (spec.name == "aten::convolution" && node.operands.size() >= 2) {
+  if (ir::has_trait(spec.name, ir::Trait::Convolution) && node.operands.size() >= 2) {
     const ir::Type& weight = graph.type(node.operands[1]);
     const int64_t depth = weight.numel() / std::max<int64_t>(weight.sizes[0], 1);
     return bytes + kMultiplyAdd * static_cast<double>(spec.results[0].numel() * depth);

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "passes/partition.h"
+#include "passes/partition/partition.h"
 
 namespace stoker::passes {
 

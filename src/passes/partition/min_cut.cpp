@@ -21,7 +21,7 @@ void FlowNetwork::measure_distances(Vertex source) {
   std::vector<Vertex> queue{source};
   for (size_t i = 0; i < queue.size(); ++i) {
     for (uint32_t e = first_edge_[queue[i]]; e != kNone; e = edges_[e].next) {
-      if (edges_[e].room > 0 && distance_[edges_[e].to] == kNone) {
+      if (edges_[e].residual > 0 && distance_[edges_[e].to] == kNone) {
         distance_[edges_[e].to] = distance_[queue[i]] + 1;
         queue.push_back(edges_[e].to);
       }
@@ -38,18 +38,18 @@ void FlowNetwork::saturate_shortest_paths(Vertex source, Vertex sink) {
     uint32_t& e = untried[here];
     if (here == sink) {
       const auto narrowest =
-          std::ranges::min_element(path, {}, [&](uint32_t i) { return edges_[i].room; });
-      const double flow = edges_[*narrowest].room;
+          std::ranges::min_element(path, {}, [&](uint32_t i) { return edges_[i].residual; });
+      const double flow = edges_[*narrowest].residual;
       STOKER_ASSERT(std::isfinite(flow), "every cut is unbounded");
       for (const uint32_t step : path) {
-        edges_[step].room -= flow;
-        edges_[step ^ 1].room += flow;
+        edges_[step].residual -= flow;
+        edges_[step ^ 1].residual += flow;
       }
       path.erase(narrowest, path.end());
     } else if (e == kNone) {
       distance_[here] = kNone;
       path.pop_back();
-    } else if (edges_[e].room > 0 && distance_[edges_[e].to] == distance_[here] + 1) {
+    } else if (edges_[e].residual > 0 && distance_[edges_[e].to] == distance_[here] + 1) {
       path.push_back(e);
     } else {
       e = edges_[e].next;

@@ -28,7 +28,7 @@ class FlowNetwork {
   struct Edge {
     Vertex to;
     uint32_t next;
-    double room;
+    double residual;
   };
 
   void measure_distances(Vertex source);

@@ -127,7 +127,7 @@ bool holds_all_of(DType wide, DType narrow) {
                                    ir::byte_size(wide) > ir::byte_size(narrow));
 }
 
-/// A copy is its source: the rewriter puts the layout back for whoever can see it.
+/// A copy is its source: the rewriter restores the layout for the users that can observe it.
 Rewritten needless_conversion(Simplifier& s, const Node& node) {
   const Value x = node.operands[0];
   if (s.type(x).dtype == node.type.dtype) {

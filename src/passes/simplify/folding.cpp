@@ -1,5 +1,5 @@
-// Work that can be done now. Only correctly rounded ops are folded: a kernel's exp is not libm's,
-// and a result must not depend on whether an operand happened to be constant.
+// Constant folding. Only correctly rounded ops are folded: a kernel's exp is not libm's, and a
+// result must not depend on whether an operand happened to be constant.
 
 #include <algorithm>
 #include <cmath>
@@ -46,7 +46,7 @@ std::optional<T> real_result(Op op, T a, T b, T c) {
       return std::fma(a, b, c);
     case Op::Min:
     case Op::Max:
-      // Which of two zeros wins is the backend's to say.
+      // Which of +0 and -0 results depends on the backend.
       if (a == b && std::signbit(a) != std::signbit(b)) {
         return std::nullopt;
       }

@@ -77,8 +77,8 @@ Rewritten read_stored(Simplifier& s, Value value, const Region& stored, Region w
   return s.view(value, std::move(wanted.type), window->offset);
 }
 
-/// Reads from the value that was stored, or from the memory under all the updates. It never settles
-/// on an update in between, which would then have to outlive its successor and so be copied.
+/// Reads from the value that was stored, or from the memory under all the updates. It never reads
+/// from an update in between, which would then have to outlive its successor and so be copied.
 Rewritten forward_view(Simplifier& s, const Node& node) {
   Value memory = node.operands[0];
   if (s[memory].op != Op::Update) {

@@ -6,11 +6,13 @@
 #include <utility>
 
 #include "ir/rules.h"
+#include "ir/traits.h"
 
 namespace stoker::passes::simplification {
 namespace {
 
-/// A value of up to a page is kept from the forward pass to the backward without a thought.
+/// A value of up to a page costs too little to matter when kept from the forward pass to the
+/// backward.
 constexpr int64_t kSmallBytes = 4096;
 /// Rules follow nested updates, such as the gradient of a slice of a slice, one level at a time.
 /// Without a bound, a long chain of those would take quadratic time and overflow the stack.
@@ -38,7 +40,7 @@ bool may_be_merged(const Node& node) {
 bool is_repeated_to_save_memory(const Node& a, const Node& b) {
   const auto in_backward = [](const Node& node) {
     return node.origin && !node.origin->autograd_node.empty() &&
-           node.origin->op != "aten::mkldnn_rnn_layer_backward";
+           !ir::has_trait(node.origin->op, ir::Trait::RebuildsWorkspace);
   };
   if (in_backward(a) == in_backward(b) || a.operands.empty() || a.op == Op::View ||
       a.op == Op::Result) {
@@ -63,7 +65,7 @@ void Rules::add_for_pointwise(Rule rule) {
   }
 }
 
-bool Simplifier::are_one(const Node& a, const Node& b) {
+bool Simplifier::can_merge(const Node& a, const Node& b) {
   return ir::equivalent(a, b) && !is_repeated_to_save_memory(a, b);
 }
 

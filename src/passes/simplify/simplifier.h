@@ -43,8 +43,8 @@ void add_memory_rules(Rules& rules);
 /// Whether a Check cannot fail.
 bool always_holds(const Simplifier& s, const Node& check);
 
-/// A builder that answers each node with the simplest value it knows for it. Rules build their
-/// results through it too, so one sweep reaches a fixed point.
+/// A builder that returns the simplest known equivalent of each node that is added. Rules build
+/// their results through it too, so one sweep reaches a fixed point.
 class Simplifier {
  public:
   explicit Simplifier(ir::Builder& builder);
@@ -79,12 +79,12 @@ class Simplifier {
     const Node& node(Value value) const { return nodes[value]; }
     static const Node& node(const Node& candidate) { return candidate; }
     size_t operator()(const auto& key) const { return ir::hash(node(key)); }
-    bool operator()(const auto& a, const auto& b) const { return are_one(node(a), node(b)); }
+    bool operator()(const auto& a, const auto& b) const { return can_merge(node(a), node(b)); }
   };
-  static bool are_one(const Node& a, const Node& b);
+  static bool can_merge(const Node& a, const Node& b);
 
   static constexpr Value kUnknown = ~Value{0};
-  /// The answers of `shared` and of `simplest`.
+  /// The memoised results of `shared` and of `simplest`.
   struct Answers {
     Value first = kUnknown;
     Value simplest = kUnknown;

@@ -11,40 +11,40 @@ namespace stoker::python {
 namespace {
 
 /// Tensors further down are found when the code reaches them.
-constexpr int kDeepestNesting = 8;
+constexpr int kDeepestArgument = 8;
 
 /// The places in a container or a dataclass.
-std::vector<Access> places_in(PyObject* object) {
+std::vector<Accessor> places_in(PyObject* object) {
   static PyObject* const dataclass_mark = intern("__dataclass_fields__");
-  std::vector<Access> places;
-  const Nature nature = nature_of(object);
-  if (nature == Nature::kTuple || nature == Nature::kList) {
+  std::vector<Accessor> places;
+  const ObjectKind object_kind = kind_of(object);
+  if (object_kind == ObjectKind::kTuple || object_kind == ObjectKind::kList) {
     for (Py_ssize_t index = 0; index < Py_SIZE(object); ++index) {
-      places.push_back(Access::index(index));
+      places.push_back(Accessor::index(index));
     }
-  } else if (nature == Nature::kDict) {
+  } else if (object_kind == ObjectKind::kDict) {
     for (const py::handle key : members_of(object)) {
       if (is_constant(key.ptr())) {
-        places.push_back(Access::item(key.ptr()));
+        places.push_back(Accessor::item(key.ptr()));
       }
     }
   }
   PyTypeObject* type = Py_TYPE(object);
-  if ((nature == Nature::kRecord || nature == Nature::kDict) &&
+  if ((object_kind == ObjectKind::kRecord || object_kind == ObjectKind::kDict) &&
       _PyType_Lookup(type, dataclass_mark) != nullptr) {
     std::ranges::copy(fields_of(type), std::back_inserter(places));
     if (has_namespace(type)) {
-      places.push_back({.kind = Access::Kind::kNamespace});
+      places.push_back({.kind = Accessor::Kind::kNamespace});
     }
   }
   return places;
 }
 
 bool holds_tensor(PyObject* object, int depth) {
-  if (object == nullptr || depth > kDeepestNesting) {
+  if (object == nullptr || depth > kDeepestArgument) {
     return false;
   }
-  return is_tensor(object) || std::ranges::any_of(places_in(object), [&](const Access& place) {
+  return is_tensor(object) || std::ranges::any_of(places_in(object), [&](const Accessor& place) {
            return holds_tensor(place.read(object), depth + 1);
          });
 }
@@ -59,7 +59,7 @@ void add_tensors(Snapshot& snapshot, EntryId id, int depth) {
   if (snapshot[id].transient) {
     return;
   }
-  for (const Access& place : places_in(object)) {
+  for (const Accessor& place : places_in(object)) {
     if (holds_tensor(place.read(object), depth + 1)) {
       snapshot[id].transient = true;
       add_tensors(snapshot, snapshot.read(id, place), depth + 1);
@@ -141,10 +141,10 @@ void add_arguments(Snapshot& snapshot, PyObject* callable, const Arguments& argu
 void read_everything(Snapshot& snapshot) {
   for (EntryId id = 0; id < snapshot.size(); ++id) {
     const Entry& entry = snapshot[id];
-    if (entry.same_as != id || entry.nature == Nature::kTensor) {
+    if (entry.same_as != id || entry.object_kind == ObjectKind::kTensor) {
       continue;
     }
-    if (is_container(entry.nature)) {
+    if (is_container(entry.object_kind)) {
       snapshot.read_contents(id);
     } else {
       snapshot.pin(id);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "python/warnings.h"
+#include "python/guards/warnings.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -21,12 +21,12 @@ PyObject* cache_of(PyObject* wrapper, PyObject* function) {
 }
 
 /// A bounded cache holds links, whose last field is the result, and reuses those that it evicts.
-std::optional<Access> result_in(PyObject* item) {
+std::optional<Accessor> result_in(PyObject* item) {
   const PyTypeObject* type = Py_TYPE(item);
   if (std::string_view(type->tp_name) != "functools._lru_list_elem") {
     return std::nullopt;
   }
-  return Access::field(nullptr, type->tp_basicsize - static_cast<Py_ssize_t>(sizeof(PyObject*)));
+  return Accessor::field(nullptr, type->tp_basicsize - static_cast<Py_ssize_t>(sizeof(PyObject*)));
 }
 
 py::object misses_of(py::handle wrapper) {
@@ -54,7 +54,7 @@ void note_cached_result(Reader& reader, PyObject* call, PyObject* result) {
     if (missed) {
       const std::string cause =
           concat("it adds to the cache of `", text_of(name.ptr()), "` on each call");
-      reader.object({.refusal = {location_of(reader.line), cause, "Call that function uncached."},
+      reader.refuse({.reason = {location_of(reader.line), cause, "Call that function uncached."},
                      .subject = cause,
                      .may_settle = true});
     }
@@ -67,9 +67,9 @@ void note_cached_result(Reader& reader, PyObject* call, PyObject* result) {
   // The cache may be large and shared. The call's key is among those that lead to its result.
   for (const py::handle pair : checked(PyDict_Items(cache))) {
     PyObject* item = PyTuple_GET_ITEM(pair.ptr(), 1);
-    const std::optional<Access> field = result_in(item);
+    const std::optional<Accessor> field = result_in(item);
     if (result == nullptr || result == (field ? field->read(item) : item)) {
-      const EntryId link = snapshot.read(id, Access::item(PyTuple_GET_ITEM(pair.ptr(), 0)));
+      const EntryId link = snapshot.read(id, Accessor::item(PyTuple_GET_ITEM(pair.ptr(), 0)));
       if (link != kNoEntry && field) {
         snapshot.read(link, *field);
       }

@@ -8,9 +8,10 @@
 #include <utility>
 #include <vector>
 
+#include "python/cpython/version.h"
 #include "python/guards/caches.h"
+#include "python/guards/native_rule.h"
 #include "python/guards/natives.h"
-#include "python/guards/natives/rule.h"
 
 // NOLINTBEGIN(misc-no-recursion): one level for each wrapper around a callable
 
@@ -44,7 +45,8 @@ void replace(PyObject*& slot, const py::object& object) {
   Py_DECREF(std::exchange(slot, Py_NewRef(object.ptr())));
 }
 
-Sequel note_native_call(Reader& reader, PyObject* callable, Operands arguments, bool is_open) {
+Continuation note_native_call(Reader& reader, PyObject* callable, Operands arguments,
+                              bool is_open) {
   if (Py_TYPE(callable) == &PyMethodDescr_Type || Py_TYPE(callable) == &PyWrapperDescr_Type) {
     if (!arguments.empty() && PyObject_TypeCheck(arguments[0], PyDescr_TYPE(callable)) == 0) {
       return kNative;  // It raises.
@@ -74,7 +76,8 @@ void note_constructors(Reader& reader, PyTypeObject* type, Operands arguments) {
   }
 }
 
-Sequel note_object_call(Reader& reader, PyObject* callable, Operands arguments, bool is_open) {
+Continuation note_object_call(Reader& reader, PyObject* callable, Operands arguments,
+                              bool is_open) {
   static PyObject* const call = intern("__call__");
   PyTypeObject* type = Py_TYPE(callable);
   reader.use(callable, Depth::kClass);
@@ -124,9 +127,9 @@ bool is_python_callable(PyObject* callable) {
 
 }  // namespace
 
-Sequel note_arithmetic(Reader& reader, Numbers::Operation operation, Operands operands) {
+Continuation note_arithmetic(Reader& reader, Numbers::Operation operation, Operands operands) {
   if (reader.numbers().derive(operation, operands)) {
-    return {.kind = Sequel::Kind::kDerived};
+    return {.kind = Continuation::Kind::kDerived};
   }
   for (PyObject* operand : operands) {
     reader.use(operand, Depth::kDeep);
@@ -134,10 +137,9 @@ Sequel note_arithmetic(Reader& reader, Numbers::Operation operation, Operands op
   return kNative;
 }
 
-Sequel note_call(Reader& reader, PyObject* callable, Operands arguments, bool is_open) {
+Continuation note_call(Reader& reader, PyObject* callable, Operands arguments, bool is_open) {
   if (PyFunction_Check(callable)) {
-    // Later versions tell which function a frame runs.
-    if constexpr (PY_VERSION_HEX < 0x030B0000) {
+    if constexpr (!kFramesKnowTheirFunction) {
       reader.enter_function(callable);
     }
     return kDirect;
@@ -149,15 +151,15 @@ Sequel note_call(Reader& reader, PyObject* callable, Operands arguments, bool is
   thread_local int depth = 0;
   const auto leave = c10::make_scope_exit([] { --depth; });
   if (++depth > kDeepestWrapping) {
-    reader.object("it calls native functions that are wrapped too deeply in one another",
+    reader.refuse("it calls native functions that are wrapped too deeply in one another",
                   "Use Python functions.");
     return kNative;
   }
   return note_object_call(reader, callable, arguments, is_open);
 }
 
-Sequel note_method_call(Reader& reader, PyObject* attribute, PyObject* self, Operands arguments,
-                        bool is_open) {
+Continuation note_method_call(Reader& reader, PyObject* attribute, PyObject* self,
+                              Operands arguments, bool is_open) {
   PyTypeObject* kind = native_base(Py_TYPE(attribute));
   if (kind == &PyStaticMethod_Type) {
     return note_call(reader, reader.get_field(attribute, "__func__"), arguments, is_open);
@@ -172,7 +174,7 @@ Sequel note_method_call(Reader& reader, PyObject* attribute, PyObject* self, Ope
   }
   if (kind == &PyProperty_Type) {
     if (!PyFunction_Check(reader.get_field(attribute, "fget"))) {
-      reader.object("it uses a special method that a native property supplies",
+      reader.refuse("it uses a special method that a native property supplies",
                     "Write that method in Python.");
     }
     return kNative;
@@ -197,7 +199,7 @@ void relay(PyObject*& slot) {
   }
 }
 
-Sequel note_or_divert_call(Reader& reader, const CallSite& site) {
+Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
   PyObject*& slot = site.callable;
   const Operands arguments = site.arguments;
   if (!is_traced(slot)) {
@@ -229,26 +231,27 @@ Sequel note_or_divert_call(Reader& reader, const CallSite& site) {
   return note_call(reader, slot, arguments);
 }
 
-void note_result(Reader& reader, const Sequel& sequel, PyObject*& result) {
-  if (sequel.kind == Sequel::Kind::kNumber) {
+void note_result(Reader& reader, const Continuation& continuation, PyObject*& result) {
+  if (continuation.kind == Continuation::Kind::kNumber) {
     reader.numbers().follow(result);
-  } else if (sequel.kind == Sequel::Kind::kDerived) {
+  } else if (continuation.kind == Continuation::Kind::kDerived) {
     reader.numbers().follow_derived(result);
-  } else if (sequel.kind == Sequel::Kind::kCached) {
-    note_cached_result(reader, sequel.subject, result);
-  } else if (sequel.kind == Sequel::Kind::kNewClass) {
+  } else if (continuation.kind == Continuation::Kind::kCached) {
+    note_cached_result(reader, continuation.subject, result);
+  } else if (continuation.kind == Continuation::Kind::kNewClass) {
     reader.note_new_class(result);
   } else if (!is_constant(result)) {
-    reader.snapshot().adopt(result, sequel.subject);
+    reader.snapshot().adopt(result, continuation.subject);
   }
 }
 
-void note_unseen_result(Reader& reader, const Sequel& sequel) {
-  using enum Sequel::Kind;
-  if (sequel.kind == kCached) {
-    note_cached_result(reader, sequel.subject, nullptr);
-  } else if (sequel.kind == kPaths || sequel.kind == kDerived || sequel.kind == kLasting) {
-    reader.object("it has one native function work on what another returns",
+void note_unseen_result(Reader& reader, const Continuation& continuation) {
+  using enum Continuation::Kind;
+  if (continuation.kind == kCached) {
+    note_cached_result(reader, continuation.subject, nullptr);
+  } else if (continuation.kind == kPaths || continuation.kind == kDerived ||
+             continuation.kind == kLasting) {
+    reader.refuse("it has one native function work on what another returns",
                   "Wrap the second in a Python function.");
   }
 }

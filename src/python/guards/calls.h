@@ -20,13 +20,14 @@ namespace stoker::python {
 using Operands = std::span<PyObject* const>;
 
 /// Notes arithmetic, or a function of one number, on operands that may be anything.
-Sequel note_arithmetic(Reader& reader, Numbers::Operation operation, Operands operands);
+Continuation note_arithmetic(Reader& reader, Numbers::Operation operation, Operands operands);
 
-/// Notes what the native part of a call is about to read and write, or objects to it.
-Sequel note_call(Reader& reader, PyObject* callable, Operands arguments, bool is_open = false);
+/// Notes what the native part of a call is about to read and write, or refuses the recording.
+Continuation note_call(Reader& reader, PyObject* callable, Operands arguments,
+                       bool is_open = false);
 /// As `note_call`, for `attribute` as a class holds it, bound to an instance of that class.
-Sequel note_method_call(Reader& reader, PyObject* attribute, PyObject* self, Operands arguments,
-                        bool is_open = false);
+Continuation note_method_call(Reader& reader, PyObject* attribute, PyObject* self,
+                              Operands arguments, bool is_open = false);
 /// Native code may call `callback`, with any arguments, if it can be called.
 void note_callback(Reader& reader, PyObject* callback);
 
@@ -39,13 +40,13 @@ struct CallSite {
 };
 
 /// As `note_call`, but may put something else in the place of the callable or of a callback.
-Sequel note_or_divert_call(Reader& reader, const CallSite& site);
+Continuation note_or_divert_call(Reader& reader, const CallSite& site);
 /// Replaces the callback in a slot of a frame with a relay, if it needs one.
 void relay(PyObject*& slot);
 
 /// `result` is the slot of the operand stack that holds what the instruction gave.
-void note_result(Reader& reader, const Sequel& sequel, PyObject*& result);
+void note_result(Reader& reader, const Continuation& continuation, PyObject*& result);
 /// For a call whose result stays in native code.
-void note_unseen_result(Reader& reader, const Sequel& sequel);
+void note_unseen_result(Reader& reader, const Continuation& continuation);
 
 }  // namespace stoker::python

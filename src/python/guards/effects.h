@@ -3,31 +3,31 @@
 #include <optional>
 #include <vector>
 
-#include "python/guards/checklist.h"
-#include "python/guards/objection.h"
+#include "python/guards/guard_table.h"
+#include "python/guards/refusal.h"
 
 namespace stoker::python {
 
 /// A place in a lasting object, and what the call left there: null if it removed what was there.
-struct Store {
+struct HostWrite {
   EntryId owner;
-  Access access;
+  Accessor accessor;
   py::object value;
 };
 
 struct Effects {
-  std::vector<Store> stores;
-  /// Set if stores alone do not make up the change.
-  std::optional<Objection> objection;
+  std::vector<HostWrite> writes;
+  /// Set if repeating `writes` would not reproduce the change.
+  std::optional<HostRefusal> refusal;
 };
 
 /// Compares each place with what it held before the call. What the call changed and then changed
 /// back is no effect.
 Effects find_effects(Snapshot& snapshot);
 
-/// The objection to a call that leaves state in which its own guards fail, as a counter does. It
-/// could never be replayed. `checklist` has just failed `holds_again`.
-Objection unsettled(const Snapshot& snapshot, const Checklist& checklist,
-                    const Arguments& arguments);
+/// The refusal for a call that leaves state in which its own guards fail, as a counter does. It
+/// could never be replayed. `table` has just failed `holds_again`.
+HostRefusal refusal_of_failed_recheck(const Snapshot& snapshot, const GuardTable& table,
+                                      const Arguments& arguments);
 
 }  // namespace stoker::python

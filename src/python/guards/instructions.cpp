@@ -11,13 +11,12 @@
 #include <utility>
 #include <vector>
 
-#include "python/guards/paths.h"
+#include "python/cpython/version.h"
+#include "python/guards/native_paths.h"
 #include "support/check.h"
 
 namespace stoker::python {
 namespace {
-
-constexpr bool since(int minor) { return PY_MINOR_VERSION >= minor; }
 
 struct Instruction {
   Reader& reader;
@@ -25,7 +24,7 @@ struct Instruction {
   std::span<PyObject*> stack;
   int argument;
   int opcode;
-  Following& following;
+  FrameTrace& frame_trace;
 
   /// 1 is the top. Null beyond the bottom.
   PyObject* peek(size_t depth) const {
@@ -36,20 +35,20 @@ struct Instruction {
   }
 };
 
-using Note = Sequel (*)(const Instruction&);
+using Note = Continuation (*)(const Instruction&);
 
-Sequel nothing(const Instruction& /*instruction*/) { return kNative; }
+Continuation nothing(const Instruction& /*instruction*/) { return kNative; }
 
-Sequel unknown(const Instruction& it) {
+Continuation unknown(const Instruction& it) {
   const py::object name = py::module_::import("opcode").attr("opname")[py::int_(it.opcode)];
-  it.reader.object(
+  it.reader.refuse(
       concat("it runs the instruction ", text_of(name.ptr()), ", which stoker cannot follow"),
       "Move that code out of the function.");
   return kNative;
 }
 
 template <size_t count, Depth depth>
-Sequel use_top(const Instruction& it) {
+Continuation use_top(const Instruction& it) {
   for (size_t index = 1; index <= count; ++index) {
     it.reader.use(it.peek(index), depth);
   }
@@ -57,7 +56,7 @@ Sequel use_top(const Instruction& it) {
 }
 
 template <size_t stride>
-Sequel use_counted(const Instruction& it) {
+Continuation use_counted(const Instruction& it) {
   for (size_t index = 1; index <= static_cast<size_t>(it.argument); ++index) {
     it.reader.use(it.peek(index * stride), Depth::kDeep);
   }
@@ -67,12 +66,12 @@ Sequel use_counted(const Instruction& it) {
 using Operation = Numbers::Operation;
 
 template <Operation operation, size_t count = 2>
-Sequel calculate(const Instruction& it) {
+Continuation calculate(const Instruction& it) {
   return note_arithmetic(it.reader, operation, it.stack.last(count));
 }
 
 /// The argument numbers 13 operators, as `NB_ADD` to `NB_XOR` do, and then their in-place forms.
-Sequel binary_operator(const Instruction& it) {
+Continuation binary_operator(const Instruction& it) {
   switch (it.argument % 13) {
     case 0:
       return calculate<Operation::kAdd>(it);
@@ -89,19 +88,19 @@ Sequel binary_operator(const Instruction& it) {
   }
 }
 
-Sequel compare(const Instruction& it) {
-  it.reader.pin_addressee(it.peek(1));
-  it.reader.pin_addressee(it.peek(2));
+Continuation compare(const Instruction& it) {
+  it.reader.pin_object_with_id(it.peek(1));
+  it.reader.pin_object_with_id(it.peek(2));
   return it.reader.numbers().compare(it.stack.last(2)) ? kNative : use_top<2, Depth::kDeep>(it);
 }
 
 /// A bit of the argument says whether a format lies above the value.
-Sequel format_value(const Instruction& it) {
+Continuation format_value(const Instruction& it) {
   return (it.argument & 4) != 0 ? use_top<2, Depth::kDeep>(it) : use_top<1, Depth::kDeep>(it);
 }
 
 /// The argument is one of `INTRINSIC_PRINT` and the rest.
-Sequel call_intrinsic(const Instruction& it) {
+Continuation call_intrinsic(const Instruction& it) {
   switch (it.argument) {
     case 3:  // A generator's StopIteration becomes an error.
     case 6:  // A list becomes a tuple.
@@ -113,40 +112,40 @@ Sequel call_intrinsic(const Instruction& it) {
   }
 }
 
-Sequel use_second(const Instruction& it) {
+Continuation use_second(const Instruction& it) {
   it.reader.use(it.peek(2), Depth::kDeep);
   return kNative;
 }
 
 template <size_t depth>
-Sequel advance(const Instruction& it) {
+Continuation advance(const Instruction& it) {
   it.reader.use(it.peek(depth), Depth::kItems);
   return PyGen_Check(it.peek(depth)) ? kDirect : kNative;
 }
 
-Sequel hand_back(const Instruction& it) {
-  const Sequel& caller = it.following.caller;
-  if (caller.kind == Sequel::Kind::kPaths) {
+Continuation hand_back(const Instruction& it) {
+  const Continuation& caller = it.frame_trace.caller;
+  if (caller.kind == Continuation::Kind::kPaths) {
     resume_paths(it.reader, it.peek(1), caller.subject);
   }
-  return caller.kind == Sequel::Kind::kDirect ? kNative : use_top<1, Depth::kDeep>(it);
+  return caller.kind == Continuation::Kind::kDirect ? kNative : use_top<1, Depth::kDeep>(it);
 }
 
 /// What a descriptor returns to native code may be a special method, which is then called.
-Sequel return_value(const Instruction& it) {
-  if (it.following.caller.kind != Sequel::Kind::kDirect && !PyType_Check(it.peek(1))) {
+Continuation return_value(const Instruction& it) {
+  if (it.frame_trace.caller.kind != Continuation::Kind::kDirect && !PyType_Check(it.peek(1))) {
     note_callback(it.reader, it.peek(1));
   }
   return hand_back(it);
 }
 
-Sequel import_module(const Instruction& it) {
+Continuation import_module(const Instruction& it) {
   it.reader.get_module(it.name());
   return kNative;
 }
 
 /// The class gives the names of its positional patterns, and the top of the stack the others.
-Sequel match_class(const Instruction& it) {
+Continuation match_class(const Instruction& it) {
   static PyObject* const positional = intern("__match_args__");
   py::list paths;
   const auto add = [&paths](py::handle name) { paths.append(dotted_path(py::str(name))); };
@@ -163,68 +162,68 @@ Sequel match_class(const Instruction& it) {
   return follow_paths(it.reader, it.peek(3), paths, Depth::kClass);
 }
 
-Sequel load_global(const Instruction& it) {
-  it.reader.get_global(it.frame.globals(), it.frame.builtins(), it.name(since(11) ? 1 : 0));
+Continuation load_global(const Instruction& it) {
+  it.reader.get_global(it.frame.globals(), it.frame.builtins(), it.name(kLoadGlobalFlagBits));
   return kDirect;
 }
 
-Sequel load_name(const Instruction& it) {
+Continuation load_name(const Instruction& it) {
   it.reader.get_global(it.frame.globals(), it.frame.builtins(), it.name());
   return kDirect;
 }
 
-Sequel store_global(const Instruction& it) {
+Continuation store_global(const Instruction& it) {
   it.reader.set_global(it.frame.globals(), it.name());
   return kNative;
 }
 
-Sequel load_cell(const Instruction& it) {
+Continuation load_cell(const Instruction& it) {
   it.reader.get_cell(it.frame.cell(it.argument), it.frame.cell_name(it.argument));
   return kDirect;
 }
 
-Sequel store_cell(const Instruction& it) {
+Continuation store_cell(const Instruction& it) {
   it.reader.set_cell(it.frame.cell(it.argument), it.frame.cell_name(it.argument));
   return kNative;
 }
 
 template <int shift>
-Sequel load_attribute(const Instruction& it) {
+Continuation load_attribute(const Instruction& it) {
   return it.reader.get_attribute(it.peek(1), it.name(shift));
 }
 
-Sequel load_inherited_attribute(const Instruction& it) {
+Continuation load_inherited_attribute(const Instruction& it) {
   return PyType_Check(it.peek(2))
              ? it.reader.get_inherited_attribute(it.peek(2), it.peek(1), it.name(2))
              : kNative;
 }
 
-Sequel store_attribute(const Instruction& it) {
+Continuation store_attribute(const Instruction& it) {
   it.reader.set_attribute(it.peek(1), it.name(), it.peek(2));
   return kNative;
 }
 
 /// Deleting fails where there is nothing, so it reads as well.
-Sequel delete_attribute(const Instruction& it) {
+Continuation delete_attribute(const Instruction& it) {
   it.reader.get_attribute(it.peek(1), it.name(), /*directly=*/true);
   it.reader.set_attribute(it.peek(1), it.name(), nullptr);
   return kNative;
 }
 
-Sequel load_item(const Instruction& it) { return it.reader.get_item(it.peek(2), it.peek(1)); }
+Continuation load_item(const Instruction& it) { return it.reader.get_item(it.peek(2), it.peek(1)); }
 
-Sequel store_item(const Instruction& it) {
+Continuation store_item(const Instruction& it) {
   it.reader.set_item(it.peek(2), it.peek(1), it.peek(3));
   return kNative;
 }
 
 template <Note load, Note store>
-Sequel remove(const Instruction& it) {
+Continuation remove(const Instruction& it) {
   load(it);
   return store(it);
 }
 
-Sequel delete_item(const Instruction& it) {
+Continuation delete_item(const Instruction& it) {
   // The later items of a list move up.
   if (!PyDict_Check(it.peek(2))) {
     return use_top<2, Depth::kDeep>(it);
@@ -234,35 +233,35 @@ Sequel delete_item(const Instruction& it) {
   return kNative;
 }
 
-Sequel contains(const Instruction& it) {
+Continuation contains(const Instruction& it) {
   it.reader.test_membership(it.peek(1), it.peek(2));
   return kNative;
 }
 
-Sequel make_function(const Instruction& it) {
-  it.reader.note_fresh(it.peek(since(11) ? 1 : 2));
+Continuation make_function(const Instruction& it) {
+  it.reader.note_fresh(it.peek(kMakeFunctionCodeDepth));
   return kNative;
 }
 
-Sequel name_keywords(const Instruction& it) {
-  it.following.keywords = PyTuple_GET_ITEM(it.frame.code()->co_consts, it.argument);
+Continuation name_keywords(const Instruction& it) {
+  it.frame_trace.keywords = PyTuple_GET_ITEM(it.frame.code()->co_consts, it.argument);
   return kNative;
 }
 
 /// Beneath the arguments are two slots, for a function and its `self` or for a callable and a null.
 /// Above them are the keywords, if `extra` is 1.
 template <size_t extra>
-Sequel call(const Instruction& it) {
+Continuation call(const Instruction& it) {
   const size_t count = it.argument;
   const std::span<PyObject*> slots = it.stack.last(count + 2 + extra).first(count + 2);
-  PyObject* keywords = extra == 0 ? std::exchange(it.following.keywords, nullptr) : it.peek(1);
+  PyObject* keywords = extra == 0 ? std::exchange(it.frame_trace.keywords, nullptr) : it.peek(1);
   return note_or_divert_call(
       it.reader, {slots[slots[0] == nullptr ? 1 : 0],
                   slots.subspan(slots[0] == nullptr || slots[1] == nullptr ? 2 : 1), keywords});
 }
 
 template <size_t extra>
-Sequel call_function(const Instruction& it) {
+Continuation call_function(const Instruction& it) {
   const size_t count = it.argument;
   const std::span<PyObject*> slots = it.stack.last(count + 1 + extra).first(count + 1);
   return note_or_divert_call(it.reader,
@@ -271,8 +270,8 @@ Sequel call_function(const Instruction& it) {
 
 /// `positional` is a tuple or a list. `keywords` is a dictionary that the frame has just made, or
 /// null.
-Sequel call_unpacked(Reader& reader, PyObject*& callable, PyObject*& positional,
-                     PyObject* keywords) {
+Continuation call_unpacked(Reader& reader, PyObject*& callable, PyObject*& positional,
+                           PyObject* keywords) {
   const py::list all = members_of(positional);
   const auto count = static_cast<Py_ssize_t>(all.size());
   const py::tuple names = keywords == nullptr ? py::tuple() : py::tuple(members_of(keywords));
@@ -281,7 +280,7 @@ Sequel call_unpacked(Reader& reader, PyObject*& callable, PyObject*& positional,
   }
   const std::span arguments(PySequence_Fast_ITEMS(all.ptr()), all.size());
   const std::vector before(arguments.begin(), arguments.end());
-  const Sequel sequel = note_or_divert_call(reader, {callable, arguments, names.ptr()});
+  const Continuation continuation = note_or_divert_call(reader, {callable, arguments, names.ptr()});
   if (!std::ranges::equal(arguments, before)) {
     Py_DECREF(
         std::exchange(positional, checked(PyList_GetSlice(all.ptr(), 0, count)).release().ptr()));
@@ -290,13 +289,13 @@ Sequel call_unpacked(Reader& reader, PyObject*& callable, PyObject*& positional,
           PyDict_SetItem(keywords, PyTuple_GET_ITEM(names.ptr(), index), arguments[count + index]));
     }
   }
-  return sequel;
+  return continuation;
 }
 
-Sequel call_unpacking(const Instruction& it) {
+Continuation call_unpacking(const Instruction& it) {
   const size_t with_keywords = it.argument & 1;
   PyObject*& positional = it.stack.last(1 + with_keywords).front();
-  PyObject*& callable = it.stack.last((since(13) ? 3 : 2) + with_keywords).front();
+  PyObject*& callable = it.stack.last(kUnpackingCallDepth + with_keywords).front();
   PyObject* keywords = with_keywords != 0 && PyDict_Check(it.peek(1)) ? it.peek(1) : nullptr;
   it.reader.use(positional, Depth::kItems);
   it.reader.use(keywords, Depth::kItems);
@@ -308,16 +307,16 @@ Sequel call_unpacking(const Instruction& it) {
     it.reader.use(keywords, Depth::kDeep);
   }
   // An iterator is unpacked within this instruction, and what it yields may go to native code.
-  const Sequel sequel = note_call(it.reader, callable, {}, /*is_open=*/true);
-  return sequel.kind == Sequel::Kind::kDirect ? kNative : sequel;
+  const Continuation continuation = note_call(it.reader, callable, {}, /*is_open=*/true);
+  return continuation.kind == Continuation::Kind::kDirect ? kNative : continuation;
 }
 
-struct Row {
+struct InstructionRow {
   Note note;
   const char* names;
 };
 
-constexpr Row kRows[] = {
+constexpr InstructionRow kInstructionRows[] = {
     {nothing,
      "NOP RESUME POP_TOP PUSH_NULL COPY SWAP DUP_TOP DUP_TOP_TWO ROT_TWO ROT_THREE ROT_FOUR ROT_N "
      "LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST STORE_FAST "
@@ -374,7 +373,7 @@ constexpr Row kRows[] = {
     {load_cell, "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF"},
     {store_cell, "STORE_DEREF"},
     {remove<load_cell, store_cell>, "DELETE_DEREF"},
-    {load_attribute < since(12) ? 1 : 0 >, "LOAD_ATTR"},
+    {load_attribute<kLoadAttributeFlagBits>, "LOAD_ATTR"},
     {load_attribute<0>, "LOAD_METHOD IMPORT_FROM"},
     {load_inherited_attribute, "LOAD_SUPER_ATTR"},
     {store_attribute, "STORE_ATTR"},
@@ -400,7 +399,7 @@ struct Table {
     notes.fill(unknown);
     const py::dict opcodes = py::module_::import("opcode").attr("opmap");
     extended_argument = opcodes["EXTENDED_ARG"].cast<int>();
-    for (const Row& row : kRows) {
+    for (const InstructionRow& row : kInstructionRows) {
       std::istringstream names(row.names);
       for (std::string name; names >> name;) {
         // Larger numbers belong to instructions that only the compiler uses.
@@ -414,12 +413,11 @@ struct Table {
 
 }  // namespace
 
-Sequel note_instruction(Reader& reader, const Frame& frame, Following& following) {
+Continuation note_instruction(Reader& reader, const Frame& frame, FrameTrace& frame_trace) {
   static const Table table;
-  const uint8_t* bytecode = following.bytecode;
-  // Before Python 3.12 the event comes at the first prefix, and none at the instruction itself.
+  const uint8_t* bytecode = frame_trace.bytecode;
   int offset = frame.offset();
-  if (since(12) && bytecode[offset] == table.extended_argument) {
+  if (kTracesPastPrefixes && bytecode[offset] == table.extended_argument) {
     return kNative;
   }
   while (bytecode[offset] == table.extended_argument) {
@@ -435,7 +433,7 @@ Sequel note_instruction(Reader& reader, const Frame& frame, Following& following
     offset -= 2;
     argument |= bytecode[offset + 1] << shift;
   }
-  return note({reader, frame, frame.stack(), argument, opcode, following});
+  return note({reader, frame, frame.stack(), argument, opcode, frame_trace});
 }
 
 }  // namespace stoker::python

@@ -1,21 +1,21 @@
 #pragma once
 
+#include "python/cpython/frame.h"
 #include "python/guards/calls.h"
-#include "python/guards/frame.h"
 
 namespace stoker::python {
 
-/// What following a frame takes, besides the frame.
-struct Following {
-  /// That of the frame's code.
+/// The state needed to trace a frame, besides the frame itself.
+struct FrameTrace {
+  /// The bytecode of the frame's code object.
   const uint8_t* bytecode = nullptr;
-  /// That of the instruction which the frame returns to.
-  Sequel caller;
-  /// What an earlier instruction has said are the keywords of the call to come.
+  /// The continuation of the instruction that the frame returns to.
+  Continuation caller;
+  /// The keyword names of the next call, as an earlier `KW_NAMES` set them.
   PyObject* keywords = nullptr;
 };
 
 /// Tells `reader` what the frame's next instruction is about to do.
-Sequel note_instruction(Reader& reader, const Frame& frame, Following& following);
+Continuation note_instruction(Reader& reader, const Frame& frame, FrameTrace& frame_trace);
 
 }  // namespace stoker::python

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
-#include "python/guards/checklist.h"
+#include "python/guards/guard_table.h"
 #include "support/check.h"
 
 namespace stoker::python {
 namespace {
 
-/// Each entry has what was there when its side first looked, so a change in between shows.
+/// Each entry holds the container's shape at its own snapshot's first read, so they differ if it
+/// changed in between.
 bool saw_other_shapes(const Entry& first, const Entry& second) {
   return first.size >= 0 && second.size >= 0 &&
          (first.size != second.size || (first.members != nullptr && second.members != nullptr &&
@@ -19,8 +20,8 @@ bool saw_other_shapes(const Entry& first, const Entry& second) {
 EntryId optimizer_with_group(const Snapshot& function, PyObject* group) {
   static PyObject* const groups = intern("param_groups");
   for (EntryId id = 0; id < function.size(); ++id) {
-    PyObject* list = function[id].nature == Nature::kRecord && function[id].same_as == id
-                         ? Access{Access::Kind::kOwnAttribute, groups}.read(function[id].value)
+    PyObject* list = function[id].object_kind == ObjectKind::kRecord && function[id].same_as == id
+                         ? Accessor{Accessor::Kind::kOwnAttribute, groups}.read(function[id].value)
                          : nullptr;
     if (list != nullptr && PyList_Check(list) &&
         std::ranges::count(std::span(PySequence_Fast_ITEMS(list), Py_SIZE(list)), group) != 0) {
@@ -37,11 +38,11 @@ EntryId conflict_with(const Snapshot& function, const Snapshot& kernels, const E
     return object;
   }
   // A replay gives an op the modes of its line.
-  if (entry.owner == kNoEntry || entry.access.kind == Access::Kind::kQuery) {
+  if (entry.owner == kNoEntry || entry.accessor.kind == Accessor::Kind::kQuery) {
     return kNoEntry;
   }
   const EntryId owner = function.find(kernels[entry.owner].value);
-  const EntryId place = owner == kNoEntry ? kNoEntry : function.place(owner, entry.access);
+  const EntryId place = owner == kNoEntry ? kNoEntry : function.place(owner, entry.accessor);
   const bool conflicts = place != kNoEntry && (entry.written || function[place].written ||
                                                !same_value(entry.value, function[place].value));
   if (conflicts) {
@@ -52,17 +53,18 @@ EntryId conflict_with(const Snapshot& function, const Snapshot& kernels, const E
 
 }  // namespace
 
-std::optional<Objection> conflict_with_kernels(const Snapshot& function, const Snapshot& kernels) {
+std::optional<HostRefusal> conflict_with_kernels(const Snapshot& function,
+                                                 const Snapshot& kernels) {
   for (const Entry& entry : kernels.entries()) {
     if (const EntryId id = conflict_with(function, kernels, entry); id != kNoEntry) {
       const std::string name = function.name(id);
       const Line& line =
           function[id].touched.code != nullptr ? function[id].touched : entry.touched;
-      return Objection{.refusal = {location_of(line),
-                                   concat("both it and a custom op use `", name,
-                                          "`, and one of them changes it"),
-                                   "Pass that to the op as an argument, or have the op return it."},
-                       .subject = name};
+      return HostRefusal{
+          .reason = {location_of(line),
+                     concat("both it and a custom op use `", name, "`, and one of them changes it"),
+                     "Pass that to the op as an argument, or have the op return it."},
+          .subject = name};
     }
   }
   return std::nullopt;

@@ -2,17 +2,18 @@
 
 // The Python code of a custom op runs again in each replay, so none of it is guarded. But a replay
 // reads the function's own state before any op, and writes it after the last. So the two must not
-// share a place that either changes. `Guard::watch_custom_op` meets a change that first comes
-// later. For a read that does, it has to trace the op, if the function writes anything before one.
+// share a place that either changes. `Guard::watch_custom_op` handles a change that first happens
+// in a replay. To detect such a read it has to trace the op, which it does if the function writes
+// anything before an op.
 
 #include <optional>
 
-#include "python/guards/objection.h"
+#include "python/guards/refusal.h"
 #include "python/guards/snapshot.h"
 
 namespace stoker::python {
 
 /// `kernels` has what the custom ops of a call read and wrote, and `function` all the rest.
-std::optional<Objection> conflict_with_kernels(const Snapshot& function, const Snapshot& kernels);
+std::optional<HostRefusal> conflict_with_kernels(const Snapshot& function, const Snapshot& kernels);
 
 }  // namespace stoker::python

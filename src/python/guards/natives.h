@@ -14,11 +14,11 @@
 #include <string>
 #include <string_view>
 
-#include "python/keep.h"
+#include "python/cpython/objects.h"
 
 namespace stoker::python {
 
-struct Complaint {
+struct RefusalText {
   /// Follows the name of the thing and a comma, such as "which reads the clock".
   std::string_view cause;
   std::string_view remedy;
@@ -41,8 +41,8 @@ struct Native {
 std::string full_name(PyTypeObject* type);
 
 /// What to tell the user about a function that is not listed.
-Complaint complaint_about_call(std::string_view name);
+RefusalText refusal_text_for_call(std::string_view name);
 /// Nothing if a lasting object of this type has no state, or none that goes unguarded.
-std::optional<Complaint> complaint_about_state(PyTypeObject* type);
+std::optional<RefusalText> refusal_text_for_state(PyTypeObject* type);
 
 }  // namespace stoker::python

@@ -10,7 +10,8 @@
 #include <unordered_set>
 
 #include "capture/recording.h"
-#include "python/keep.h"
+#include "python/cpython/objects.h"
+#include "python/guards/values.h"
 
 namespace stoker::python {
 namespace {
@@ -19,10 +20,6 @@ using Operation = Numbers::Operation;
 
 /// Python's integers never overflow. Below this, neither do their sums and products in a double.
 constexpr long kLargestInteger = 1L << 26;
-
-bool is_number(PyObject* object) {
-  return object != nullptr && (PyFloat_CheckExact(object) || PyLong_CheckExact(object));
-}
 
 bool is_integer_within(PyObject* number, long bound) {
   int overflow = 0;
@@ -78,7 +75,7 @@ bool may_raise(Operation operation) {
 }  // namespace
 
 struct Numbers::Table {
-  Keep keep;
+  KeepAlive keep;
   std::unordered_map<PyObject*, at::Tensor> sources;
   std::unordered_set<PyObject*> forbidden;
   /// The source of the result that `derive` was last told of.
@@ -184,7 +181,7 @@ bool Numbers::classify(Operands operands) {
   return true;
 }
 
-void Numbers::settle(PyObject* number) {
+void Numbers::check_value(PyObject* number) {
   if (auto entry = table_->sources.extract(number)) {
     capture::check_contents(entry.mapped());
     --count_;

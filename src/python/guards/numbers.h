@@ -16,8 +16,8 @@ namespace stoker::python {
 /// The numbers that a call has read from tensors with `item`, each with a tensor that holds it.
 /// While one is only passed on, a replay can read it afresh for the return value. Simple arithmetic
 /// is repeated on the tensors, and a comparison becomes a check on its outcome. After any other use
-/// the rest of the recording may depend on the number, so its value is checked. Numbers go by
-/// identity.
+/// the rest of the recording may depend on the number, so its value is checked. Numbers are tracked
+/// by object identity.
 class Numbers {
  public:
   enum class Operation : uint8_t {
@@ -41,21 +41,21 @@ class Numbers {
 
   /// `result`, a slot of the operand stack, holds what the last recorded op read.
   void follow(PyObject*& result);
-  // The next three are told what is about to happen to numbers. Each returns false unless it has
-  // seen to that, and the operands must then be `use`d.
+  // The next three are called before an operation on numbers. Each returns false if it cannot
+  // repeat the operation on tensors, and the operands must then be passed to `use`.
 
   /// The result goes to `follow_derived`.
   bool derive(Operation operation, Operands operands);
   /// Two numbers are compared in some way.
   bool compare(Operands operands);
-  /// One is asked whether it is finite, infinite or NaN.
+  /// A number is tested for being finite, infinite or NaN.
   bool classify(Operands operands);
 
   void follow_derived(PyObject*& result);
   /// The code is about to compute with `object`, which need not be one of the numbers.
   void use(PyObject* object) {
     if (!empty() && (PyFloat_CheckExact(object) || PyLong_CheckExact(object))) {
-      settle(object);
+      check_value(object);
     }
   }
 
@@ -69,7 +69,7 @@ class Numbers {
   const at::Tensor* source_of(PyObject* object) const;
 
  private:
-  void settle(PyObject* number);
+  void check_value(PyObject* number);
   void adopt(PyObject*& number, const at::Tensor& source);
   bool can_repeat(Operands operands) const;
   at::Tensor widened(PyObject* number) const;

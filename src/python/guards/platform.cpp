@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "python/guards/calls.h"
-#include "python/guards/natives/rule.h"
+#include "python/guards/native_rule.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -25,7 +25,7 @@ struct PlatformRule {
 
 namespace {
 
-/// So that it is noticed if the table grows.
+/// Guards the length of the hook table, so that a new hook is detected.
 void measure_hook_table(Reader& reader, std::span<PyObject*> variables) {
   reader.use(variables[1], Depth::kLength);
 }
@@ -33,14 +33,14 @@ void measure_hook_table(Reader& reader, std::span<PyObject*> variables) {
 void get_module(Reader& reader, std::span<PyObject*> variables) { reader.get_module(variables[0]); }
 
 /// Before Python 3.12 a cached property has a lock, which guards only the filling of its cache.
-void excuse_lock(Reader& reader, std::span<PyObject*> variables) {
-  reader.excuse(py::getattr(variables[0], "lock", py::none()).ptr());
+void ignore_lock(Reader& reader, std::span<PyObject*> variables) {
+  reader.ignore_state_of(py::getattr(variables[0], "lock", py::none()).ptr());
 }
 
 /// The token changes when any class is registered with an abstract one.
-void ask_for_abc_token(Reader& reader, std::span<PyObject*> /*variables*/) {
+void guard_abc_token(Reader& reader, std::span<PyObject*> /*variables*/) {
   static PyObject* const token = imported("abc", "get_cache_token");
-  reader.ask(token, "abc.get_cache_token", {});
+  reader.guard_result(token, "abc.get_cache_token", {});
 }
 
 /// A hook that is added to a lasting tensor is refused, and is left as it was given.
@@ -59,8 +59,7 @@ void note_overload(Reader& reader, std::span<PyObject*> variables) {
   apply_rule(rule_for_op(full), {reader, variables[0], full, arguments});
 }
 
-constexpr std::string_view kDefer = "Move that out of the function, or hand it to stoker.defer.";
-constexpr std::string_view kPrints = "it prints a traceback";
+constexpr std::string_view kPrintsTraceback = "it prints a traceback";
 
 constexpr auto kRules = std::to_array<PlatformRule>({
     {.module = "importlib._bootstrap", .function = "_gcd_import", .note = get_module},
@@ -69,15 +68,15 @@ constexpr auto kRules = std::to_array<PlatformRule>({
     {"_frozen_importlib"},
     {"warnings"},
     {"linecache"},
-    {"traceback", "print_exc", kPrints, kDefer},
-    {"traceback", "print_exception", kPrints, kDefer},
-    {"traceback", "print_stack", kPrints, kDefer},
-    {"traceback", "print_tb", kPrints, kDefer},
+    {"traceback", "print_exc", kPrintsTraceback, kDefer},
+    {"traceback", "print_exception", kPrintsTraceback, kDefer},
+    {"traceback", "print_stack", kPrintsTraceback, kDefer},
+    {"traceback", "print_tb", kPrintsTraceback, kDefer},
     {"traceback"},
-    {.module = "abc", .note = ask_for_abc_token},
+    {.module = "abc", .note = guard_abc_token},
     {.module = "functools",
      .function = "cached_property.__get__",
-     .note = excuse_lock,
+     .note = ignore_lock,
      .is_followed = true},
     {"re", "_compile"},
     {"typing", "inner"},
@@ -102,10 +101,10 @@ constexpr auto kRules = std::to_array<PlatformRule>({
     {"torch._dynamo.mutation_guard", "GenerationTracker.tag"},
     {"torch._dynamo.utils", "ExactWeakKeyDictionary.__setitem__.<locals>.<lambda>"},
     {"torch._dynamo.utils", "_remove_id"},
-    // These ask the driver, whose answer is the same all through a process.
+    // These query the CUDA driver, whose answer is the same all through a process.
     {"torch.cuda", "device_count"},
     {"torch.cuda", "is_available"},
-    {"torch.random", "manual_seed", "it seeds a generator", "Do that outside the function."},
+    {"torch.random", "manual_seed", "it seeds a generator", kOutside},
     // The lock guards nothing but the module's own tables.
     {"logging", "_acquireLock"},
     {"logging", "_releaseLock"},
@@ -121,17 +120,9 @@ constexpr auto kRules = std::to_array<PlatformRule>({
 const PlatformRule* platform_rule_for(const Frame& frame) {
   const std::string_view module = text_of(PyDict_GetItemString(frame.globals(), "__name__"));
   const std::string_view name = text_of(frame.code()->co_name);
-#if PY_VERSION_HEX >= 0x030B0000
-  const std::string_view full_name = text_of(frame.code()->co_qualname);
-#else
-  const std::span<PyObject*> variables = frame.variables();
-  const std::string full_name = variables.empty() || variables[0] == nullptr
-                                    ? std::string(name)
-                                    : concat(Py_TYPE(variables[0])->tp_name, ".", name);
-#endif
   for (const PlatformRule& rule : kRules) {
-    if (rule.module == module &&
-        (rule.function.empty() || rule.function == name || rule.function == full_name)) {
+    if (rule.module == module && (rule.function.empty() || rule.function == name ||
+                                  rule.function == frame.qualified_name())) {
       return &rule;
     }
   }
@@ -140,7 +131,7 @@ const PlatformRule* platform_rule_for(const Frame& frame) {
 
 bool apply_platform_rule(const PlatformRule& rule, Reader& reader, const Frame& frame) {
   if (!rule.cause.empty()) {
-    reader.object(std::string(rule.cause), std::string(rule.remedy));
+    reader.refuse(std::string(rule.cause), std::string(rule.remedy));
   } else if (rule.note != nullptr) {
     rule.note(reader, frame.variables());
   }

@@ -8,20 +8,22 @@
 namespace stoker::python {
 namespace {
 
-Access cell_contents(PyObject* name) { return Access::field(name, offsetof(PyCellObject, ob_ref)); }
+Accessor cell_contents(PyObject* name) {
+  return Accessor::field(name, offsetof(PyCellObject, ob_ref));
+}
 
 }  // namespace
 
-void Reader::catch_up() {
-  schedulers->caught_up_at = line;
+void Reader::run_postponed_steps() {
+  schedulers->ran_early_at = line;
   for (const py::object& step : schedulers->take()) {
     step[py::int_(0)](*step[py::int_(1)]);
   }
 }
 
 EntryId Reader::find(PyObject* object) {
-  if (schedulers != nullptr && schedulers->owe(object)) {
-    catch_up();
+  if (schedulers != nullptr && schedulers->may_touch(object)) {
+    run_postponed_steps();
   }
   const EntryId id = snapshot_.find(object);
   if (id != kNoEntry || !recognise) {
@@ -49,31 +51,31 @@ std::string Reader::mention(PyObject* object) {
   return name.empty() ? describe(object) : concat("`", name, "`");
 }
 
-void Reader::object(std::string cause, std::string remedy) {
-  if (!objection_) {
-    objection_ = {.refusal = {location_of(line), cause, std::move(remedy)},
-                  .subject = std::move(cause)};
+void Reader::refuse(std::string cause, std::string remedy) {
+  if (!refusal_) {
+    refusal_ = {.reason = {location_of(line), cause, std::move(remedy)},
+                .subject = std::move(cause)};
   }
 }
 
-void Reader::object(Objection objection) {
-  if (!objection_) {
-    objection_ = std::move(objection);
+void Reader::refuse(HostRefusal refusal) {
+  if (!refusal_) {
+    refusal_ = std::move(refusal);
   }
 }
 
-void Reader::write(EntryId owner, const Access& access) {
-  if (schedulers != nullptr && schedulers->may_read(access.key)) {
-    catch_up();
+void Reader::write(EntryId owner, const Accessor& accessor) {
+  if (schedulers != nullptr && schedulers->may_read(accessor.key)) {
+    run_postponed_steps();
   }
-  const EntryId place = snapshot_.write(owner, access);
+  const EntryId place = snapshot_.write(owner, accessor);
   has_written = true;
   snapshot_[place].touched = line;
   snapshot_[owner].touched = line;
 }
 
 void Reader::get_global(PyObject* globals, PyObject* builtins, PyObject* name) {
-  const Access place = Access::item(name);
+  const Accessor place = Accessor::item(name);
   snapshot_.read(snapshot_.adopt(globals, nullptr), place);
   if (place.read(globals) == nullptr && PyDict_Check(builtins)) {
     snapshot_.read(snapshot_.adopt(builtins, nullptr), place);
@@ -81,13 +83,13 @@ void Reader::get_global(PyObject* globals, PyObject* builtins, PyObject* name) {
 }
 
 void Reader::set_global(PyObject* globals, PyObject* name) {
-  write(snapshot_.adopt(globals, nullptr), Access::item(name));
+  write(snapshot_.adopt(globals, nullptr), Accessor::item(name));
 }
 
 void Reader::get_module(PyObject* name) {
   static PyObject* const label = intern("sys.modules");
   if (PyUnicode_CheckExact(name)) {
-    snapshot_.read(snapshot_.adopt(PyImport_GetModuleDict(), label), Access::item(name));
+    snapshot_.read(snapshot_.adopt(PyImport_GetModuleDict(), label), Accessor::item(name));
   }
 }
 
@@ -112,17 +114,17 @@ void Reader::set_cell(PyObject* cell, PyObject* name) {
 }
 
 void Reader::enter_function(PyObject* function) {
-  static const Access code =
-      Access::field(intern("__code__"), offsetof(PyFunctionObject, func_code));
-  static const Access globals =
-      Access::field(intern("__globals__"), offsetof(PyFunctionObject, func_globals));
-  static const Access defaults =
-      Access::field(intern("__defaults__"), offsetof(PyFunctionObject, func_defaults));
-  static const Access keyword_defaults =
-      Access::field(intern("__kwdefaults__"), offsetof(PyFunctionObject, func_kwdefaults));
-  static const Access closure =
-      Access::field(intern("__closure__"), offsetof(PyFunctionObject, func_closure));
-  const auto read_table = [this](EntryId owner, const Access& table) {
+  static const Accessor code =
+      Accessor::field(intern("__code__"), offsetof(PyFunctionObject, func_code));
+  static const Accessor globals =
+      Accessor::field(intern("__globals__"), offsetof(PyFunctionObject, func_globals));
+  static const Accessor defaults =
+      Accessor::field(intern("__defaults__"), offsetof(PyFunctionObject, func_defaults));
+  static const Accessor keyword_defaults =
+      Accessor::field(intern("__kwdefaults__"), offsetof(PyFunctionObject, func_kwdefaults));
+  static const Accessor closure =
+      Accessor::field(intern("__closure__"), offsetof(PyFunctionObject, func_closure));
+  const auto read_table = [this](EntryId owner, const Accessor& table) {
     if (const EntryId found = snapshot_.read(owner, table); found != kNoEntry) {
       snapshot_.read_contents(found);
     }
@@ -141,10 +143,10 @@ void Reader::enter_function(PyObject* function) {
   snapshot_.read(id, code);
   read_table(id, defaults);
   read_table(id, keyword_defaults);
-  // Most functions that run are the platform's, which are not made anew for each call. Their
-  // identity vouches for the fields that cannot be assigned to.
+  // Most functions that run are the platform's, which are not made anew for each call. Guarding
+  // their identity also covers their read-only fields.
   if (PyFunction_GET_CLOSURE(function) == nullptr &&
-      author_of(reinterpret_cast<PyCodeObject*>(code.read(function))) == Author::kPlatform) {
+      owner_of(reinterpret_cast<PyCodeObject*>(code.read(function))) == CodeOwner::kPlatform) {
     snapshot_.pin(id);
     return;
   }
@@ -153,14 +155,15 @@ void Reader::enter_function(PyObject* function) {
   read_table(id, closure);
 }
 
-void Reader::ask(PyObject* function, std::string_view name, std::span<PyObject* const> arguments) {
+void Reader::guard_result(PyObject* function, std::string_view name,
+                          std::span<PyObject* const> arguments) {
   py::tuple all(arguments.size());
   for (size_t index = 0; index < arguments.size(); ++index) {
     all[index] = py::handle(arguments[index]);
   }
   const EntryId owner = snapshot_.adopt(function, py::str(name).ptr());
   snapshot_[owner].touched = line;
-  snapshot_.read(owner, Access::query(make_query(function, all, "()").ptr()));
+  snapshot_.read(owner, Accessor::query(make_query(function, all, "()").ptr()));
 }
 
 }  // namespace stoker::python

@@ -18,12 +18,11 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr Access kNamespace{.kind = Access::Kind::kNamespace};
-constexpr std::string_view kOutside = "Do that outside the function.";
+constexpr Accessor kNamespace{.kind = Accessor::Kind::kNamespace};
 
 /// What the interpreter and torch look up in a class without an instruction that names it.
 struct SpecialMethod {
-  Access place;
+  Accessor place;
   /// Whether each call of it is noted where it happens. Any use of an object may call the others.
   bool is_noted = false;
 };
@@ -35,7 +34,7 @@ const std::vector<SpecialMethod>& special_methods() {
       std::istringstream words(names);
       for (std::string name; words >> name;) {
         all.push_back(
-            {Access::class_attribute(intern(concat(prefix, name, "__").c_str())), is_noted});
+            {Accessor::class_attribute(intern(concat(prefix, name, "__").c_str())), is_noted});
       }
     };
     add("new init call getattr getattribute setattr delattr torch_function", "__", true);
@@ -80,7 +79,7 @@ bool is_member_accessor(PyObject* function) {
 }
 
 bool has_own_attribute(PyObject* object, PyObject* name) {
-  return Access{Access::Kind::kOwnAttribute, name}.read(object) != nullptr;
+  return Accessor{Accessor::Kind::kOwnAttribute, name}.read(object) != nullptr;
 }
 
 /// A descriptor that is called by name may be given anything, and then raises.
@@ -92,7 +91,7 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
   return std::ranges::find(names, name) != names.end();
 }
 
-/// Whether the driver's guards settle the property.
+/// Whether the driver's guards determine the property.
 bool is_guarded_of_tensors(std::string_view name) {
   return name.starts_with("is_") ||
          is_among(name, {"shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes",
@@ -114,8 +113,10 @@ const char* forwarded_to(PyObject* object) {
 }
 
 /// Native code stands between the caller and whatever Python code runs.
-Sequel by_way_of_native_code(PyObject* method, const Sequel& sequel) {
-  return sequel.kind == Sequel::Kind::kDirect && !PyFunction_Check(method) ? kNative : sequel;
+Continuation by_way_of_native_code(PyObject* method, const Continuation& continuation) {
+  return continuation.kind == Continuation::Kind::kDirect && !PyFunction_Check(method)
+             ? kNative
+             : continuation;
 }
 
 }  // namespace
@@ -143,12 +144,12 @@ py::object peek_attribute(PyObject* object, PyObject* name) {
   }
   PyObject* value = PyType_Check(object) ? PyType_Type.tp_getattro(object, name)
                                          : PyObject_GenericGetAttr(object, name);
-  forgive(PyExc_Exception);
+  clear_error_of(PyExc_Exception);
   return py::reinterpret_steal<py::object>(value);
 }
 
 EntryId Reader::adopt_class(PyTypeObject* type) {
-  static const Access order = Access::field(intern("__mro__"), offsetof(PyTypeObject, tp_mro));
+  static const Accessor order = Accessor::field(intern("__mro__"), offsetof(PyTypeObject, tp_mro));
   if (!is_mutable(type)) {
     return kNoEntry;
   }
@@ -172,7 +173,7 @@ EntryId Reader::adopt_class(PyTypeObject* type) {
 }
 
 /// A class that the call made can differ only in what it inherits.
-void Reader::read_from_class(PyTypeObject* type, const Access& place) {
+void Reader::read_from_class(PyTypeObject* type, const Accessor& place) {
   if (const EntryId id = adopt_class(type); id != kNoEntry) {
     snapshot_.read(id, place);
   } else if (is_mutable(type)) {
@@ -190,7 +191,7 @@ void Reader::note_new_class(PyObject* type) {
 }
 
 PyObject* Reader::get_class_attribute(PyTypeObject* type, PyObject* name) {
-  read_from_class(type, Access::class_attribute(name));
+  read_from_class(type, Accessor::class_attribute(name));
   PyObject* attribute = _PyType_Lookup(type, name);
   if (attribute == nullptr || !is_mutable(type) || PyFunction_Check(attribute) ||
       Py_TYPE(attribute)->tp_descr_get == nullptr) {
@@ -209,7 +210,7 @@ PyObject* Reader::get_field(PyObject* object, const char* name) {
   return keep(checked(PyObject_GenericGetAttr(object, key)));
 }
 
-Sequel Reader::get_attribute(PyObject* object, PyObject* name, bool directly) {
+Continuation Reader::get_attribute(PyObject* object, PyObject* name, bool directly) {
   static PyObject* const hook = intern("__getattribute__");
   numbers_.use(object);
   PyTypeObject* type = Py_TYPE(object);
@@ -228,8 +229,8 @@ Sequel Reader::get_attribute(PyObject* object, PyObject* name, bool directly) {
     return by_way_of_native_code(method, note_method_call(*this, method, object, {&name, 1}));
   }
   if (const EntryId id = find_or_adopt(object);
-      id != kNoEntry &&
-      (snapshot_[id].nature == Nature::kNative || snapshot_[id].nature == Nature::kTuple)) {
+      id != kNoEntry && (snapshot_[id].object_kind == ObjectKind::kNative ||
+                         snapshot_[id].object_kind == ObjectKind::kTuple)) {
     use(object, Depth::kItems);
   }
   if (is_data_descriptor(descriptor)) {
@@ -259,17 +260,17 @@ bool Reader::get_own_attribute(PyObject* object, PyObject* name, PyObject* descr
   }
   // Few tensors and native containers have a dictionary, and reading it would make one.
   if (descriptor != nullptr && !has_own_attribute(object, name) &&
-      (snapshot_[id].nature == Nature::kTensor || !is_mutable(Py_TYPE(object)))) {
-    snapshot_.read(id, {Access::Kind::kOwnAttribute, name});
+      (snapshot_[id].object_kind == ObjectKind::kTensor || !is_mutable(Py_TYPE(object)))) {
+    snapshot_.read(id, {Accessor::Kind::kOwnAttribute, name});
     return false;
   }
   const EntryId names = snapshot_.read(id, kNamespace);
-  const Access place = Access::item(name);
+  const Accessor place = Accessor::item(name);
   snapshot_.read(names, place);
   return place.read(snapshot_[names].value) != nullptr;
 }
 
-Sequel Reader::get_missing_attribute(PyObject* object, PyObject* name) {
+Continuation Reader::get_missing_attribute(PyObject* object, PyObject* name) {
   static PyObject* const hook = intern("__getattr__");
   if (PyModule_Check(object) && get_own_attribute(object, hook, nullptr)) {
     PyObject* function = PyDict_GetItem(PyModule_GetDict(object), hook);
@@ -281,7 +282,7 @@ Sequel Reader::get_missing_attribute(PyObject* object, PyObject* name) {
              : by_way_of_native_code(method, note_method_call(*this, method, object, {&name, 1}));
 }
 
-Sequel Reader::get_through(PyObject* descriptor, PyObject* object) {
+Continuation Reader::get_through(PyObject* descriptor, PyObject* object) {
   if (!fits(descriptor, object)) {
     return kNative;
   }
@@ -291,7 +292,7 @@ Sequel Reader::get_through(PyObject* descriptor, PyObject* object) {
                ? kDirect
                : by_way_of_native_code(getter, note_call(*this, getter, {&object, 1}));
   }
-  if (const Access field = field_of(descriptor); field.kind == Access::Kind::kField) {
+  if (const Accessor field = field_of(descriptor); field.kind == Accessor::Kind::kField) {
     if (const EntryId id = find_or_adopt(object); id != kNoEntry) {
       snapshot_.read(id, field);
     }
@@ -300,7 +301,7 @@ Sequel Reader::get_through(PyObject* descriptor, PyObject* object) {
   return is_getter(descriptor) ? get_native_property(descriptor, object) : kDirect;
 }
 
-Sequel Reader::get_native_property(PyObject* descriptor, PyObject* object) {
+Continuation Reader::get_native_property(PyObject* descriptor, PyObject* object) {
   PyObject* name = PyDescr_NAME(descriptor);
   const std::string_view text = text_of(name);
   const EntryId id = find_or_adopt(object);
@@ -317,56 +318,58 @@ Sequel Reader::get_native_property(PyObject* descriptor, PyObject* object) {
   } else if (is_tensor(object)) {
     return get_tensor_property(descriptor, object, name);
   } else if (PyFrame_Check(object) && text == "f_locals") {
-    this->object("it reads the variables of a frame", "Pass them as arguments.");
+    refuse("it reads the variables of a frame", "Pass them as arguments.");
   } else if (PyFrame_Check(object) && (text == "f_globals" || text == "f_builtins")) {
-    return {.kind = Sequel::Kind::kLasting};
+    return {.kind = Continuation::Kind::kLasting};
   } else if (id == kNoEntry && is_among(text, {"flat", "data", "ctypes"})) {
     use(object, Depth::kItems);  // These lead to the memory of an array.
   } else if (PyCell_Check(object) && id != kNoEntry) {
     get_cell(object, name);
   } else if (id != kNoEntry) {
-    ask_owner(id, descriptor, text);
+    guard_property(id, descriptor, text);
   }
   return kDirect;
 }
 
-Sequel Reader::get_tensor_property(PyObject* descriptor, PyObject* tensor, PyObject* name) {
+Continuation Reader::get_tensor_property(PyObject* descriptor, PyObject* tensor, PyObject* name) {
   const std::string_view text = text_of(name);
   const EntryId id = find(tensor);
   if (text == "_version" || text == "_cdata") {
-    object(concat("it reads `", text, "` of a tensor"), std::string(kOutside));
+    refuse(concat("it reads `", text, "` of a tensor"), std::string(kOutside));
   } else if (text == "_base") {
-    ask_tensors_behind(tensor, "_base");
+    guard_property_of_aliases(tensor, "_base");
   } else if (before_grad && id != kNoEntry && is_among(text, {"grad", "_grad"})) {
     before_grad(tensor);
   } else if (id == kNoEntry || is_guarded_of_tensors(text)) {
     return kDirect;
   } else if (text == "grad_fn" || text == "_grad_fn") {
     // Whether there is one is guarded. Any use of the node is refused.
-    return {Sequel::Kind::kLasting, keep(py::str(snapshot_.name(id) + ".grad_fn"))};
+    return {Continuation::Kind::kLasting, keep(py::str(snapshot_.name(id) + ".grad_fn"))};
   } else if (text.ends_with("_hooks")) {
     use_hooks(id);
   } else {
-    ask_owner(id, descriptor, text);
+    guard_property(id, descriptor, text);
   }
   return kDirect;
 }
 
-void Reader::ask_owner(EntryId owner, PyObject* function, std::string_view name) {
-  snapshot_.read(owner, Access::query(make_query(function, py::tuple(), concat('.', name)).ptr()));
+void Reader::guard_property(EntryId owner, PyObject* function, std::string_view name) {
+  snapshot_.read(owner,
+                 Accessor::query(make_query(function, py::tuple(), concat('.', name)).ptr()));
 }
 
-void Reader::ask_tensors_behind(PyObject* tensor, const char* property) {
+void Reader::guard_property_of_aliases(PyObject* tensor, const char* property) {
   static PyTypeObject* const base = as_type(imported("torch._C", "TensorBase"));
   for (EntryId id = 0, end = is_tensor(tensor) ? snapshot_.size() : 0; id < end; ++id) {
-    if (snapshot_[id].nature == Nature::kTensor && snapshot_[id].same_as == id &&
+    if (snapshot_[id].object_kind == ObjectKind::kTensor && snapshot_[id].same_as == id &&
         share_storage(tensor, snapshot_[id].value)) {
-      ask_owner(id, PyDict_GetItemString(base->tp_dict, property), property);
+      guard_property(id, PyDict_GetItemString(base->tp_dict, property), property);
     }
   }
 }
 
-Sequel Reader::get_inherited_attribute(PyObject* after_class, PyObject* self, PyObject* name) {
+Continuation Reader::get_inherited_attribute(PyObject* after_class, PyObject* self,
+                                             PyObject* name) {
   const bool on_class =
       PyType_Check(self) && PyType_IsSubtype(as_type(self), as_type(after_class)) != 0;
   PyTypeObject* type = on_class ? as_type(self) : Py_TYPE(self);
@@ -397,15 +400,15 @@ void Reader::set_attribute(PyObject* object, PyObject* name, PyObject* value, bo
                                         Operands(arguments).first(value == nullptr ? 1 : 2)));
     return;
   }
-  if (id != kNoEntry && snapshot_[id].nature == Nature::kNative) {
+  if (id != kNoEntry && snapshot_[id].object_kind == ObjectKind::kNative) {
     use(object, Depth::kItems);
   }
   if (is_data_descriptor(descriptor)) {
     set_through(descriptor, object, value);
   } else if (id != kNoEntry && PyType_Check(object)) {
-    write(id, Access::class_attribute(name));
+    write(id, Accessor::class_attribute(name));
   } else if (id != kNoEntry && has_namespace(type)) {
-    write(snapshot_.read(id, kNamespace), Access::item(name));
+    write(snapshot_.read(id, kNamespace), Accessor::item(name));
   }
 }
 
@@ -422,7 +425,7 @@ void Reader::set_through(PyObject* descriptor, PyObject* object, PyObject* value
     }
   }
   const EntryId id = find_or_adopt(object);
-  if (const Access field = field_of(descriptor); field.kind == Access::Kind::kField) {
+  if (const Accessor field = field_of(descriptor); field.kind == Accessor::Kind::kField) {
     if (id != kNoEntry) {
       write(id, field);
     }
@@ -435,10 +438,10 @@ void Reader::set_through(PyObject* descriptor, PyObject* object, PyObject* value
     return;
   }
   if (is_tensor(object) && name.ends_with("_hooks")) {
-    this->object(concat("it registers a hook on ", mention(object), ", which outlives the call"),
-                 "Register the hook once, outside the function.");
+    refuse(concat("it registers a hook on ", mention(object), ", which outlives the call"),
+           "Register the hook once, outside the function.");
   } else {
-    this->object(concat("it sets `", name, "` of ", mention(object)), std::string(kOutside));
+    refuse(concat("it sets `", name, "` of ", mention(object)), std::string(kOutside));
   }
 }
 
@@ -447,7 +450,7 @@ void Reader::use_attributes(PyObject* object) {
   if (id == kNoEntry || PyType_Check(object)) {
     return;
   }
-  for (const Access& field : fields_of(Py_TYPE(object))) {
+  for (const Accessor& field : fields_of(Py_TYPE(object))) {
     snapshot_.read(id, field);
   }
   if (has_namespace(Py_TYPE(object))) {

@@ -24,15 +24,15 @@ py::object peek_item(PyObject* container, PyObject* key) {
   }
   PyObject* item = nullptr;
   if (PyDict_Check(container)) {
-    item = Py_XNewRef(Access::item(key).read(container));
-  } else if (is_container(nature_of(container)) || Py_TYPE(container) == &PyDictProxy_Type) {
+    item = Py_XNewRef(Accessor::item(key).read(container));
+  } else if (is_container(kind_of(container)) || Py_TYPE(container) == &PyDictProxy_Type) {
     item = PyObject_GetItem(container, key);
-    forgive(PyExc_Exception);
+    clear_error_of(PyExc_Exception);
   }
   return py::reinterpret_steal<py::object>(item);
 }
 
-EntryId Reader::pin_addressee(PyObject* number) {
+EntryId Reader::pin_object_with_id(PyObject* number) {
   const bool is_address =
       PyLong_CheckExact(number) && _PyLong_NumBits(number) < 64 && _PyLong_Sign(number) > 0;
   const EntryId id =
@@ -44,19 +44,19 @@ EntryId Reader::pin_addressee(PyObject* number) {
 }
 
 /// The one place that subscripting a lasting container touches, or nothing if that is hard to tell.
-std::optional<Access> Reader::place_of_item(EntryId container, PyObject* key) {
-  const Nature nature = snapshot_[container].nature;
-  if (nature == Nature::kDict) {
-    pin_addressee(key);
+std::optional<Accessor> Reader::place_of_item(EntryId container, PyObject* key) {
+  const ObjectKind object_kind = snapshot_[container].object_kind;
+  if (object_kind == ObjectKind::kDict) {
+    pin_object_with_id(key);
     const EntryId meant = find(key);
     if (meant != kNoEntry) {
       snapshot_.pin(meant);
     }
     if ((is_constant(key) && !PySlice_Check(key)) ||
         (meant != kNoEntry && hashes_by_identity(key))) {
-      return Access::item(key);
+      return Accessor::item(key);
     }
-  } else if (nature != Nature::kCollection && PyLong_CheckExact(key)) {
+  } else if (object_kind != ObjectKind::kCollection && PyLong_CheckExact(key)) {
     const Py_ssize_t size = size_of(snapshot_[container].value);
     const Py_ssize_t index = PyNumber_AsSsize_t(key, nullptr);
     if (index < 0) {
@@ -64,7 +64,7 @@ std::optional<Access> Reader::place_of_item(EntryId container, PyObject* key) {
     }
     const bool was_resized = snapshot_[container].size >= 0 && snapshot_[container].size != size;
     if (!was_resized && index >= -size && index < size) {
-      return Access::index(index < 0 ? index + size : index);
+      return Accessor::index(index < 0 ? index + size : index);
     }
   }
   return std::nullopt;
@@ -73,16 +73,17 @@ std::optional<Access> Reader::place_of_item(EntryId container, PyObject* key) {
 void Reader::look_up(PyObject* container, PyObject* key) {
   use(key, Depth::kDeep);
   use(container, Depth::kClass);
-  const Nature nature = nature_of(container);
-  const EntryId id = is_container(nature) ? find(container) : kNoEntry;
-  if (const std::optional<Access> place = id == kNoEntry ? std::nullopt : place_of_item(id, key)) {
+  const ObjectKind object_kind = kind_of(container);
+  const EntryId id = is_container(object_kind) ? find(container) : kNoEntry;
+  if (const std::optional<Accessor> place =
+          id == kNoEntry ? std::nullopt : place_of_item(id, key)) {
     snapshot_.read(id, *place);
-  } else if (id != kNoEntry || nature == Nature::kNative) {
+  } else if (id != kNoEntry || object_kind == ObjectKind::kNative) {
     use(container, Depth::kItems);
   }
 }
 
-Sequel Reader::get_item(PyObject* container, PyObject* key, bool directly) {
+Continuation Reader::get_item(PyObject* container, PyObject* key, bool directly) {
   static PyObject* const hook = intern("__getitem__");
   static PyObject* const missing = intern("__missing__");
   PyTypeObject* type = Py_TYPE(container);
@@ -120,21 +121,21 @@ void Reader::set_item(PyObject* container, PyObject* key, PyObject* value, bool 
     return;
   }
   use(key, Depth::kDeep);
-  const Nature nature = nature_of(container);
+  const ObjectKind object_kind = kind_of(container);
   // A container only keeps the value, unless it takes the value's items for a slice.
-  if (!is_container(nature) || PySlice_Check(key)) {
+  if (!is_container(object_kind) || PySlice_Check(key)) {
     use(value, Depth::kDeep);
   }
-  const EntryId id = is_container(nature) ? find(container) : kNoEntry;
-  const std::optional<Access> place =
-      id == kNoEntry || nature == Nature::kTuple ? std::nullopt : place_of_item(id, key);
+  const EntryId id = is_container(object_kind) ? find(container) : kNoEntry;
+  const std::optional<Accessor> place =
+      id == kNoEntry || object_kind == ObjectKind::kTuple ? std::nullopt : place_of_item(id, key);
   if (!place) {
-    // No store will be replayed, so the value has to stay what it is.
+    // No write will be replayed, so the value has to stay what it is.
     use(id == kNoEntry ? nullptr : value, Depth::kDeep);
     use(container, Depth::kItems);
     return;
   }
-  if (nature == Nature::kList) {
+  if (object_kind == ObjectKind::kList) {
     snapshot_.read_size(id);
   }
   write(id, *place);
@@ -148,7 +149,7 @@ void Reader::test_membership(PyObject* container, PyObject* item) {
     return;
   }
   if (find(container) != kNoEntry) {
-    pin_addressee(item);
+    pin_object_with_id(item);
   }
   use(container, PyAnySet_Check(container) ? Depth::kItems : Depth::kDeep);
   use(item, Depth::kDeep);

@@ -53,38 +53,38 @@ void Reader::use(PyObject* object, Depth depth) {
 }
 
 void Reader::use_once(PyObject* object, Depth depth, Pending& pending) {
-  const Nature nature =
-      PyTuple_Check(object) && !numbers_.empty() ? Nature::kTuple : nature_of(object);
-  if (nature == Nature::kConstant) {
+  const ObjectKind object_kind =
+      PyTuple_Check(object) && !numbers_.empty() ? ObjectKind::kTuple : kind_of(object);
+  if (object_kind == ObjectKind::kConstant) {
     if (depth != Depth::kClass) {
       numbers_.use(object);
     }
     return;
   }
   adopt_class(Py_TYPE(object));
-  if (nature == Nature::kClass) {
+  if (object_kind == ObjectKind::kClass) {
     adopt_class(as_type(object));
   }
   if (depth == Depth::kClass) {
     return;
   }
-  use_special_methods(object, nature, depth);
-  if (is_container(nature)) {
+  use_special_methods(object, object_kind, depth);
+  if (is_container(object_kind)) {
     use_container(object, depth, pending);
-  } else if (nature == Nature::kNative) {
+  } else if (object_kind == ObjectKind::kNative) {
     use_native(object, depth, pending);
-  } else if (schedulers != nullptr && schedulers->owe(object)) {
-    catch_up();
+  } else if (schedulers != nullptr && schedulers->may_touch(object)) {
+    run_postponed_steps();
   } else if (depth == Depth::kDeep &&
              PyObject_TypeCheck(object, known_types().simple_namespace) != 0) {
     // Its `==` and its `repr` are native.
     use_attributes(object);
-    pending.push_back(Access{.kind = Access::Kind::kNamespace}.read(object));
+    pending.push_back(Accessor{.kind = Accessor::Kind::kNamespace}.read(object));
   }
 }
 
 /// See Note [Calls that no instruction makes].
-void Reader::use_special_methods(PyObject* object, Nature nature, Depth& depth) {
+void Reader::use_special_methods(PyObject* object, ObjectKind object_kind, Depth& depth) {
   const auto known = classes_.find(Py_TYPE(object));
   if (known == classes_.end() || known->second.empty() || in_special_method_.contains(object)) {
     return;
@@ -93,7 +93,7 @@ void Reader::use_special_methods(PyObject* object, Nature nature, Depth& depth) 
     // One of its native base's methods, under another name, reads no more than its contents.
     if ((Py_TYPE(method) == &PyMethodDescr_Type || Py_TYPE(method) == &PyWrapperDescr_Type) &&
         PyDescr_TYPE(method) != &PyBaseObject_Type &&
-        (is_container(nature) || nature == Nature::kTensor)) {
+        (is_container(object_kind) || object_kind == ObjectKind::kTensor)) {
       depth = Depth::kDeep;
       continue;
     }
@@ -142,7 +142,7 @@ void Reader::use_container(PyObject* container, Depth depth, Pending& pending) {
 void Reader::use_native(PyObject* object, Depth depth, Pending& pending) {
   const EntryId id = find(object);
   if (Py_TYPE(object) == &PyDictProxy_Type) {
-    const Access mapping = Access::field(nullptr, sizeof(PyObject));
+    const Accessor mapping = Accessor::field(nullptr, sizeof(PyObject));
     if (id != kNoEntry) {
       snapshot_.read(id, mapping);
     }
@@ -150,25 +150,26 @@ void Reader::use_native(PyObject* object, Depth depth, Pending& pending) {
   } else if (id != kNoEntry && PyWeakref_CheckRef(object)) {
     // Its `==` and its `repr` depend on whether the object is alive.
     if (depth == Depth::kDeep) {
-      snapshot_.read(id, {.kind = Access::Kind::kReferent});
+      snapshot_.read(id, {.kind = Accessor::Kind::kReferent});
     }
   } else if (id != kNoEntry) {
-    if (const std::optional<Complaint> complaint = complaint_about_state(Py_TYPE(object));
-        complaint && !excused_.contains(object)) {
-      this->object(concat("it uses ", mention(object), ", ", complaint->cause),
-                   std::string(complaint->remedy));
+    if (const std::optional<RefusalText> refusal_text = refusal_text_for_state(Py_TYPE(object));
+        refusal_text && !ignored_.contains(object)) {
+      refuse(concat("it uses ", mention(object), ", ", refusal_text->cause),
+             std::string(refusal_text->remedy));
     }
-  } else if (!lent_.empty() && is_array(object) && lent_.contains(owner_of_memory(object))) {
-    this->object("it uses a NumPy array after making a tensor that may share its memory",
-                 "Make the tensor with torch.tensor, which copies.");
+  } else if (!shared_with_tensors_.empty() && is_array(object) &&
+             shared_with_tensors_.contains(owner_of_memory(object))) {
+    refuse("it uses a NumPy array after making a tensor that may share its memory",
+           "Make the tensor with torch.tensor, which copies.");
   } else if (PySlice_Check(object) || (depth == Depth::kDeep && is_window(object))) {
     std::ranges::copy(referents_of(object), std::back_inserter(pending));
   }
 }
 
-void Reader::lend_to_tensor(PyObject* object) {
+void Reader::note_shared_with_tensor(PyObject* object) {
   if (is_array(object)) {
-    lent_.insert(keep(owner_of_memory(object)));
+    shared_with_tensors_.insert(keep(owner_of_memory(object)));
   }
 }
 
@@ -177,16 +178,16 @@ void Reader::use_hooks(EntryId tensor) {
                                    intern("_post_accumulate_grad_hooks")};
   PyObject* object = snapshot_[tensor].value;
   const auto offsets = hook_table_offsets(object);
-  std::vector<Access> tables{Access::field(names[0], offsets[0]),
-                             Access::field(names[1], offsets[1])};
+  std::vector<Accessor> tables{Accessor::field(names[0], offsets[0]),
+                               Accessor::field(names[1], offsets[1])};
   // The driver notices if an accumulator that has no hooks gets some.
   for (const Py_ssize_t side : {0, 1}) {
-    if (const Access table{Access::Kind::kAccumulatorHooks, nullptr, side};
+    if (const Accessor table{Accessor::Kind::kAccumulatorHooks, nullptr, side};
         table.read(object) != nullptr) {
       tables.push_back(table);
     }
   }
-  for (const Access& table : tables) {
+  for (const Accessor& table : tables) {
     if (const EntryId hooks = snapshot_.read(tensor, table); hooks != kNoEntry) {
       snapshot_.read_contents(hooks);
       for (const py::handle hook : checked(PyDict_Values(snapshot_[hooks].value))) {
@@ -198,7 +199,7 @@ void Reader::use_hooks(EntryId tensor) {
 
 void Reader::use_tensor_hooks() {
   for (EntryId id = 0; id < snapshot_.size(); ++id) {
-    if (snapshot_[id].nature == Nature::kTensor && snapshot_[id].same_as == id) {
+    if (snapshot_[id].object_kind == ObjectKind::kTensor && snapshot_[id].same_as == id) {
       use_hooks(id);
     }
   }

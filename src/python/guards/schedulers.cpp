@@ -52,21 +52,21 @@ class Schedulers::Search {
 
  private:
   void visit(PyObject* object) {
-    const Nature nature = nature_of(object);
-    if (nature == Nature::kTensor) {
+    const ObjectKind object_kind = kind_of(object);
+    if (object_kind == ObjectKind::kTensor) {
       found_.storages_.insert(storage_of(object));
     } else if (PyFunction_Check(object)) {
       visit_function(object);
     } else if (is_scheduler(object)) {
       visit_scheduler(object);
-    } else if (nature == Nature::kClass || nature == Nature::kModule ||
+    } else if (object_kind == ObjectKind::kClass || object_kind == ObjectKind::kModule ||
                native_base(Py_TYPE(object)) == &PyBaseObject_Type ||
                Py_TYPE(object) == known_types().simple_namespace) {
       owners_.push_back(object);
     } else {
       // A container, or something that holds a function: a cell, a method, a partial, a property.
-      if (is_container(nature) && nature != Nature::kTuple) {
-        found_.owed_.insert(object);
+      if (is_container(object_kind) && object_kind != ObjectKind::kTuple) {
+        found_.reached_.insert(object);
       }
       add_referents(object);
     }
@@ -74,18 +74,18 @@ class Schedulers::Search {
 
   /// Some schedulers are made of others.
   void visit_scheduler(PyObject* scheduler) {
-    found_.owed_.insert(scheduler);
+    found_.reached_.insert(scheduler);
     owners_.push_back(scheduler);
     for (const char* method : {"get_lr", "_update_lr", "_get_closed_form_lr", "scale_fn"}) {
       add(_PyType_Lookup(Py_TYPE(scheduler), py::str(method).ptr()));
     }
-    add_referents(Access{.kind = Access::Kind::kNamespace}.read(scheduler));
+    add_referents(Accessor{.kind = Accessor::Kind::kNamespace}.read(scheduler));
   }
 
   void visit_function(PyObject* function) {
     add(PyFunction_GET_CLOSURE(function));
     PyObject* code = PyFunction_GET_CODE(function);
-    if (author_of(reinterpret_cast<PyCodeObject*>(code)) != Author::kPlatform) {
+    if (owner_of(reinterpret_cast<PyCodeObject*>(code)) != CodeOwner::kPlatform) {
       add(PyFunction_GET_DEFAULTS(function));
       add(PyFunction_GET_KW_DEFAULTS(function));
       add_names(code, PyFunction_GET_GLOBALS(function));
@@ -102,7 +102,7 @@ class Schedulers::Search {
           found_.names_.insert(text_of(found_.keep_(item)));
           if (std::string_view(table) != "co_freevars") {
             names_.push_back(borrow(item));
-            add(Access::item(item.ptr()).read(globals));
+            add(Accessor::item(item.ptr()).read(globals));
           }
         }
       }
@@ -114,7 +114,7 @@ class Schedulers::Search {
     PyTypeObject* type = is_class ? as_type(owner) : Py_TYPE(owner);
     std::vector<PyObject*> tables;
     if (!is_class && has_namespace(type)) {
-      tables.push_back(Access{.kind = Access::Kind::kNamespace}.read(owner));
+      tables.push_back(Accessor{.kind = Accessor::Kind::kNamespace}.read(owner));
       for (const char* table : {"_parameters", "_buffers", "_modules"}) {
         tables.push_back(PyDict_GetItemString(tables.front(), table));
       }
@@ -127,7 +127,7 @@ class Schedulers::Search {
       }
       for (PyObject* table : tables) {
         if (table != nullptr && PyDict_Check(table)) {
-          add(Access::item(name.ptr()).read(table));
+          add(Accessor::item(name.ptr()).read(table));
         }
       }
     }
@@ -179,23 +179,23 @@ void Schedulers::postpone(Reader& reader, PyObject* step, PyObject* scheduler) {
   search.exclude(optimizer);
   for (const py::handle group : optimizer.attr("param_groups")) {
     search.exclude(group);
-    owed_.insert(group.ptr());
+    reached_.insert(group.ptr());
     search.add(py::object(group["lr"]).ptr());
   }
   search.add(scheduler);
   search.run();
-  owed_.insert(keep_(scheduler));
+  reached_.insert(keep_(scheduler));
   steps_.push_back(
       py::make_tuple(py::handle(step), py::make_tuple(py::handle(scheduler)), py::dict()));
 }
 
-bool Schedulers::owe_storage(PyObject* object) const {
+bool Schedulers::may_touch_storage(PyObject* object) const {
   return !storages_.empty() && is_tensor(object) && storages_.contains(storage_of(object));
 }
 
-bool Schedulers::owe_optimizer(PyObject* optimizer) const {
+bool Schedulers::may_touch_optimizer(PyObject* optimizer) const {
   for (const py::handle group : py::handle(optimizer).attr("param_groups")) {
-    if (owe(group.ptr())) {
+    if (may_touch(group.ptr())) {
       return true;
     }
   }
@@ -207,7 +207,7 @@ bool Schedulers::may_read(PyObject* name) const {
 }
 
 std::vector<py::object> Schedulers::take() {
-  owed_.clear();
+  reached_.clear();
   storages_.clear();
   names_.clear();
   return std::exchange(steps_, {});

@@ -5,7 +5,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "python/source.h"
+#include "python/guards/source.h"
 
 namespace stoker::python {
 
@@ -25,29 +25,29 @@ class Schedulers {
   /// Takes the place of calling `step` on `scheduler`.
   void postpone(Reader& reader, PyObject* step, PyObject* scheduler);
   /// Whether the postponed steps may change the object, or read what it contains.
-  bool owe(PyObject* object) const {
-    return !steps_.empty() && (owed_.contains(object) || owe_storage(object));
+  bool may_touch(PyObject* object) const {
+    return !steps_.empty() && (reached_.contains(object) || may_touch_storage(object));
   }
   /// Whether they would have changed what the optimizer's next update does.
-  bool owe_optimizer(PyObject* optimizer) const;
+  bool may_touch_optimizer(PyObject* optimizer) const;
   /// Whether the user's code in them may read an attribute or a variable of this name.
   bool may_read(PyObject* name) const;
-  /// Gives up the postponed steps, as `DeferralScope` lists work.
+  /// Removes and returns the postponed steps, in the form of `DeferralScope`'s items.
   std::vector<py::object> take();
   /// Puts them at the front of `deferred`, as they would have run before any of that.
   void defer(std::vector<py::object>& deferred);
 
   /// Set if the steps had to be run after all, which no replay would do.
-  std::optional<Line> caught_up_at;
+  std::optional<Line> ran_early_at;
 
  private:
   class Search;
 
-  bool owe_storage(PyObject* object) const;
+  bool may_touch_storage(PyObject* object) const;
 
-  Keep keep_;
+  KeepAlive keep_;
   std::vector<py::object> steps_;
-  std::unordered_set<PyObject*> owed_;
+  std::unordered_set<PyObject*> reached_;
   std::unordered_set<const void*> storages_;
   std::unordered_set<std::string_view> names_;
 };

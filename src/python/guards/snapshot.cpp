@@ -10,12 +10,12 @@
 namespace stoker::python {
 namespace {
 
-using Kind = Access::Kind;
+using Kind = Accessor::Kind;
 using Expect = Entry::Expect;
 
-bool is_pinned(Nature nature) {
-  return nature == Nature::kTensor || nature == Nature::kClass || nature == Nature::kModule ||
-         nature == Nature::kNative;
+bool is_pinned(ObjectKind object_kind) {
+  return object_kind == ObjectKind::kTensor || object_kind == ObjectKind::kClass ||
+         object_kind == ObjectKind::kModule || object_kind == ObjectKind::kNative;
 }
 
 std::string joined(const std::string& owner, std::string_view attribute) {
@@ -26,46 +26,48 @@ std::string joined(const std::string& owner, std::string_view attribute) {
 }  // namespace
 
 bool is_module_table(const Entry& entry) {
-  const std::string_view key = entry.access.kind == Kind::kItem ? text_of(entry.access.key) : "";
+  const std::string_view key =
+      entry.accessor.kind == Kind::kItem ? text_of(entry.accessor.key) : "";
   return key == "_modules" || key == "_parameters" || key == "_buffers";
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the name is long
 std::string name_of(std::span<const Entry> entries, EntryId id) {
   const Entry& entry = entries[id];
-  const Access& access = entry.access;
+  const Accessor& accessor = entry.accessor;
   if (entry.owner == kNoEntry) {
-    return std::string(text_of(access.key));
+    return std::string(text_of(accessor.key));
   }
   const Entry& owner = entries[entry.owner];
-  if (access.kind == Kind::kItem && is_module_table(owner) && PyUnicode_Check(access.key)) {
-    return joined(name_of(entries, owner.owner), text_of(access.key));
+  if (accessor.kind == Kind::kItem && is_module_table(owner) && PyUnicode_Check(accessor.key)) {
+    return joined(name_of(entries, owner.owner), text_of(accessor.key));
   }
   // A closure's variables go by their own names.
-  if (owner.nature == Nature::kRecord && owner.type == &PyCell_Type && access.key != nullptr) {
-    return std::string(text_of(access.key));
+  if (owner.object_kind == ObjectKind::kRecord && owner.type == &PyCell_Type &&
+      accessor.key != nullptr) {
+    return std::string(text_of(accessor.key));
   }
   std::string prefix = name_of(entries, entry.owner);
-  switch (access.kind) {
+  switch (accessor.kind) {
     case Kind::kItem:
-      if (PyUnicode_Check(access.key) &&
-          (owner.access.kind == Kind::kNamespace || prefix.empty())) {
-        return joined(prefix, text_of(access.key));
+      if (PyUnicode_Check(accessor.key) &&
+          (owner.accessor.kind == Kind::kNamespace || prefix.empty())) {
+        return joined(prefix, text_of(accessor.key));
       }
-      if (owner.nature == Nature::kDict && !is_constant(access.key)) {
+      if (owner.object_kind == ObjectKind::kDict && !is_constant(accessor.key)) {
         return concat(prefix, "[...]");
       }
-      return concat(prefix, "[", describe_key(access.key), "]");
+      return concat(prefix, "[", describe_key(accessor.key), "]");
     case Kind::kIndex:
-      return concat(prefix, "[", access.number, "]");
+      return concat(prefix, "[", accessor.number, "]");
     case Kind::kField:
     case Kind::kOwnAttribute:
     case Kind::kClassAttribute:
-      return joined(prefix, text_of(access.key));
+      return joined(prefix, text_of(accessor.key));
     case Kind::kReferent:
       return prefix + "()";
     case Kind::kQuery:
-      return concat(prefix, label_of_query(access.key));
+      return concat(prefix, label_of_query(accessor.key));
     case Kind::kAccumulatorHooks:
       return prefix + "'s accumulator's hooks";
     case Kind::kContextValue:
@@ -75,7 +77,7 @@ std::string name_of(std::span<const Entry> entries, EntryId id) {
   }
 }
 
-std::string describe_change(const Access& place, PyObject* before, PyObject* now) {
+std::string describe_change(const Accessor& place, PyObject* before, PyObject* now) {
   // The answers to queries are torch's settings.
   if (place.kind == Kind::kQuery && !text_of(before).empty() && !text_of(now).empty()) {
     return concat(" from ", describe_key(before), " to ", describe_key(now));
@@ -87,7 +89,7 @@ std::string describe_change(const Access& place, PyObject* before, PyObject* now
 }
 
 size_t Snapshot::PlaceHash::operator()(const Place& place) const {
-  return c10::get_hash(place.owner, place.access.number, place.access.kind);
+  return c10::get_hash(place.owner, place.accessor.number, place.accessor.kind);
 }
 
 EntryId Snapshot::find(PyObject* object) const {
@@ -95,8 +97,8 @@ EntryId Snapshot::find(PyObject* object) const {
   return found == objects_.end() ? kNoEntry : found->second;
 }
 
-EntryId Snapshot::place(EntryId owner, const Access& access) const {
-  const auto found = places_.find({owner, access});
+EntryId Snapshot::place(EntryId owner, const Accessor& accessor) const {
+  const auto found = places_.find({owner, accessor});
   return found == places_.end() ? kNoEntry : found->second;
 }
 
@@ -105,12 +107,12 @@ PyObject* Snapshot::keys_before(EntryId dictionary) const {
   return found == keys_before_.end() ? nullptr : found->second;
 }
 
-EntryId Snapshot::append(EntryId owner, const Access& access, PyObject* value) {
+EntryId Snapshot::append(EntryId owner, const Accessor& accessor, PyObject* value) {
   const EntryId id = size();
-  keep_(access.key);
-  entries_.push_back({.owner = owner, .access = access, .value = keep_(value)});
+  keep_(accessor.key);
+  entries_.push_back({.owner = owner, .accessor = accessor, .value = keep_(value)});
   if (owner != kNoEntry) {
-    places_.emplace(Place{owner, access}, id);
+    places_.emplace(Place{owner, accessor}, id);
   }
   return id;
 }
@@ -122,20 +124,20 @@ void Snapshot::expect_value(EntryId id) {  // NOLINT(misc-no-recursion): for bou
     return;
   }
   entry.type = keep_(Py_TYPE(entry.value));
-  entry.nature = nature_of(entry.value);
-  if (entry.nature == Nature::kConstant) {
+  entry.object_kind = kind_of(entry.value);
+  if (entry.object_kind == ObjectKind::kConstant) {
     entry.expect = Expect::kEqual;
     return;
   }
   entry.same_as = objects_.try_emplace(entry.value, id).first->second;
   if (entry.same_as == id) {
-    entry.expect = is_pinned(entry.nature) ? Expect::kIdentity : Expect::kStructure;
+    entry.expect = is_pinned(entry.object_kind) ? Expect::kIdentity : Expect::kStructure;
     // The interpreter takes bound methods apart without an instruction that says so.
     if (PyMethod_Check(entry.value)) {
       static PyObject* const function = intern("__func__");
       static PyObject* const self = intern("__self__");
-      read(id, Access::field(function, offsetof(PyMethodObject, im_func)));
-      read(id, Access::field(self, offsetof(PyMethodObject, im_self)));
+      read(id, Accessor::field(function, offsetof(PyMethodObject, im_func)));
+      read(id, Accessor::field(self, offsetof(PyMethodObject, im_self)));
     }
   } else {
     entry.expect =
@@ -149,7 +151,7 @@ EntryId Snapshot::adopt(PyObject* object, PyObject* name) {
     id = append(kNoEntry, {.kind = Kind::kRoot, .key = name}, object);
     expect_value(id);
   }
-  // The code did not get here through a place that is guarded, so it will not follow a move.
+  // The code did not reach it through a guarded place, so no other object can take its place.
   pin(id);
   return entries_[id].same_as;
 }
@@ -160,27 +162,27 @@ EntryId Snapshot::add_argument(Py_ssize_t position, PyObject* name, PyObject* va
   return entries_[id].same_as;
 }
 
-EntryId Snapshot::read(EntryId owner, const Access& access) {  // NOLINT(misc-no-recursion)
-  EntryId id = place(owner, access);
+EntryId Snapshot::read(EntryId owner, const Accessor& accessor) {  // NOLINT(misc-no-recursion)
+  EntryId id = place(owner, accessor);
   if (id == kNoEntry) {
-    id = append(owner, access, access.read(entries_[owner].value));
+    id = append(owner, accessor, accessor.read(entries_[owner].value));
     expect_value(id);
   }
   return entries_[id].same_as;
 }
 
-EntryId Snapshot::write(EntryId owner, const Access& access) {
+EntryId Snapshot::write(EntryId owner, const Accessor& accessor) {
   PyObject* object = entries_[owner].value;
-  if (access.kind == Kind::kItem && !keys_before_.contains(owner)) {
+  if (accessor.kind == Kind::kItem && !keys_before_.contains(owner)) {
     keys_before_.emplace(owner, keep_(members_of(object)));
   }
-  EntryId id = place(owner, access);
+  EntryId id = place(owner, accessor);
   if (id == kNoEntry) {
-    id = append(owner, access, access.read(object));
+    id = append(owner, accessor, accessor.read(object));
   }
   Entry& entry = entries_[id];
-  entry.reinserted = entry.reinserted || (entry.written && access.kind == Kind::kItem &&
-                                          access.read(object) == nullptr);
+  entry.reinserted = entry.reinserted || (entry.written && accessor.kind == Kind::kItem &&
+                                          accessor.read(object) == nullptr);
   entry.written = true;
   return id;
 }
@@ -206,10 +208,10 @@ void Snapshot::read_contents(EntryId container) {
   read_size(container);
   Entry& entry = entries_[container];
   entry.whole = true;
-  const Nature nature = entry.nature;
-  if (nature == Nature::kList || nature == Nature::kTuple) {
+  const ObjectKind object_kind = entry.object_kind;
+  if (object_kind == ObjectKind::kList || object_kind == ObjectKind::kTuple) {
     for (Py_ssize_t index = 0, size = entry.size; index < size; ++index) {
-      read(container, Access::index(index));
+      read(container, Accessor::index(index));
     }
     return;
   }
@@ -219,8 +221,8 @@ void Snapshot::read_contents(EntryId container) {
     if (!is_constant(member.ptr())) {
       adopt(member.ptr(), nullptr);
     }
-    if (nature == Nature::kDict) {
-      read(container, Access::item(member.ptr()));
+    if (object_kind == ObjectKind::kDict) {
+      read(container, Accessor::item(member.ptr()));
     }
   }
 }

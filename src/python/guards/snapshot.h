@@ -5,14 +5,15 @@
 // at a lasting object by starting from a root (its arguments, its globals, a class) and reading one
 // place after another: an item, a slot, a cell. A snapshot has an entry for each place that the
 // code read or wrote, made just before it first did so, and so describes the state before the call.
-// It serves three ends:
+// It has three uses:
 //  - An object is known to be lasting exactly when it is the value of an entry.
 //  - If all the places that were read hold the same again, the code does the same again.
 //  - The places that differ when the call ends are its side effects.
 //
 // "The same" is structural wherever all reads of an object can be seen: another dictionary, config
-// or closure will do if it has the same type, agrees in the places that were read, and is shared
-// among places as the first one was. Other objects are *pinned*: only the object itself will do.
+// or closure is accepted if it has the same type, agrees in the places that were read, and is
+// shared among places as the first one was. Other objects are *pinned*: only the object itself is
+// accepted.
 
 #include <cstdint>
 #include <span>
@@ -20,9 +21,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "python/guards/access.h"
+#include "python/guards/accessor.h"
+#include "python/guards/source.h"
 #include "python/guards/values.h"
-#include "python/source.h"
 
 namespace stoker::python {
 
@@ -44,9 +45,9 @@ struct Entry {
   };
 
   EntryId owner = kNoEntry;
-  Access access;
+  Accessor accessor;
   Expect expect = Expect::kAnything;
-  Nature nature = Nature::kConstant;
+  ObjectKind object_kind = ObjectKind::kConstant;
   PyObject* value = nullptr;
   PyTypeObject* type = nullptr;
   /// The first entry with this value, which stands for the object and owns the places in it.
@@ -76,7 +77,7 @@ bool is_module_table(const Entry& entry);
 /// How the user would write the place, such as `model.0.weight` or `batch['ids']`.
 std::string name_of(std::span<const Entry> entries, EntryId id);
 /// Such as " from 1 to 2", to follow "changed". Empty if the values must not be shown.
-std::string describe_change(const Access& place, PyObject* before, PyObject* now);
+std::string describe_change(const Accessor& place, PyObject* before, PyObject* now);
 
 /// See Note [Guards on Python state]. Owners come before the entries that they own.
 class Snapshot {
@@ -89,9 +90,9 @@ class Snapshot {
 
   /// Notes that the code reads the place. Returns the entry that stands for the object there, or
   /// `kNoEntry` if that is a constant, nothing, or something that the call itself put there.
-  EntryId read(EntryId owner, const Access& access);
+  EntryId read(EntryId owner, const Accessor& accessor);
   /// Notes that the code is about to write the place, and returns its entry.
-  EntryId write(EntryId owner, const Access& access);
+  EntryId write(EntryId owner, const Accessor& accessor);
   void read_size(EntryId container);
   /// Reads the length, the order and every item, but does not look into the items.
   void read_contents(EntryId container);
@@ -101,7 +102,7 @@ class Snapshot {
   void make_argument(EntryId tensor);
 
   /// The entry for a place, or `kNoEntry` if the code never touched it.
-  EntryId place(EntryId owner, const Access& access) const;
+  EntryId place(EntryId owner, const Accessor& accessor) const;
   /// The keys that a dictionary had before the call wrote to it, or null if it did not.
   PyObject* keys_before(EntryId dictionary) const;
 
@@ -115,17 +116,17 @@ class Snapshot {
  private:
   struct Place {
     EntryId owner;
-    Access access;
+    Accessor accessor;
     bool operator==(const Place&) const = default;
   };
   struct PlaceHash {
     size_t operator()(const Place& place) const;
   };
 
-  EntryId append(EntryId owner, const Access& access, PyObject* value);
+  EntryId append(EntryId owner, const Accessor& accessor, PyObject* value);
   void expect_value(EntryId id);
 
-  Keep keep_;
+  KeepAlive keep_;
   std::vector<Entry> entries_;
   std::vector<EntryId> arguments_;
   std::unordered_map<PyObject*, EntryId> objects_;

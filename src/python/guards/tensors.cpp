@@ -9,7 +9,7 @@
 #include <typeinfo>
 
 #include "capture/recording.h"
-#include "python/keep.h"
+#include "python/cpython/objects.h"
 
 namespace stoker::python {
 namespace {

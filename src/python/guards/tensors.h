@@ -21,7 +21,7 @@ PyObject* accumulator_hooks(PyObject* tensor, bool after);
 bool has_history(PyObject* tensor);
 bool share_storage(PyObject* first, PyObject* second);
 /// Tells the recording that a generator is about to be given a state. False if the recording has
-/// met that tensor before, as it has not met what `get_state` returns.
+/// seen that tensor before, which is never so for a result of `get_state`.
 bool note_generator_restored(PyObject* generator, PyObject* state);
 
 /// Whether `type` is one of torch's immutable descriptions, such as `torch.dtype`.

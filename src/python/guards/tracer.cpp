@@ -7,9 +7,9 @@
 #include <string_view>
 #include <utility>
 
-#include "autograd/forward_node.h"
+#include "driver/forward/compiled_backward.h"
 #include "python/guards/kernels.h"
-#include "python/warnings.h"
+#include "python/guards/warnings.h"
 #include "support/check.h"
 #include "support/redact.h"
 
@@ -42,7 +42,7 @@ bool is_signal_handler(PyFrameObject* frame) {
 
 }  // namespace
 
-Tracer::Tracer(Reader& reader, Keep& keep, Sequel sequel, Covers covers)
+Tracer::Tracer(Reader& reader, KeepAlive& keep, Continuation continuation, Covers covers)
     : reader_(reader),
       keep_(keep),
       covers_(std::move(covers)),
@@ -50,12 +50,12 @@ Tracer::Tracer(Reader& reader, Keep& keep, Sequel sequel, Covers covers)
       previous_(TraceFunction::current()),
       chained_(previous_.function == trace && outer_ != nullptr ? outer_->chained_ : previous_) {
   kernel_reader_.schedulers = reader_.schedulers;
-  stack_.push_back({.frame = nullptr, .reader = &reader_, .sequel = sequel});
+  stack_.push_back({.frame = nullptr, .reader = &reader_, .continuation = continuation});
   if (is_inside_trace_function()) {
-    reader_.object("it was called from a debugger's prompt or a trace function",
+    reader_.refuse("it was called from a debugger's prompt or a trace function",
                    "Call it from the program.");
   }
-  // `sys.gettrace` goes on answering as it did.
+  // `sys.gettrace` keeps returning the same object.
   TraceFunction{trace, previous_.argument}.install();
   innermost = this;
 }
@@ -64,13 +64,13 @@ Tracer::~Tracer() {
   innermost = outer_;
 
   const py::error_scope pending;
-  if (std::optional<Objection> conflict = conflict_with_kernels(reader_.snapshot(), kernels_)) {
-    reader_.object(std::move(*conflict));
+  if (std::optional<HostRefusal> conflict = conflict_with_kernels(reader_.snapshot(), kernels_)) {
+    reader_.refuse(std::move(*conflict));
   }
   if (TraceFunction::current().function == trace) {
     previous_.install();
   } else {
-    reader_.object("it installs a trace function, as a debugger does", "Do that before the call.");
+    reader_.refuse("it installs a trace function, as a debugger does", "Do that before the call.");
   }
 }
 
@@ -82,7 +82,7 @@ const Tracer::Code& Tracer::code_of(const Frame& frame) {
     const auto* bytecode =
         reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(keep_(bytecode_of(code))));
     WarningWatch::cover_globals(frame.globals());
-    found = codes_.emplace(code, Code{bytecode, platform_rule_for(frame), author_of(code)}).first;
+    found = codes_.emplace(code, Code{bytecode, platform_rule_for(frame), owner_of(code)}).first;
   }
   return found->second;
 }
@@ -96,14 +96,14 @@ void Tracer::enter(PyFrameObject* raw) {
                     .reader = &reader,
                     .ignores_callees = true,
                     .line = caller.line,
-                    .author = caller.author});
+                    .code_owner = caller.code_owner});
   const Frame frame(raw);
   if (chained_.function == nullptr) {
     frame.report_lines(false);
   }
   // A rerun that is not recorded is followed to leave out its schedulers' steps.
   const bool matters =
-      ops_are_recorded() || is_in_kernel() || autograd::is_rerunning() || is_of_kernel_;
+      ops_are_recorded() || is_in_kernel() || driver::is_rerunning() || is_of_kernel_;
   if (caller.ignores_callees || !matters || is_signal_handler(raw)) {
     return;
   }
@@ -125,12 +125,12 @@ void Tracer::enter(PyFrameObject* raw) {
   }
   if (&reader == &reader_ && covers_ && covers_(raw)) {
     cover(frame);
-    activation.sequel = {.kind = Sequel::Kind::kDirect};
+    activation.continuation = {.kind = Continuation::Kind::kDirect};
     return;
   }
-  activation.following = {.bytecode = code.bytecode, .caller = caller.sequel};
-  if (code.author >= caller.author) {
-    activation.author = code.author;
+  activation.frame_trace = {.bytecode = code.bytecode, .caller = caller.continuation};
+  if (code.code_owner >= caller.code_owner) {
+    activation.code_owner = code.code_owner;
     activation.owns_line = true;
   }
   frame.report_instructions(true);
@@ -139,24 +139,24 @@ void Tracer::enter(PyFrameObject* raw) {
 void Tracer::cover(const Frame& frame) {
   PyObject* self = frame.variables()[0];
   self = PyCell_Check(self) ? PyCell_GET(self) : self;
-  // Whoever covers the frame relies on being asked about the same object.
+  // The guard that covers the frame is valid only for this `self`.
   reader_.snapshot().adopt(self, nullptr);
   // The frame's own calls go unseen, that of an optimizer's closure among them.
   if (frame.code()->co_argcount > 1 && frame.variables()[1] != nullptr) {
     relay(frame.variables()[1]);
   }
-  if (reader_.schedulers != nullptr && reader_.schedulers->owe_optimizer(self) &&
+  if (reader_.schedulers != nullptr && reader_.schedulers->may_touch_optimizer(self) &&
       text_of(frame.code()->co_name) == "step") {
-    reader_.catch_up();
+    reader_.run_postponed_steps();
   }
 }
 
 /// Leaves the running frames as a debugger expects to find them.
-void Tracer::stand_down() {
+void Tracer::stop_tracing_frames() {
   for (Activation& activation : std::span(stack_).subspan(1)) {
     Frame(activation.frame).report_lines(true);
     Frame(activation.frame).report_instructions(false);
-    activation.following = {};
+    activation.frame_trace = {};
     activation.ignores_callees = true;
   }
 }
@@ -164,30 +164,30 @@ void Tracer::stand_down() {
 void Tracer::step(Activation& activation) {
   const Frame frame(activation.frame);
   activation.is_silent = false;
-  if (activation.sequel.concerns_result() && !frame.stack().empty()) {
+  if (activation.continuation.concerns_result() && !frame.stack().empty()) {
     // From Python 3.13, a null lies above an attribute that is about to be called.
     const std::span<PyObject*> stack = frame.stack();
-    note_result(*activation.reader, activation.sequel,
+    note_result(*activation.reader, activation.continuation,
                 stack.last(stack.back() == nullptr ? 2 : 1).front());
   }
   if (activation.owns_line) {
     activation.line = {frame.code(), frame.offset()};
   }
   activation.reader->line = activation.line;
-  activation.sequel = {};
-  activation.sequel = note_instruction(*activation.reader, frame, activation.following);
-  if (activation.sequel.kind == Sequel::Kind::kDebugs) {
-    stand_down();
+  activation.continuation = {};
+  activation.continuation = note_instruction(*activation.reader, frame, activation.frame_trace);
+  if (activation.continuation.kind == Continuation::Kind::kDebugs) {
+    stop_tracing_frames();
   }
 }
 
 void Tracer::leave(PyFrameObject* raw) {
-  // A generator may be resumed when nobody watches.
+  // A generator may be resumed after tracing has ended.
   const Frame frame(raw);
   frame.report_lines(true);
-  const bool was_followed = stack_.back().following.bytecode != nullptr;
+  const bool was_followed = stack_.back().frame_trace.bytecode != nullptr;
   if (was_followed && stack_.back().is_silent) {
-    reader_.object("the interpreter did not report its instructions",
+    reader_.refuse("the interpreter did not report its instructions",
                    "A debugger may be in the way. Otherwise, please report this.");
   }
   stack_.pop_back();
@@ -205,12 +205,12 @@ void Tracer::handle(PyFrameObject* frame, int event) {
   if (activation.frame != frame) {
     return;
   }
-  const bool is_followed = activation.following.bytecode != nullptr;
+  const bool is_followed = activation.frame_trace.bytecode != nullptr;
   if (event == PyTrace_OPCODE && is_followed) {
     step(activation);
   } else if (event == PyTrace_EXCEPTION && is_followed) {
     activation.is_silent = false;
-    activation.sequel = {};
+    activation.continuation = {};
   } else if (event == PyTrace_RETURN) {
     leave(frame);
   }
@@ -225,7 +225,7 @@ int Tracer::trace(PyObject* /*argument*/, PyFrameObject* frame, int event, PyObj
     self->handle(frame, event);
   } catch (py::error_already_set& error) {
     // The function may catch the error and go on, with this instruction unread.
-    self->reader_.object(concat("watching it failed (", redacted(error.what()), ")"),
+    self->reader_.refuse(concat("watching it failed (", redacted(error.what()), ")"),
                          "Please report this.");
     // An error with a traceback is the program's own: it comes from Python code that the reader
     // called, such as a `__hash__`, or from a signal handler that ran there.
@@ -234,7 +234,7 @@ int Tracer::trace(PyObject* /*argument*/, PyFrameObject* frame, int event, PyObj
       return -1;
     }
   } catch (const std::exception& error) {
-    self->reader_.object(concat("watching it failed (", redacted(error.what()), ")"),
+    self->reader_.refuse(concat("watching it failed (", redacted(error.what()), ")"),
                          "Please report this.");
   }
   const TraceFunction& chained = self->chained_;
@@ -259,7 +259,7 @@ bool tracing_works() {
     tracer.chained_ = {};
     known = probe();
   }
-  is_proven = !reader.objection() && snapshot.find(known.ptr()) != kNoEntry;
+  is_proven = !reader.refusal() && snapshot.find(known.ptr()) != kNoEntry;
   return is_proven;
 }
 

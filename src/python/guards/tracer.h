@@ -16,14 +16,16 @@ namespace stoker::python {
 /// nor calls of Cython functions, classes and ufuncs.
 class Tracer {
  public:
-  /// Asked as each frame starts. True if someone else answers for that frame's own instructions.
+  /// Called as each frame starts. True if another guard covers that frame's own instructions, which
+  /// are then not traced.
   using Covers = std::function<bool(PyFrameObject*)>;
 
-  /// `keep` holds the code that the reader's lines refer to. `sequel` is that of the call to come.
-  Tracer(Reader& reader, Keep& keep, Sequel sequel = {}, Covers covers = {});
+  /// `keep` holds the code that the reader's lines refer to. `continuation` is that of the call to
+  /// come.
+  Tracer(Reader& reader, KeepAlive& keep, Continuation continuation = {}, Covers covers = {});
   /// For a custom op of a replay, outside any recording.
   struct OfKernel {};
-  Tracer(Reader& reader, Keep& keep, OfKernel /*tag*/) : Tracer(reader, keep) {
+  Tracer(Reader& reader, KeepAlive& keep, OfKernel /*tag*/) : Tracer(reader, keep) {
     is_of_kernel_ = true;
   }
   Tracer(const Tracer&) = delete;
@@ -36,22 +38,22 @@ class Tracer {
   struct Code {
     const uint8_t* bytecode;
     const PlatformRule* rule;
-    Author author;
+    CodeOwner code_owner;
   };
   struct Activation {
     PyFrameObject* frame;
-    /// Whom the frame's instructions are reported to.
+    /// Receives the frame's instructions.
     Reader* reader;
     /// Has no bytecode if the frame's instructions are not followed.
-    Following following;
+    FrameTrace frame_trace;
     /// Until the frame's first instruction or exception is reported.
     bool is_silent = true;
     bool ignores_callees = false;
     /// The line for messages: in this frame if `owns_line`, and otherwise in a caller.
     Line line;
-    Author author = Author::kPlatform;
+    CodeOwner code_owner = CodeOwner::kPlatform;
     bool owns_line = false;
-    Sequel sequel;
+    Continuation continuation;
   };
 
   static int trace(PyObject* argument, PyFrameObject* frame, int event, PyObject* detail);
@@ -61,10 +63,10 @@ class Tracer {
   void step(Activation& activation);
   void leave(PyFrameObject* frame);
   void cover(const Frame& frame);
-  void stand_down();
+  void stop_tracing_frames();
 
   Reader& reader_;
-  Keep& keep_;
+  KeepAlive& keep_;
   /// What the Python code of custom ops reads and writes. See kernels.h.
   Snapshot kernels_;
   Reader::Fresh fresh_in_kernels_;
@@ -73,7 +75,7 @@ class Tracer {
   bool is_of_kernel_ = false;
   Tracer* outer_;
   TraceFunction previous_;
-  /// Whom events are passed on to.
+  /// The trace function that events are forwarded to.
   TraceFunction chained_;
   /// Finalizers would count as the function's code.
   CollectorPause collector_pause_;
@@ -82,8 +84,8 @@ class Tracer {
   std::vector<Activation> stack_;
 };
 
-/// Whether a tracer notes the reads of a known function. If not, the interpreter is not one that it
-/// understands, and it would guard nothing. To be called inside a recording.
+/// Whether a tracer notes the reads of a known function. If not, the interpreter is unsupported,
+/// and tracing would guard nothing. To be called inside a recording.
 bool tracing_works();
 
 }  // namespace stoker::python

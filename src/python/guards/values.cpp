@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kLongestDescription = 48;
 
-std::span<PyObject* const> items_of(PyObject* tuple) {
+std::span<PyObject* const> items_of_tuple(PyObject* tuple) {
   return {PySequence_Fast_ITEMS(tuple), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
 }
 
@@ -84,7 +84,7 @@ bool is_constant(PyObject* object) {  // NOLINT(misc-no-recursion): as deep as t
   }
   if (PyTuple_Check(object)) {
     return (type == &PyTuple_Type || is_size(object)) &&
-           std::ranges::all_of(items_of(object), is_constant);
+           std::ranges::all_of(items_of_tuple(object), is_constant);
   }
   if (type == &PySlice_Type) {
     const auto* slice = reinterpret_cast<PySliceObject*>(object);
@@ -110,7 +110,7 @@ bool same_constant(PyObject* constant, PyObject* other) {  // NOLINT(misc-no-rec
            same_bits(PyComplex_ImagAsDouble(constant), PyComplex_ImagAsDouble(other));
   }
   if (PyTuple_Check(constant)) {
-    return std::ranges::equal(items_of(constant), items_of(other), same_constant);
+    return std::ranges::equal(items_of_tuple(constant), items_of_tuple(other), same_constant);
   }
   if (PySlice_Check(constant)) {
     const auto* first = reinterpret_cast<PySliceObject*>(constant);
@@ -128,33 +128,33 @@ bool same_value(PyObject* first, PyObject* second) {
          (first != nullptr && is_constant(first) && same_constant(first, second));
 }
 
-Nature nature_of(PyObject* object) {
+ObjectKind kind_of(PyObject* object) {
   if (is_constant(object)) {
-    return Nature::kConstant;
+    return ObjectKind::kConstant;
   }
   if (PyType_Check(object)) {
-    return Nature::kClass;
+    return ObjectKind::kClass;
   }
   if (is_tensor(object)) {
-    return Nature::kTensor;
+    return ObjectKind::kTensor;
   }
   PyTypeObject* base = native_base(Py_TYPE(object));
   if (is_record(Py_TYPE(object), base)) {
-    return Nature::kRecord;
+    return ObjectKind::kRecord;
   }
   if (PyDict_Check(object)) {
-    return Nature::kDict;
+    return ObjectKind::kDict;
   }
   if (PyTuple_Check(object)) {
-    return Nature::kTuple;
+    return ObjectKind::kTuple;
   }
   if (PyList_Check(object)) {
-    return Nature::kList;
+    return ObjectKind::kList;
   }
   if (PyAnySet_Check(object) || base == known_types().deque) {
-    return Nature::kCollection;
+    return ObjectKind::kCollection;
   }
-  return PyModule_Check(object) ? Nature::kModule : Nature::kNative;
+  return PyModule_Check(object) ? ObjectKind::kModule : ObjectKind::kNative;
 }
 
 Py_ssize_t size_of(PyObject* container) {
@@ -199,13 +199,13 @@ std::string_view text_of(PyObject* object) {
 
 std::string repr_of(PyObject* constant) {
   const auto text = py::reinterpret_steal<py::object>(PyObject_ASCII(constant));
-  forgive(PyExc_ValueError);
+  clear_error_of(PyExc_ValueError);
   return std::string(text_of(text.ptr()));
 }
 
 bool is_private(PyObject* object) {  // NOLINT(misc-no-recursion): as deep as tuples are nested
   if (PyTuple_Check(object)) {
-    return std::ranges::any_of(items_of(object), is_private);
+    return std::ranges::any_of(items_of_tuple(object), is_private);
   }
   if (PyUnicode_Check(object) || PyBytes_Check(object)) {
     return true;

@@ -7,11 +7,11 @@
 #include <string_view>
 #include <vector>
 
-#include "python/keep.h"
+#include "python/cpython/objects.h"
 
 namespace stoker::python {
 
-enum class Nature : uint8_t {
+enum class ObjectKind : uint8_t {
   /// Immutable and compared by value: numbers, strings, dtypes, tuples of those.
   kConstant,
   kTensor,
@@ -29,15 +29,19 @@ enum class Nature : uint8_t {
   kNative,
 };
 
-/// A subclass written in Python has the nature of its native base, unless that is a constant.
-Nature nature_of(PyObject* object);
+/// A subclass written in Python has the kind of its native base, unless that is a constant.
+ObjectKind kind_of(PyObject* object);
 
-inline bool is_container(Nature nature) {
-  return nature == Nature::kTuple || nature == Nature::kList || nature == Nature::kDict ||
-         nature == Nature::kCollection;
+inline bool is_container(ObjectKind object_kind) {
+  return object_kind == ObjectKind::kTuple || object_kind == ObjectKind::kList ||
+         object_kind == ObjectKind::kDict || object_kind == ObjectKind::kCollection;
 }
 
 bool is_constant(PyObject* object);
+/// Exactly an `int` or a `float`. `object` may be null.
+inline bool is_number(PyObject* object) {
+  return object != nullptr && (PyLong_CheckExact(object) || PyFloat_CheckExact(object));
+}
 /// Whether no program could tell `other` from `constant` but with `is`: 1 differs from 1.0, 0.0
 /// from -0.0, and a NaN equals itself.
 bool same_constant(PyObject* constant, PyObject* other);
@@ -46,7 +50,7 @@ bool same_value(PyObject* first, PyObject* second);
 
 /// The nearest base of `type`, itself included, that is not written in Python.
 PyTypeObject* native_base(PyTypeObject* type);
-/// The types that `nature_of` knows by name.
+/// The types that `kind_of` knows by name.
 struct KnownTypes {
   PyTypeObject* default_dict;
   PyTypeObject* deque;

@@ -1,6 +1,6 @@
 // What takes another process. tests/python/test_saving.py has the rest.
 
-#include "support/files.h"
+#include "support/save_file.h"
 
 #include <gtest/gtest.h>
 #include <sys/resource.h>

@@ -18,14 +18,14 @@ ir::Graph source(int line, std::string_view op = "exp") {
 class ProgramsTest : public testing::Test {
  protected:
   Prepared prepared(const ir::Graph& graph, int64_t setting = 0) {
-    return prepare(store_, graph, std::array{setting}, [&] {
+    return prepare(disk_, graph, std::array{setting}, [&] {
       ++made_;
       return Prepared{{passes::remove_dead_code(graph), graph}, {setting, -1}};
     });
   }
 
   test::TemporaryFolder folder_;
-  Store store_{folder_.path(), 1 << 20};
+  DiskCache disk_{folder_.path(), 1 << 20};
   int made_ = 0;
 };
 

@@ -24,11 +24,11 @@ class Planned {
   explicit Planned(std::string_view text, cpu::Isa isa = cpu::Isa::Avx2)
       : graph_(ir::parse(text)),
         kernels_(cpu::Target::of(isa)),
-        program_(cpu::make_program(graph_, true, kernels_)),
-        plan_(cpu::make_plan(program_, {std::ssize(graph_.inputs()), std::ssize(graph_.outputs())},
+        lowered_(cpu::lower_and_fuse(graph_, true, kernels_)),
+        plan_(cpu::make_plan(lowered_, {std::ssize(graph_.inputs()), std::ssize(graph_.outputs())},
                              2, kernels_)) {}
 
-  int64_t steps() const { return std::ssize(program_.steps); }
+  int64_t steps() const { return std::ssize(lowered_.steps); }
   int64_t stages() const { return std::ssize(plan_.stages); }
   int64_t arena_bytes() const { return plan_.arena_bytes; }
   const cpu::Plan& plan() const { return plan_; }
@@ -37,7 +37,7 @@ class Planned {
  private:
   ir::Graph graph_;
   cpu::KernelBatch kernels_;
-  cpu::Program program_;
+  loops::LoweredGraph lowered_;
   cpu::Plan plan_;
 };
 

@@ -1,7 +1,7 @@
 #include <thread>
 
 #include "cpu/plans.h"
-#include "cpu/schedule/packing.h"
+#include "loops/allocation.h"
 
 namespace stoker::test {
 namespace {
@@ -189,7 +189,7 @@ TEST(Describe, NamesLoopsSourceLinesAndMemory) {
                     HasSubstr("loop exp_sum [64,45]"), HasSubstr("from _softmax at model.py:13")));
 }
 
-TEST(Packing, LodgesInAnOutputOnlyWhatDiesBeforeThatIsWritten) {
+TEST(Packing, PlacesInAnOutputOnlyWhatDiesBeforeThatIsWritten) {
   const std::string text = R"(
     %x: f32[256,256] = input
     %sums = scan %x add axis 0
@@ -201,11 +201,12 @@ TEST(Packing, LodgesInAnOutputOnlyWhatDiesBeforeThatIsWritten) {
   EXPECT_GE(checked(with(text, "SOURCE", "sums"), {.tolerance = 1000}).arena_bytes(), 256 << 10);
 }
 
-TEST(Packing, LetsLeasesTakeTurnsInOneRoom) {
+TEST(Packing, ReusesOneIdleBufferInTurn) {
   constexpr int64_t kBytes = 1 << 20;
-  std::vector<cpu::Lease> leases{{kBytes, 0, 1}, {kBytes, 2, 3}, {kBytes / 2, 3, 4}};
-  cpu::lodge_leases(leases, std::array{cpu::Room{.bytes = kBytes, .until = 5}});
-  EXPECT_THAT(cpu::bytes_alive(leases, 5),
+  std::vector<loops::Allocation> allocations{{kBytes, 0, 1}, {kBytes, 2, 3}, {kBytes / 2, 3, 4}};
+  loops::reuse_idle_buffers(allocations,
+                            std::array{loops::IdleBuffer{.bytes = kBytes, .until = 5}});
+  EXPECT_THAT(loops::bytes_alive(allocations, 5),
               testing::ElementsAre(0, 0, 0, kBytes / 2, kBytes / 2, 0));
 }
 
@@ -230,19 +231,19 @@ TEST(Packing, MakesALargeOutputOfSmallOperandsLast) {
 
 TEST(Packing, NeverOverlapsWhatIsAliveTogether) {
   std::mt19937 random(1);
-  std::vector<cpu::Lease> leases;
+  std::vector<loops::Allocation> allocations;
   int64_t sum = 0;
   for (int i = 0; i < 400; ++i) {
     const auto first = static_cast<int32_t>(random() % 200);
-    leases.push_back(
+    allocations.push_back(
         {int64_t{1} << (random() % 22), first, first + static_cast<int32_t>(random() % 12)});
-    sum += leases.back().bytes;
+    sum += allocations.back().bytes;
   }
-  const int64_t size = cpu::pack_leases(leases);
+  const int64_t size = loops::pack_allocations(allocations);
   EXPECT_LT(size, sum / 4);
-  for (const cpu::Lease& a : leases) {
+  for (const loops::Allocation& a : allocations) {
     EXPECT_TRUE(a.offset % 64 == 0 && a.offset + a.bytes <= size);
-    for (const cpu::Lease& b : leases) {
+    for (const loops::Allocation& b : allocations) {
       EXPECT_TRUE(&a == &b || a.last < b.first || b.last < a.first ||
                   a.offset + a.bytes <= b.offset || b.offset + b.bytes <= a.offset);
     }

@@ -11,7 +11,7 @@
 #include <optional>
 #include <thread>
 
-#include "cache/store.h"
+#include "cache/disk_cache.h"
 #include "child_process.h"
 #include "cpu/products/tile_kernels.h"
 #include "support/out_of_memory.h"
@@ -55,7 +55,7 @@ class JitTest : public testing::Test {
   }
 
   test::TemporaryFolder folder_;
-  std::string previous_ = cache::Store::open().info().folder;
+  std::string previous_ = cache::DiskCache::open().info().folder;
 };
 
 TEST_F(JitTest, EqualKeysAreBuiltOnceAmongThreads) {

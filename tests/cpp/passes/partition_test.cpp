@@ -1,4 +1,4 @@
-#include "passes/partition.h"
+#include "passes/partition/partition.h"
 
 #include <gmock/gmock.h>
 

@@ -1,13 +1,13 @@
 // NumPy's native code. It may work on numbers and on arrays that the call made, since a lasting
 // array is refused as state. See Note [Native code].
 
-#include "python/guards/natives/rule.h"
+#include "python/guards/native_rule.h"
 
 namespace stoker::python {
 namespace {
 
 // clang-format off
-constexpr Row kFunctions[] = {
+constexpr Row kNumpyFunctions[] = {
     {kReadsAll, "numpy",
      "arange array asanyarray asarray ascontiguousarray asfortranarray bool bool_ broadcast "
      "complex128 complex64 dtype empty float16 float32 float64 frombuffer fromiter int16 int32 int64 "
@@ -34,6 +34,6 @@ constexpr Row kFunctions[] = {
 
 }  // namespace
 
-Library numpy_library() { return {kFunctions, "numpy.ufunc numpy._ArrayFunctionDispatcher"}; }
+Library numpy_library() { return {kNumpyFunctions, "numpy.ufunc numpy._ArrayFunctionDispatcher"}; }
 
 }  // namespace stoker::python

@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "python/guards/caches.h"
-#include "python/guards/natives/rule.h"
-#include "python/guards/paths.h"
+#include "python/guards/native_paths.h"
+#include "python/guards/native_rule.h"
 #include "python/guards/tensors.h"
-#include "python/warnings.h"
+#include "python/guards/warnings.h"
 
 namespace stoker::python {
 namespace {
@@ -15,21 +15,21 @@ namespace {
 using Operation = Numbers::Operation;
 
 template <bool directly>
-Sequel gets_attribute(const NativeCall& call) {
+Continuation gets_attribute(const NativeCall& call) {
   return PyUnicode_Check(call[1]) ? call.reader.get_attribute(call[0], call[1], directly) : kNative;
 }
 
 /// The result of the instruction is not the attribute.
-Sequel tests_attribute(const NativeCall& call) {
-  const Sequel sequel = gets_attribute<false>(call);
-  if (sequel.kind == Sequel::Kind::kCached) {
-    note_unseen_result(call.reader, sequel);
+Continuation tests_attribute(const NativeCall& call) {
+  const Continuation continuation = gets_attribute<false>(call);
+  if (continuation.kind == Continuation::Kind::kCached) {
+    note_unseen_result(call.reader, continuation);
   }
-  return sequel.kind == Sequel::Kind::kDirect ? kDirect : kNative;
+  return continuation.kind == Continuation::Kind::kDirect ? kDirect : kNative;
 }
 
 template <bool directly>
-Sequel sets_attribute(const NativeCall& call) {
+Continuation sets_attribute(const NativeCall& call) {
   if (PyUnicode_Check(call[1])) {
     call.reader.set_attribute(call[0], call[1], call.size() > 2 ? call[2] : nullptr, directly);
   }
@@ -37,23 +37,23 @@ Sequel sets_attribute(const NativeCall& call) {
 }
 
 template <bool directly>
-Sequel deletes_attribute(const NativeCall& call) {
+Continuation deletes_attribute(const NativeCall& call) {
   gets_attribute<true>(call);
   return sets_attribute<directly>(call);
 }
 
-Sequel gets_namespace(const NativeCall& call) {
+Continuation gets_namespace(const NativeCall& call) {
   static PyObject* const name = intern("__dict__");
   return call.reader.get_attribute(call[0], name);
 }
 
-Sequel lists_attributes(const NativeCall& call) {
+Continuation lists_attributes(const NativeCall& call) {
   call.reader.use_attributes(call[0]);
   return reads<Depth::kItems>(call);
 }
 
 /// `dir` also lists what the classes hold.
-Sequel lists_names(const NativeCall& call) {
+Continuation lists_names(const NativeCall& call) {
   static PyObject* const name = intern("__dict__");
   PyTypeObject* type = PyType_Check(call[0]) ? as_type(call[0]) : Py_TYPE(call[0]);
   for (const py::handle base : py::handle(type->tp_mro)) {
@@ -64,46 +64,46 @@ Sequel lists_names(const NativeCall& call) {
 }
 
 /// `descriptor.__get__(object)`, called by name.
-Sequel gets_through_descriptor(const NativeCall& call) {
+Continuation gets_through_descriptor(const NativeCall& call) {
   call.reader.use(call[0], Depth::kItems);
   return call[1] == Py_None ? kDirect : call.reader.get_through(call[0], call[1]);
 }
 
-Sequel sets_through_descriptor(const NativeCall& call) {
+Continuation sets_through_descriptor(const NativeCall& call) {
   call.reader.use(call[0], Depth::kItems);
   call.reader.set_through(call[0], call[1], call.size() > 2 ? call[2] : nullptr);
   return kDirect;
 }
 
 template <bool directly>
-Sequel gets_item(const NativeCall& call) {
+Continuation gets_item(const NativeCall& call) {
   return call.reader.get_item(call[0], call[1], directly);
 }
 
-/// Unlike a subscript, this fills no gap.
-Sequel looks_up(const NativeCall& call) {
+/// Unlike a subscript, this does not call `__missing__`.
+Continuation looks_up(const NativeCall& call) {
   call.reader.look_up(call[0], call[1]);
   return kDirect;
 }
 
 template <bool directly>
-Sequel sets_item(const NativeCall& call) {
+Continuation sets_item(const NativeCall& call) {
   call.reader.set_item(call[0], call[1], call.size() > 2 ? call[2] : nullptr, directly);
   return kDirect;
 }
 
-Sequel updates_item(const NativeCall& call) {
+Continuation updates_item(const NativeCall& call) {
   looks_up(call);
   return sets_item<true>(call);
 }
 
-Sequel tests_membership(const NativeCall& call) {
+Continuation tests_membership(const NativeCall& call) {
   call.reader.test_membership(call[0], call[1]);
   return kNative;
 }
 
 template <Depth depth>
-Sequel grows(const NativeCall& call) {
+Continuation grows(const NativeCall& call) {
   if (const EntryId id = call.reader.find(call[0]); id != kNoEntry) {
     call.reader.use(call[0], depth);
     call.reader.snapshot()[id].touched = call.reader.line;
@@ -115,54 +115,54 @@ Sequel grows(const NativeCall& call) {
   return kNative;
 }
 
-Sequel advances(const NativeCall& call) {
+Continuation advances(const NativeCall& call) {
   call.reader.use(call[0], Depth::kItems);
   return PyGen_Check(call[0]) ? kDirect : kNative;
 }
 
 /// With one operand, `iter` calls nothing.
-Sequel iterates(const NativeCall& call) {
+Continuation iterates(const NativeCall& call) {
   return call.size() == 1 ? reads<Depth::kDeep>(call) : calls_back(call);
 }
 
 /// With one operand, `type` only tells a class.
-Sequel makes_class(const NativeCall& call) {
+Continuation makes_class(const NativeCall& call) {
   if (call.size() == 1) {
     return reads<Depth::kClass>(call);
   }
   reads<Depth::kItems>(call);
-  return {.kind = Sequel::Kind::kNewClass};
+  return {.kind = Continuation::Kind::kNewClass};
 }
 
-Sequel imports(const NativeCall& call) {
+Continuation imports(const NativeCall& call) {
   call.reader.get_module(call[0]);
   return reads<Depth::kItems>(call);
 }
 
-Sequel tests_class(const NativeCall& call) {
+Continuation tests_class(const NativeCall& call) {
   call.reader.use(call[0], Depth::kClass);
   call.reader.use(call[1], Depth::kDeep);
   return kNative;
 }
 
 template <Operation operation>
-Sequel calculates(const NativeCall& call) {
+Continuation calculates(const NativeCall& call) {
   return call.size() == 1 && !call.is_open ? note_arithmetic(call.reader, operation, call.operands)
                                            : reads<Depth::kDeep>(call);
 }
 
-Sequel makes_float(const NativeCall& call) {
+Continuation makes_float(const NativeCall& call) {
   return call.size() == 1 && is_tensor(call[0]) ? reads_number(call)
                                                 : calculates<Operation::kFloat>(call);
 }
 
 template <bool (Numbers::*question)(Operands)>
-Sequel asks(const NativeCall& call) {
+Continuation asks(const NativeCall& call) {
   return (call.reader.numbers().*question)(call.operands) ? kNative : calls_back(call);
 }
 
-template <Access::Kind kind>
-Sequel reads_through(const NativeCall& call) {
+template <Accessor::Kind kind>
+Continuation reads_through(const NativeCall& call) {
   if (const EntryId id = call.reader.find(call[0]); id != kNoEntry) {
     call.reader.snapshot().read(id, {.kind = kind});
     call.reader.snapshot()[id].touched = call.reader.line;
@@ -170,7 +170,7 @@ Sequel reads_through(const NativeCall& call) {
   return kDirect;
 }
 
-Sequel makes_weak_reference(const NativeCall& call) {
+Continuation makes_weak_reference(const NativeCall& call) {
   note_callback(call.reader, call.size() > 1 ? call[1] : nullptr);
   return reads<Depth::kClass>(call);
 }
@@ -192,40 +192,40 @@ std::vector<PyObject*> parts_of_partial(Reader& reader, PyObject* partial, Opera
 }
 
 /// A partial of a partial takes over its parts.
-Sequel makes_partial(const NativeCall& call) {
+Continuation makes_partial(const NativeCall& call) {
   if (PyObject_TypeCheck(call[0], known_types().partial) != 0) {
     parts_of_partial(call.reader, call[0], {});
   }
   return reads<Depth::kClass>(call);
 }
 
-Sequel calls_partial(const NativeCall& call) {
+Continuation calls_partial(const NativeCall& call) {
   const std::vector parts = parts_of_partial(call.reader, call[0], call.operands.subspan(1));
   return note_call(call.reader, parts[0], std::span(parts).subspan(1), call.is_open);
 }
 
-Sequel calls_first(const NativeCall& call) {
+Continuation calls_first(const NativeCall& call) {
   return note_call(call.reader, call[0], call.operands.subspan(1), call.is_open);
 }
 
-Sequel calls_static_method(const NativeCall& call) {
+Continuation calls_static_method(const NativeCall& call) {
   return note_method_call(call.reader, call[0], nullptr, call.operands.subspan(1), call.is_open);
 }
 
 /// `type.__call__(cls, ...)`, as a metaclass's own `__call__` ends.
-Sequel constructs(const NativeCall& call) {
+Continuation constructs(const NativeCall& call) {
   const Native native = Native::of(call[0]);
   call.reader.use(call[0], Depth::kClass);
   return apply_rule(rule_for(native),
                     {call.reader, call[0], native.name, call.operands.subspan(1), call.is_open});
 }
 
-Sequel calls_compiled(const NativeCall& call) {
+Continuation calls_compiled(const NativeCall& call) {
   return note_call(call.reader, call.reader.get_field(call[0], "_callable"),
                    call.operands.subspan(1), call.is_open);
 }
 
-Sequel calls_cached(const NativeCall& call) {
+Continuation calls_cached(const NativeCall& call) {
   Reader& reader = call.reader;
   const Operands arguments = call.operands.subspan(1);
   static PyObject* const wrapped = intern("__wrapped__");
@@ -242,7 +242,7 @@ Sequel calls_cached(const NativeCall& call) {
       reader.snapshot().pin(id);
     }
   }
-  return {Sequel::Kind::kCached, reader.keep(describe_cached_call(call[0]))};
+  return {Continuation::Kind::kCached, reader.keep(describe_cached_call(call[0]))};
 }
 
 /// What an `attrgetter`, an `itemgetter` or a `methodcaller` was made with. It cannot change.
@@ -256,7 +256,7 @@ py::tuple arguments_of(Reader& reader, PyObject* getter) {
   return arguments;
 }
 
-Sequel calls_attribute_getter(const NativeCall& call) {
+Continuation calls_attribute_getter(const NativeCall& call) {
   py::list paths;
   for (const py::handle name : arguments_of(call.reader, call[0])) {
     paths.append(dotted_path(name));
@@ -264,7 +264,7 @@ Sequel calls_attribute_getter(const NativeCall& call) {
   return follow_paths(call.reader, call[1], paths, Depth::kClass);
 }
 
-Sequel calls_item_getter(const NativeCall& call) {
+Continuation calls_item_getter(const NativeCall& call) {
   py::list paths;
   for (const py::handle key : arguments_of(call.reader, call[0])) {
     paths.append(py::list(py::make_tuple(py::make_tuple(false, key))));
@@ -272,7 +272,7 @@ Sequel calls_item_getter(const NativeCall& call) {
   return follow_paths(call.reader, call[1], paths, Depth::kClass);
 }
 
-Sequel calls_method_caller(const NativeCall& call) {
+Continuation calls_method_caller(const NativeCall& call) {
   Reader& reader = call.reader;
   // With keywords, it is made again by a partial that has those and the name.
   const py::object maker = py::handle(call[0]).attr("__reduce__")()[py::int_(0)];
@@ -281,7 +281,7 @@ Sequel calls_method_caller(const NativeCall& call) {
   }
   const py::tuple arguments = arguments_of(reader, call[0]);
   const Operands all(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size());
-  if (reader.get_attribute(call[1], all[0]).kind != Sequel::Kind::kDirect) {
+  if (reader.get_attribute(call[1], all[0]).kind != Continuation::Kind::kDirect) {
     return refuses(call);
   }
   // If Python code finds the method, it hands it back to native code.
@@ -290,22 +290,24 @@ Sequel calls_method_caller(const NativeCall& call) {
 }
 
 template <bool from_mapping>
-Sequel formats(const NativeCall& call) {
-  Sequel sequel = reads<Depth::kDeep>(call);
+Continuation formats(const NativeCall& call) {
+  Continuation continuation = reads<Depth::kDeep>(call);
   if (PyUnicode_Check(call[0])) {
     const py::list paths = paths_of_fields(call[0], from_mapping);
     for (PyObject* operand : call.operands.subspan(1)) {
-      sequel = follow_paths(call.reader, operand, paths, Depth::kDeep);
+      continuation = follow_paths(call.reader, operand, paths, Depth::kDeep);
     }
   }
-  return sequel;
+  return continuation;
 }
 
 /// The copy shows every context variable, so it counts as state, which no code may look into.
-Sequel copies_context(const NativeCall& /*call*/) { return {.kind = Sequel::Kind::kLasting}; }
+Continuation copies_context(const NativeCall& /*call*/) {
+  return {.kind = Continuation::Kind::kLasting};
+}
 
 /// Its first dictionary is the registry, which a replay consults for itself.
-Sequel warns_explicitly(const NativeCall& call) {
+Continuation warns_explicitly(const NativeCall& call) {
   const auto is_dictionary = [](PyObject* operand) { return PyDict_Check(operand) != 0; };
   const auto registry = std::ranges::find_if(call.operands, is_dictionary);
   WarningWatch::expect_explicit(registry == call.operands.end() ? nullptr : *registry);
@@ -318,16 +320,16 @@ Sequel warns_explicitly(const NativeCall& call) {
   return kNative;
 }
 
-Sequel sets_trace(const NativeCall& call) {
+Continuation sets_trace(const NativeCall& call) {
   refuses(call);
-  return {.kind = Sequel::Kind::kDebugs};
+  return {.kind = Continuation::Kind::kDebugs};
 }
 
 constexpr Callback kKey{.keyword = "key"};
 constexpr Callback kFirst{.positions = 0b1};
 
 // clang-format off
-constexpr Row kFunctions[] = {
+constexpr Row kPythonFunctions[] = {
     // An operator does nothing by name that it would not do as an instruction.
     {kReadsAll, "",
      "__abs__ __add__ __and__ __bool__ __ceil__ __class_getitem__ __complex__ __delitem__ __divmod__ "
@@ -468,15 +470,15 @@ constexpr Row kFunctions[] = {
     {{warns_explicitly, 4}, "_warnings", "warn_explicit"},
     {kReadsClasses, "_typing", "_idfunc"},
     {{makes_weak_reference, 0, {.positions = 0b10}}, "weakref builtins", "ReferenceType weakref"},
-    {{reads_through<Access::Kind::kReferent>, 1}, "weakref.ReferenceType builtins.weakref", "__call__"},
-    {{reads_through<Access::Kind::kContextValue>, 1}, "_contextvars.ContextVar", "get reset set"},
+    {{reads_through<Accessor::Kind::kReferent>, 1}, "weakref.ReferenceType builtins.weakref", "__call__"},
+    {{reads_through<Accessor::Kind::kContextValue>, 1}, "_contextvars.ContextVar", "get reset set"},
     {kReadsAll, "_contextvars", "ContextVar"},
     {{copies_context}, "_contextvars", "copy_context"},
     // These count only for a lock that the call made: a lasting one is refused as state.
     {kReadsAll, "_thread", "RLock RLock.acquire RLock.release allocate_lock lock lock.acquire lock.release"},
-    {{tells_setting}, "_thread", "get_ident"},
-    {{tells_setting}, "posix", "getpid"},
-    {{tells_setting}, "sys", "getfilesystemencoding getrecursionlimit is_finalizing"},
+    {{reads_setting}, "_thread", "get_ident"},
+    {{reads_setting}, "posix", "getpid"},
+    {{reads_setting}, "sys", "getfilesystemencoding getrecursionlimit is_finalizing"},
     {kReadsAll, "sys", "_getframe _getframemodulename audit exc_info exception gettrace intern"},
     {{sets_trace}, "sys", "settrace"},
 
@@ -486,7 +488,7 @@ constexpr Row kFunctions[] = {
 };
 // clang-format on
 
-constexpr const char* kStateless =
+constexpr const char* kStatelessPythonClasses =
     "builtins.builtin_function_or_method builtins.builtin_method builtins.method_descriptor "
     "builtins.classmethod_descriptor builtins.wrapper_descriptor builtins.method-wrapper "
     "builtins.getset_descriptor builtins.member_descriptor builtins.instancemethod "
@@ -501,6 +503,6 @@ constexpr const char* kStateless =
 
 }  // namespace
 
-Library python_library() { return {kFunctions, kStateless}; }
+Library python_library() { return {kPythonFunctions, kStatelessPythonClasses}; }
 
 }  // namespace stoker::python

@@ -8,7 +8,7 @@
 #include <string>
 #include <unordered_set>
 
-#include "python/guards/natives/rule.h"
+#include "python/guards/native_rule.h"
 #include "python/guards/tensors.h"
 #include "support/check.h"
 
@@ -28,7 +28,7 @@ bool is_dispatched(const std::string& op) {
   return known.contains(op);
 }
 
-Sequel makes_list(const NativeCall& call) {
+Continuation makes_list(const NativeCall& call) {
   if (is_tensor(call[0])) {
     check_contents(call[0]);
   }
@@ -36,10 +36,10 @@ Sequel makes_list(const NativeCall& call) {
 }
 
 /// The tensor may share the memory of an array among the operands.
-Sequel wraps_array(const NativeCall& call) {
+Continuation wraps_array(const NativeCall& call) {
   reads<Depth::kDeep>(call);
   for (PyObject* operand : call.operands) {
-    call.reader.lend_to_tensor(operand);
+    call.reader.note_shared_with_tensor(operand);
   }
   return kNative;
 }
@@ -49,50 +49,50 @@ constexpr const char* kIsView = "_is_view";
 
 /// The guards on a tensor leave out where it starts in its storage, and whether it is a view.
 template <const char* const& property>
-Sequel reads_position(const NativeCall& call) {
-  call.reader.ask_tensors_behind(call[0], property);
+Continuation reads_position(const NativeCall& call) {
+  call.reader.guard_property_of_aliases(call[0], property);
   return reads<Depth::kDeep>(call);
 }
 
 /// With `count` operands, one is an offset from the start of a storage.
 template <size_t count>
-Sequel takes_offset(const NativeCall& call) {
+Continuation takes_offset(const NativeCall& call) {
   for (PyObject* operand : call.size() >= count ? call.operands : Operands()) {
-    call.reader.ask_tensors_behind(operand, kOffset);
+    call.reader.guard_property_of_aliases(operand, kOffset);
   }
   return reads<Depth::kDeep>(call);
 }
 
-Sequel retains_gradient(const NativeCall& call) {
+Continuation retains_gradient(const NativeCall& call) {
   if (is_tensor(call[0]) && has_history(call[0]) && call.reader.find(call[0]) != kNoEntry) {
-    call.reader.object(concat("it calls retain_grad on ", call.reader.mention(call[0]),
+    call.reader.refuse(concat("it calls retain_grad on ", call.reader.mention(call[0]),
                               ", which outlives the call"),
-                       "Do that outside the function.");
+                       kOutside);
   }
   return kNative;
 }
 
 /// A checkpoint sets a state that `get_state` gave it. The recorder places draws by their states,
 /// so it could not tell any other from one that happened to be equal.
-Sequel restores_generator(const NativeCall& call) {
+Continuation restores_generator(const NativeCall& call) {
   if (call.reader.find(call[1]) != kNoEntry || !note_generator_restored(call[0], call[1])) {
     return refuses(call);
   }
   return kNative;
 }
 
-Sequel runs_backward(const NativeCall& call) {
+Continuation runs_backward(const NativeCall& call) {
   call.reader.use_tensor_hooks();
   return reads<Depth::kDeep>(call);
 }
 
-/// A checkpoint's count too: it recomputes from the state that it finds in the backward pass.
-Sequel sets_saved_tensor_hooks(const NativeCall& call) {
+/// A checkpoint's hooks count too: it recomputes from the state that it finds in the backward pass.
+Continuation sets_saved_tensor_hooks(const NativeCall& call) {
   call.reader.set_saved_tensor_hooks = true;
   return calls_back(call);
 }
 
-Sequel applies_function(const NativeCall& call) {
+Continuation applies_function(const NativeCall& call) {
   static const std::array methods = {intern("forward"), intern("setup_context"), intern("backward"),
                                      intern("vjp")};
   for (PyObject* name : methods) {
@@ -103,7 +103,7 @@ Sequel applies_function(const NativeCall& call) {
   return reads<Depth::kClass>(call);
 }
 
-/// Each setter, and a function that tells what it sets.
+/// Each setter, and the getter of what it sets.
 constexpr std::pair<std::string_view, const char*> kSetters[] = {
     {"set_autocast_dtype", "get_autocast_dtype"},
     {"set_autocast_cache_enabled", "is_autocast_cache_enabled"},
@@ -150,13 +150,13 @@ void keep_callers_precision(const NativeCall& call) {
   const py::object getter = py::module_::import("torch._C").attr(kGetter);
   for (const char* op : {"matmul", "conv", "rnn"}) {
     const py::tuple which = py::make_tuple("mkldnn", op);
-    call.reader.ask(getter.ptr(), concat("torch._C.", kGetter),
-                    {PySequence_Fast_ITEMS(which.ptr()), 2});
+    call.reader.guard_result(getter.ptr(), concat("torch._C.", kGetter),
+                             {PySequence_Fast_ITEMS(which.ptr()), 2});
     // The entry has the first answer.
     const EntryId callers = snapshot.place(snapshot.find(getter.ptr()),
-                                           Access::query(make_query(getter, which, "").ptr()));
+                                           Accessor::query(make_query(getter, which, "").ptr()));
     if (is_low_precision(snapshot[callers].value)) {
-      call.reader.object(
+      call.reader.refuse(
           "it raises the precision of float32 products, which its caller has lowered",
           "Set the precision outside the function.");
     }
@@ -165,7 +165,7 @@ void keep_callers_precision(const NativeCall& call) {
 
 /// Asks for the setting first, so that the call is refused if it ends with another. The operands
 /// before the last choose among settings, as a device does.
-Sequel changes_setting(const NativeCall& call) {
+Continuation changes_setting(const NativeCall& call) {
   if (last_part(call.name).find("_precision") != std::string_view::npos) {
     keep_callers_precision(call);
   }
@@ -173,7 +173,7 @@ Sequel changes_setting(const NativeCall& call) {
     if (setter == last_part(call.name)) {
       const bool chooses = setter == "set_autocast_dtype" || setter == "_set_fp32_precision_setter";
       const py::object function = py::module_::import("torch._C").attr(getter);
-      tells_setting({call.reader, function.ptr(), concat("torch._C.", getter),
+      reads_setting({call.reader, function.ptr(), concat("torch._C.", getter),
                      call.operands.first(chooses ? call.size() - 1 : 0)});
     }
   }
@@ -208,8 +208,8 @@ constexpr std::array kScriptInstructions = {"aten::Bool"sv,
                                             "prim::dtype"sv,
                                             "prim::unchecked_cast"sv};
 
-/// A scripted function is as good as the instructions in it.
-Sequel calls_script(const NativeCall& call) {
+/// A scripted function is allowed if all of its instructions are.
+Continuation calls_script(const NativeCall& call) {
   static const std::regex instruction(R"(\b(\w+)::(\w+))");
   const auto graph = py::str(py::handle(call[0]).attr("inlined_graph")).cast<std::string>();
   for (std::sregex_iterator found(graph.begin(), graph.end(), instruction), end; found != end;
@@ -257,7 +257,7 @@ constexpr const char* kTop = "torch torch._C";
 constexpr const char* kNodes = "torch._C._FunctionBase torch._C.Node";
 
 // clang-format off
-constexpr Row kFunctions[] = {
+constexpr Row kTorchFunctions[] = {
     // These are not ops, but reach tensors through ops alone.
     {kReadsAll, "torch._C.TensorBase",
      "__div__ __idiv__ __long__ __nonzero__ _fix_weakref _make_subclass _rev_view_func_unsafe "
@@ -277,7 +277,7 @@ constexpr Row kFunctions[] = {
      "_increment_version _infer_size _log_api_usage_once _is_autocast_available _fx_map_aggregate "
      "_fx_map_arg"},
 
-    // These tell or switch modes that the driver guards, and that a call must leave as they were.
+    // These read or switch modes that the driver guards, and that a call must leave as they were.
     {kReadsAll, kTop,
      "DisableTorchFunction DisableTorchFunctionSubclass _AutoDispatchBelowADInplaceOrView "
      "_AutoDispatchBelowAutograd _DisableAutocast _DisableFuncTorch _DisableTorchDispatch "
@@ -295,11 +295,11 @@ constexpr Row kFunctions[] = {
      "_disabled_torch_dispatch_impl _has_torch_function _has_torch_function_unary "
      "_has_torch_function_variadic"},
     {{calls_back}, kTop, "_disabled_torch_function_impl"},
-    // These answer alike all through a process.
+    // These return the same value for the life of the process.
     {kReadsAll, kTop,
      "_accelerator_getAccelerator _get_accelerator _get_cpu_capability _has_distributed "
      "_mps_is_available"},
-    {{tells_setting}, kTop,
+    {{reads_setting}, kTop,
      "_check_sparse_tensor_invariants "
      "_get_cublas_allow_tf32 _get_cudnn_allow_tf32 _get_cudnn_benchmark "
      "_get_cudnn_depthwise_kernel _get_cudnn_deterministic _get_cudnn_enabled _get_cudnn_sdp_enabled "
@@ -390,7 +390,7 @@ constexpr Row kFunctions[] = {
 };
 // clang-format on
 
-constexpr const char* kStateless =
+constexpr const char* kStatelessTorchClasses =
     "torch._C.Generator torch._C._EngineBase torch._C._VariableFunctionsClass "
     "torch._C.DispatchKeySet torch._C._DispatchOperatorHandle torch._C.FunctionSchema "
     "torch.FunctionSchema torch._C.Argument torch.Argument torch._C.ScriptFunction "
@@ -399,7 +399,7 @@ constexpr const char* kStateless =
 
 }  // namespace
 
-Library torch_library() { return {kFunctions, kStateless}; }
+Library torch_library() { return {kTorchFunctions, kStatelessTorchClasses}; }
 
 const Rule* rule_for_op(std::string_view name) {
   static constexpr Rule kChangesSetting{changes_setting, 1};

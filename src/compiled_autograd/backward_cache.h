@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "compiled_autograd/key.h"
+#include "driver/function.h"
+
+namespace stoker::compiled_autograd {
+
+/// The compiled function that serves every run of one structure. Safe to use from several threads.
+class BackwardProgram {
+ public:
+  BackwardProgram(driver::Settings settings, Structure structure, std::vector<std::string> names,
+                  std::string why_new);
+
+  driver::Function& function() { return function_; }
+  const std::string& name() const { return name_; }
+  const Structure& structure() const { return structure_; }
+  const std::string& node_name(size_t node) const { return node_names_[node]; }
+  /// Such as "node 3 (MulBackward0)".
+  std::string describe_node(size_t node) const;
+  std::string explain() const;
+
+  /// Notes that a run with these details was recorded.
+  void note_recording(const Details& details);
+  /// The nodes, in order, that keep getting new numbers, as from an annealed loss weight. A number
+  /// is a constant of the program, so these are better run between two programs than inside one.
+  std::vector<size_t> varying_nodes() const;
+
+ private:
+  std::string name_;
+  driver::Function function_;
+  Structure structure_;
+  std::vector<std::string> node_names_;
+  std::string why_new_;
+
+  mutable std::mutex mutex_;
+  Details last_recorded_;
+  std::vector<int> number_changes_;
+  std::atomic<bool> has_varying_nodes_ = false;
+};
+
+/// The programs of all scopes with one set of options. Safe to use from several threads.
+class BackwardCache {
+ public:
+  /// The process's cache for `settings`. Throws `std::invalid_argument` for a wrong setting.
+  static BackwardCache& shared(const driver::Settings& settings);
+
+  explicit BackwardCache(driver::Settings settings) : settings_(std::move(settings)) {}
+
+  /// The program for `structure`, which is made if there is none. Null if graphs have lately been
+  /// too varied for that, and this structure has not been seen before.
+  std::shared_ptr<BackwardProgram> find(const Structure& structure,
+                                        c10::function_ref<std::string(size_t)> name_of_node);
+
+ private:
+  struct Entry {
+    std::shared_ptr<BackwardProgram> program;
+    uint64_t last_use;
+    bool reused = false;
+  };
+
+  bool is_worth_compiling(uint64_t hash);
+  std::string why_new(const Structure& structure, const std::vector<std::string>& names) const;
+  void evict_oldest();
+
+  const driver::Settings settings_;
+  std::mutex mutex_;
+  std::unordered_multimap<uint64_t, Entry> entries_;
+  /// Hashes of structures that were declined.
+  std::unordered_set<uint64_t> seen_once_;
+  uint64_t clock_ = 0;
+  int64_t programs_made_ = 0;
+};
+
+}  // namespace stoker::compiled_autograd

@@ -1,0 +1,641 @@
+// A kernel is a nest of loops whose last one runs on whole vectors, and then on masked ones. Each
+// instruction is hoisted as far as it can be: once for the call, once for a row, or once for a
+// vector.
+
+#include "cpu/kernels/loop_kernel.h"
+
+#include <llvm/Analysis/VectorUtils.h>
+
+#include <algorithm>
+
+#include "cpu/jit/vector_builder.h"
+#include "cpu/kernels/transpose_kernel.h"
+#include "ir/number.h"
+#include "loops/transpose.h"
+#include "runtime/combine.h"
+
+namespace stoker::cpu {
+namespace {
+
+using ir::Combine;
+using ir::DType;
+using llvm::Value;
+using Kind = loops::Instruction::Kind;
+using Mode = loops::Access::Mode;
+using Values = VectorBuilder::Values;
+
+constexpr int64_t kRowsAhead = 8;
+
+/// Says where a kernel finds the numbers that are not part of it. The key, the arguments and the
+/// code are all derived from this.
+struct Signature {
+  /// For each access: the first one with the same strides, and where its own arguments start.
+  struct Entry {
+    int32_t leader;
+    int32_t strides;
+    int32_t index;
+  };
+  c10::SmallVector<Entry, 8> entries;
+  /// The constants come last, in order.
+  int32_t constants = 0;
+  std::vector<int64_t> arguments;
+
+  explicit Signature(const loops::Step& step) {
+    const auto next = [&] { return static_cast<int32_t>(arguments.size()); };
+    for (const loops::Access& access : step.accesses) {
+      const loops::IndexMap& map = access.map;
+      const auto leader =
+          std::ranges::find(step.accesses, map.strides,
+                            [](const loops::Access& a) -> auto& { return a.map.strides; });
+      Entry entry{static_cast<int32_t>(leader - step.accesses.begin()), next(), 0};
+      if (&*leader == &access) {
+        arguments.insert(arguments.end(), map.strides.begin(), map.strides.end());
+      }
+      entry.index = next();
+      if (map.is_indirect()) {
+        arguments.insert(arguments.end(), {map.index_stride, map.index_count - 1});
+      }
+      entries.push_back(entry);
+    }
+    constants = next();
+    for (const loops::Instruction& instruction : step.loop()->body) {
+      if (instruction.kind == Kind::Constant) {
+        arguments.push_back(
+            static_cast<int64_t>(ir::to_bits(instruction.dtype, instruction.number)));
+      }
+    }
+  }
+};
+
+std::string key_of(const loops::Step& step, const Signature& signature) {
+  std::string key = "loop";
+  const auto put = [&](auto... fields) {
+    for (const auto field : {static_cast<int16_t>(fields)...}) {
+      key.append(reinterpret_cast<const char*>(&field), sizeof field);
+    }
+  };
+  put(step.rank(), step.accesses.size());
+  for (size_t i = 0; i < step.accesses.size(); ++i) {
+    const loops::Access& a = step.accesses[i];
+    put(a.dtype, a.mode, a.combine, a.value, a.map.index, signature.entries[i].leader);
+    for (const int64_t stride : a.map.strides) {
+      put(std::min<int64_t>(stride, 2));
+    }
+  }
+  for (const loops::Instruction& i : step.loop()->body) {
+    put(i.kind, i.dtype, i.op, i.operands[0], i.operands[1], i.operands[2], i.access);
+  }
+  return key;
+}
+
+class LoopEmitter {
+ public:
+  LoopEmitter(const loops::Step& step, VectorBuilder& builder)
+      : b_(builder),
+        step_(step),
+        body_(step.loop()->body),
+        signature_(step),
+        scalars_(body_.size()),
+        vectors_(body_.size()) {}
+
+  void emit() {
+    const Values parameters = b_.begin_kernel({b_.getPtrTy(), b_.getPtrTy(), b_.getPtrTy()});
+    arguments_ = parameters[2];
+    find_levels();
+    for (int axis = 0; axis < step_.rank(); ++axis) {
+      extents_.push_back(load_word(parameters[1], axis));
+    }
+    for (size_t i = 0; i < step_.accesses.size(); ++i) {
+      prepare_access(i, parameters[0]);
+    }
+    emit_scalars(Level::Call);
+    if (step_.rank() == 0) {
+      emit_scalar_writes();
+    } else {
+      emit_axis(0, Values(step_.accesses.size(), b_.getInt64(0)));
+    }
+    b_.CreateRetVoid();
+  }
+
+ private:
+  /// How often a value changes.
+  enum class Level : uint8_t { Call, Row, Lane };
+
+  struct Stream {
+    Value* base = nullptr;
+    Values strides;
+    Value* index_stride = nullptr;
+    Value* last_index = nullptr;
+    /// The start of the current row, moved by the index unless that changes along the row.
+    Value* row = nullptr;
+    Value* later_row = nullptr;
+  };
+
+  /// The points of the last axis that one vector covers. A partial one has a count and a mask.
+  struct Span {
+    Value* first;
+    Value* count = nullptr;
+    Value* mask = nullptr;
+  };
+
+  Level level_of(loops::Register r) const {
+    return r == loops::kNoRegister ? Level::Call : levels_[r];
+  }
+  bool has_lane_index(const loops::Access& a) const { return level_of(a.map.index) == Level::Lane; }
+
+  Level level_of(const loops::IndexMap& map) const {
+    if (!map.strides.empty() && map.strides.back() != 0) {
+      return Level::Lane;
+    }
+    const bool moves = std::ranges::any_of(map.strides, [](int64_t s) { return s != 0; });
+    return std::max(moves ? Level::Row : Level::Call, level_of(map.index));
+  }
+
+  void find_levels() {
+    bool has_f64 = false;
+    bool has_f32 = false;
+    for (const loops::Instruction& instruction : body_) {
+      Level level =
+          instruction.access < 0 ? Level::Call : level_of(step_.accesses[instruction.access].map);
+      for (const loops::Register operand : instruction.operands) {
+        level = std::max(level, level_of(operand));
+      }
+      levels_.push_back(level);
+      has_f64 |= level == Level::Lane && instruction.dtype == DType::F64;
+      has_f32 |= level == Level::Lane && instruction.dtype == DType::F32;
+    }
+    width_ = b_.target().lanes(has_f64 && !has_f32 ? DType::F64 : DType::F32);
+  }
+
+  Value* load_word(Value* array, int position) {
+    return b_.load(DType::I64, b_.advance(DType::I64, array, b_.getInt64(position)));
+  }
+
+  void prepare_access(size_t i, Value* pointers) {
+    const loops::IndexMap& map = step_.accesses[i].map;
+    const Signature::Entry& entry = signature_.entries[i];
+    Stream stream;
+    stream.base = b_.CreateLoad(b_.getPtrTy(), b_.CreateConstGEP1_64(b_.getPtrTy(), pointers, i));
+    stream.row = stream.base;
+    for (int axis = 0; axis < step_.rank(); ++axis) {
+      const int64_t stride = map.strides[axis];
+      stream.strides.push_back(
+          stride < 2 ? b_.getInt64(stride)
+                     : load_word(arguments_, signature_.entries[entry.leader].strides + axis));
+    }
+    if (map.is_indirect()) {
+      stream.index_stride = load_word(arguments_, entry.index);
+      stream.last_index = load_word(arguments_, entry.index + 1);
+    }
+    streams_.push_back(std::move(stream));
+  }
+
+  /// The elements by which `index` moves access `i`.
+  Value* indexed(size_t i, Value* index) {
+    const Stream& stream = streams_[i];
+    const auto wide = [&](Value* x) { return b_.broadcast(x, VectorBuilder::lanes_of(index)); };
+    index = b_.apply(ir::Op::Min, DType::I64, {index, wide(stream.last_index)});
+    index = b_.apply(ir::Op::Max, DType::I64, {index, wide(b_.getInt64(0))});
+    return b_.CreateMul(index, wide(stream.index_stride));
+  }
+
+  Value* row_of(size_t i) {
+    const loops::Access& access = step_.accesses[i];
+    return access.map.is_indirect() && !has_lane_index(access)
+               ? b_.advance(access.dtype, streams_[i].row, indexed(i, scalars_[access.map.index]))
+               : streams_[i].row;
+  }
+
+  Value* compute(const loops::Instruction& instruction,
+                 llvm::function_ref<Value*(loops::Register)> value_of) {
+    Values operands;
+    DType dtype = instruction.dtype;
+    for (const loops::Register operand : instruction.operands) {
+      if (operand != loops::kNoRegister) {
+        operands.push_back(value_of(operand));
+        dtype = body_[operand].dtype;
+      }
+    }
+    if (instruction.op == ir::Op::Convert) {
+      return b_.convert(operands[0], dtype, instruction.dtype);
+    }
+    return instruction.op == ir::Op::Bitcast ? b_.bitcast(operands[0], instruction.dtype)
+                                             : b_.apply(instruction.op, dtype, operands);
+  }
+
+  Value* as_position(Value* pointer) { return b_.CreatePtrToInt(pointer, b_.getInt64Ty()); }
+
+  /// Consecutive elements of a Bit, which all lie within one load.
+  Value* bits_at(const loops::Instruction& instruction, Value* first, int lanes) {
+    first = as_position(first);
+    Value* byte = b_.CreateAdd(scalars_[instruction.operands[0]], b_.CreateLShr(first, 3));
+    Value* word = b_.CreateAlignedLoad(b_.getInt64Ty(), b_.CreateIntToPtr(byte, b_.getPtrTy()),
+                                       llvm::Align(1));
+    word = b_.CreateTrunc(b_.CreateLShr(word, b_.CreateAnd(first, 7)), b_.getInt32Ty());
+    Value* own_bits =
+        b_.CreateShl(b_.constant(DType::I32, {.integer = 1}, lanes), b_.iota(DType::I32, lanes));
+    return b_.CreateICmpEQ(b_.CreateAnd(b_.broadcast(word, lanes), own_bits), own_bits);
+  }
+
+  Value* emit_scalar(const loops::Instruction& instruction) {
+    switch (instruction.kind) {
+      case Kind::Constant:
+        return b_.load(instruction.dtype,
+                       b_.advance(DType::I64, arguments_, b_.getInt64(signature_.constants++)));
+      case Kind::Load:
+        return b_.load(instruction.dtype, row_of(instruction.access));
+      case Kind::Position:
+      case Kind::Address:
+        return as_position(row_of(instruction.access));
+      case Kind::Bit:
+        return bits_at(instruction, row_of(instruction.access), 1);
+      case Kind::Compute:
+        break;
+    }
+    return compute(instruction, [&](loops::Register r) { return scalars_[r]; });
+  }
+
+  void emit_scalars(Level level) {
+    for (size_t r = 0; r < body_.size(); ++r) {
+      if (levels_[r] == level) {
+        scalars_[r] = emit_scalar(body_[r]);
+      }
+    }
+  }
+
+  void write_scalar(const loops::Access& access, Value* pointer, Value* value, bool combines) {
+    if (combines) {
+      value = b_.combine(access.combine, access.dtype, b_.load(access.dtype, pointer), value);
+    }
+    b_.store(access.dtype, value, pointer);
+  }
+
+  void emit_scalar_writes() {
+    for (size_t i = 0; i < step_.accesses.size(); ++i) {
+      if (const loops::Access& access = step_.accesses[i]; access.writes()) {
+        write_scalar(access, row_of(i), scalars_[access.value], access.mode == Mode::Scatter);
+      }
+    }
+  }
+
+  Values moved(const Values& offsets, int axis, Value* coordinate) {
+    Values result = offsets;
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      if (step_.accesses[i].map.strides[axis] != 0) {
+        result[i] = b_.CreateAdd(offsets[i], b_.CreateMul(coordinate, streams_[i].strides[axis]));
+      }
+    }
+    return result;
+  }
+
+  void emit_axis(int axis, const Values& offsets) {
+    if (axis == step_.rank() - 1) {
+      return emit_row(offsets);
+    }
+    b_.loop(b_.getInt64(0), extents_[axis], 1, [&](Value* coordinate) {
+      if (axis == step_.rank() - 2) {
+        prefetch_later_row(offsets, coordinate);
+      }
+      emit_axis(axis + 1, moved(offsets, axis, coordinate));
+    });
+  }
+
+  void enter_row(const Values& offsets) {
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      streams_[i].row = b_.advance(step_.accesses[i].dtype, streams_[i].base, offsets[i]);
+    }
+    emit_scalars(Level::Row);
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      streams_[i].row = row_of(i);
+    }
+  }
+
+  /// No hardware prefetcher can predict which row an index picks, so the kernel prefetches a later
+  /// one itself.
+  void prefetch_later_row(const Values& offsets, Value* coordinate) {
+    const auto picks_rows = [&](const loops::Access& access) {
+      return level_of(access.map.index) == Level::Row && access.map.strides.back() == 1;
+    };
+    if (std::ranges::none_of(step_.accesses, picks_rows)) {
+      return;
+    }
+    const int axis = step_.rank() - 2;
+    Value* later = b_.CreateAdd(coordinate, b_.getInt64(kRowsAhead));
+    later = b_.CreateSelect(b_.CreateICmpSLT(later, extents_[axis]), later, coordinate);
+    enter_row(moved(offsets, axis, later));
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      streams_[i].later_row = picks_rows(step_.accesses[i]) ? streams_[i].row : nullptr;
+    }
+  }
+
+  void prefetch(const Span& span) {
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      if (Value* row = streams_[i].later_row) {
+        b_.CreateIntrinsic(llvm::Intrinsic::prefetch, {b_.getPtrTy()},
+                           {b_.advance(step_.accesses[i].dtype, row, span.first), b_.getInt32(0),
+                            b_.getInt32(3), b_.getInt32(1)});
+      }
+    }
+  }
+
+  static bool reduces_row(const loops::Access& access) {
+    return access.mode == Mode::Reduce && access.map.strides.back() == 0;
+  }
+
+  /// Two vectors at a time hide each other's latency: on a Zen core, a quarter of the time of a
+  /// sigmoid. A large body has enough independent work, and lanes moved one by one gain nothing.
+  bool runs_in_pairs() const {
+    constexpr int kLargeBody = 80;
+    return loops::cost_of(*step_.loop()) < kLargeBody && scattered_accesses() == 0;
+  }
+
+  int64_t scattered_accesses() const {
+    return std::ranges::count_if(step_.accesses, [&](const loops::Access& a) {
+      return a.map.strides.back() > 1 || has_lane_index(a);
+    });
+  }
+
+  void emit_row(const Values& offsets) {
+    enter_row(offsets);
+    Values totals;
+    for (const loops::Access& access : step_.accesses) {
+      if (reduces_row(access)) {
+        totals.push_back(b_.identity(
+            access.combine, runtime::accumulator_of(access.combine, access.dtype), width_));
+      }
+    }
+
+    lanes_ = runs_in_pairs() ? 2 * width_ : width_;
+    Value* whole = b_.CreateAnd(extents_.back(), b_.getInt64(-lanes_));
+    totals = b_.loop(b_.getInt64(0), whole, lanes_, totals,
+                     [&](Value* first, llvm::ArrayRef<Value*> carried) {
+                       return emit_vector({first}, carried);
+                     });
+    lanes_ = width_;
+    totals = b_.loop(
+        whole, extents_.back(), lanes_, totals, [&](Value* first, llvm::ArrayRef<Value*> carried) {
+          Value* left = b_.CreateSub(extents_.back(), first);
+          Value* count = b_.apply(ir::Op::Min, DType::I64, {left, b_.getInt64(lanes_)});
+          return emit_vector({first, count, b_.first_lanes(count, lanes_)}, carried);
+        });
+
+    const auto* total = totals.begin();
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      if (const loops::Access& access = step_.accesses[i]; reduces_row(access)) {
+        const DType wide = runtime::accumulator_of(access.combine, access.dtype);
+        Value* result = b_.convert(b_.reduce(access.combine, wide, *total++), wide, access.dtype);
+        write_scalar(access, streams_[i].row, result, accumulates(access));
+      }
+    }
+  }
+
+  /// Returns the accumulators of the row.
+  Values emit_vector(const Span& span, llvm::ArrayRef<Value*> carried) {
+    prefetch(span);
+    for (size_t r = 0; r < body_.size(); ++r) {
+      if (levels_[r] == Level::Lane) {
+        vectors_[r] = emit_lanes(body_[r], span);
+      }
+    }
+    Values totals;
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      const loops::Access& access = step_.accesses[i];
+      if (reduces_row(access)) {
+        totals.push_back(add_to_total(access, carried[totals.size()], span));
+      } else if (access.writes()) {
+        write_vector(i, span);
+      }
+    }
+    return totals;
+  }
+
+  Value* vector_of(loops::Register r) {
+    return levels_[r] == Level::Lane ? vectors_[r] : b_.broadcast(scalars_[r], lanes_);
+  }
+
+  Value* emit_lanes(const loops::Instruction& instruction, const Span& span) {
+    if (instruction.kind == Kind::Compute) {
+      return compute(instruction, [&](loops::Register r) { return vector_of(r); });
+    }
+    const size_t i = instruction.access;
+    if (instruction.kind == Kind::Load) {
+      return load_vector(i, span);
+    }
+    if (instruction.kind == Kind::Bit) {
+      return is_contiguous(i) ? bits_at(instruction, pointer_at(i, span.first), lanes_)
+                              : by_lane(DType::Bool, [&](int lane) {
+                                  return bits_at(instruction, lane_pointer(i, span, lane), 1);
+                                });
+    }
+    if (has_lane_index(step_.accesses[i])) {
+      return by_lane(DType::I64,
+                     [&](int lane) { return as_position(lane_pointer(i, span, lane)); });
+    }
+    return b_.CreateAdd(b_.broadcast(as_position(pointer_at(i, span.first)), lanes_),
+                        b_.CreateMul(b_.iota(DType::I64, lanes_),
+                                     b_.broadcast(streams_[i].strides.back(), lanes_)));
+  }
+
+  bool is_contiguous(size_t i) const {
+    return step_.accesses[i].map.strides.back() == 1 && !has_lane_index(step_.accesses[i]);
+  }
+
+  /// Where the target has no mask for the dtype, LLVM would branch on every lane.
+  bool moves_whole_vector(size_t i, const Span& span) const {
+    const Isa isa = b_.target().isa;
+    const bool has_mask =
+        isa == Isa::Avx512 || (isa == Isa::Avx2 && ir::byte_size(step_.accesses[i].dtype) >= 4);
+    return is_contiguous(i) && (span.mask == nullptr || has_mask);
+  }
+
+  Value* pointer_at(size_t i, Value* coordinate) {
+    return b_.advance(step_.accesses[i].dtype, streams_[i].row,
+                      b_.CreateMul(coordinate, streams_[i].strides.back()));
+  }
+
+  Value* lane_pointer(size_t i, const Span& span, Value* lane) {
+    const loops::Access& access = step_.accesses[i];
+    Value* pointer = b_.advance(access.dtype, pointer_at(i, span.first),
+                                b_.CreateMul(lane, streams_[i].strides.back()));
+    if (!has_lane_index(access)) {
+      return pointer;
+    }
+    Value* index = b_.CreateExtractElement(vectors_[access.map.index], lane);
+    return b_.advance(access.dtype, pointer, indexed(i, index));
+  }
+
+  /// A lane beyond a partial vector uses the address of the first, so that it needs no branch.
+  Value* lane_pointer(size_t i, const Span& span, int lane) {
+    Value* position = b_.getInt64(lane);
+    if (span.count != nullptr && lane > 0) {
+      position = b_.CreateSelect(b_.CreateICmpSLT(position, span.count), position, b_.getInt64(0));
+    }
+    return lane_pointer(i, span, position);
+  }
+
+  Value* by_lane(DType dtype, llvm::function_ref<Value*(int)> element) {
+    Value* vector = llvm::PoisonValue::get(b_.type(dtype, lanes_));
+    for (int lane = 0; lane < lanes_; ++lane) {
+      vector = b_.CreateInsertElement(vector, element(lane), lane);
+    }
+    return vector;
+  }
+
+  static DType in_memory(DType dtype) { return dtype == DType::Bool ? DType::U8 : dtype; }
+
+  /// Separate loads are faster than a gather instruction on AMD's cores, but LLVM takes far longer
+  /// to compile them, most of all in a partial vector and where they are many.
+  bool gathers(DType dtype, const Span& span) const {
+    constexpr int64_t kMany = 12;
+    const Isa isa = b_.target().isa;
+    const bool is_many = scattered_accesses() > kMany;
+    return ir::byte_size(dtype) >= 4 &&
+           ((isa == Isa::Avx512 && (is_many || span.mask != nullptr)) ||
+            (isa == Isa::Avx2 && is_many));
+  }
+
+  Value* gather_vector(size_t i, const Span& span) {
+    const loops::Access& access = step_.accesses[i];
+    Value* offsets =
+        b_.CreateMul(b_.iota(DType::I64, lanes_), b_.broadcast(streams_[i].strides.back(), lanes_));
+    if (has_lane_index(access)) {
+      offsets = b_.CreateAdd(offsets, indexed(i, vectors_[access.map.index]));
+    }
+    return b_.gather(access.dtype, pointer_at(i, span.first), offsets, span.mask);
+  }
+
+  Value* load_vector(size_t i, const Span& span) {
+    const DType dtype = step_.accesses[i].dtype;
+    if (moves_whole_vector(i, span)) {
+      return b_.load(dtype, pointer_at(i, span.first), lanes_, span.mask);
+    }
+    if (gathers(dtype, span)) {
+      return gather_vector(i, span);
+    }
+    const DType plain = in_memory(dtype);
+    return b_.convert(
+        by_lane(plain, [&](int lane) { return b_.load(plain, lane_pointer(i, span, lane)); }),
+        plain, dtype);
+  }
+
+  Value* add_to_total(const loops::Access& access, Value* total, const Span& span) {
+    Value* value = vector_of(access.value);
+    if (span.mask != nullptr) {
+      value = b_.CreateSelect(span.mask, value, b_.identity(access.combine, access.dtype, lanes_));
+    }
+    if (lanes_ > width_) {
+      const auto half = [&](int first) {
+        return b_.CreateShuffleVector(value, llvm::createSequentialMask(first, width_, 0));
+      };
+      value = b_.combine(access.combine, access.dtype, half(0), half(width_));
+    }
+    const DType wide = runtime::accumulator_of(access.combine, access.dtype);
+    return b_.combine(access.combine, wide, total, b_.convert(value, access.dtype, wide));
+  }
+
+  void store_vector(DType dtype, Value* value, Value* pointer, const Span& span) {
+    if (span.mask == nullptr || b_.target().has_cheap_masks) {
+      return b_.store(dtype, value, pointer, span.mask);
+    }
+    Value* is_whole = b_.CreateICmpEQ(span.count, b_.getInt64(lanes_));
+    b_.branch(is_whole, [&] { b_.store(dtype, value, pointer); });
+    b_.branch(b_.CreateNot(is_whole), [&] { b_.store(dtype, value, pointer, span.mask); });
+  }
+
+  void write_vector(size_t i, const Span& span) {
+    const loops::Access& access = step_.accesses[i];
+    const bool combines = access.mode != Mode::Write && access.combine != Combine::Assign;
+    Value* value = vector_of(access.value);
+    if (access.mode == Mode::Scatter &&
+        (has_lane_index(access) || access.map.strides.back() == 0)) {
+      // Lanes may have the same address, so they are stored one at a time.
+      b_.loop(b_.getInt64(0), span.count != nullptr ? span.count : b_.getInt64(lanes_), 1,
+              [&](Value* lane) {
+                write_scalar(access, lane_pointer(i, span, lane),
+                             b_.CreateExtractElement(value, lane), combines);
+              });
+      return;
+    }
+    if (combines) {
+      value = b_.combine(access.combine, access.dtype, load_vector(i, span), value);
+    }
+    if (moves_whole_vector(i, span)) {
+      return store_vector(access.dtype, value, pointer_at(i, span.first), span);
+    }
+    // The first lane goes last, over whatever the lanes beyond a partial vector left there.
+    const DType plain = in_memory(access.dtype);
+    value = b_.convert(value, access.dtype, plain);
+    for (int lane = lanes_ - 1; lane >= 0; --lane) {
+      b_.store(plain, b_.CreateExtractElement(value, lane), lane_pointer(i, span, lane));
+    }
+  }
+
+  VectorBuilder& b_;
+  const loops::Step& step_;
+  const std::vector<loops::Instruction>& body_;
+  Signature signature_;
+  Value* arguments_ = nullptr;
+  /// Of one register, and of the code being emitted.
+  int width_ = 1;
+  int lanes_ = 1;
+  Values extents_;
+  std::vector<Stream> streams_;
+  std::vector<Level> levels_;
+  std::vector<Value*> scalars_;
+  std::vector<Value*> vectors_;
+};
+
+}  // namespace
+
+bool accumulates(const loops::Access& access) {
+  const ir::Dims& strides = access.map.strides;
+  return access.mode == Mode::Reduce && std::count(strides.begin(), strides.end() - 1, 0) > 0;
+}
+
+std::string name_of_loop(const loops::Step& step) {
+  constexpr size_t kMostWords = 4;
+  constexpr std::array kReductions{"sum", "product", "min", "max"};
+  std::vector<std::string_view> expensive;
+  std::vector<std::string_view> plain;
+  const auto note = [](std::vector<std::string_view>& words, std::string_view word) {
+    if (std::ranges::find(words, word) == words.end()) {
+      words.push_back(word);
+    }
+  };
+  for (const loops::Instruction& instruction : step.loop()->body) {
+    if (instruction.kind == Kind::Load && step.accesses[instruction.access].map.is_indirect()) {
+      note(expensive, "gather");
+    } else if (instruction.op != ir::Op::Empty) {
+      note(loops::cost_of(instruction.op) > 1 ? expensive : plain, ir::info(instruction.op).name);
+    }
+  }
+  std::vector<std::string_view> words = expensive.empty() ? plain : expensive;
+  words.resize(std::min(words.size(), kMostWords));
+  for (const loops::Access& access : step.accesses) {
+    if (access.mode == Mode::Scatter) {
+      note(words, "scatter");
+    } else if (access.mode == Mode::Reduce) {
+      note(words, kReductions.at(static_cast<size_t>(access.combine)));
+    }
+  }
+  std::string name;
+  for (const std::string_view word : words) {
+    name.append(name.empty() ? "" : "_").append(word);
+  }
+  if (!name.empty()) {
+    return name;
+  }
+  return step.accesses.front().writes() ? "fill" : transposed_axis(step) ? "transpose" : "copy";
+}
+
+LoopKernel add_loop_kernel(const loops::Step& step, KernelBatch& kernels) {
+  if (const std::optional<int> axis = transposed_axis(step)) {
+    return add_transpose_kernel(step, *axis, kernels);
+  }
+  Signature signature(step);
+  const Kernel kernel = kernels.add(key_of(step, signature), name_of_loop(step),
+                                    [&step](VectorBuilder& b) { LoopEmitter(step, b).emit(); });
+  return {kernel, std::move(signature.arguments)};
+}
+
+}  // namespace stoker::cpu

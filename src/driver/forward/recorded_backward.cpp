@@ -1,0 +1,280 @@
+// Reads and edits PyTorch's private autograd graph.
+
+#include "driver/forward/recorded_backward.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "capture/interception.h"
+#include "capture/recorder.h"
+#include "capture/recording.h"
+#include "driver/forward/boundary.h"
+#include "driver/forward/call_node.h"
+#include "driver/forward/rewind.h"
+#include "driver/program/aliases.h"
+#include "runtime/aten_types.h"
+
+namespace stoker::driver {
+namespace {
+
+using capture::Result;
+
+/// With fewer replays than this, a variant has not saved the time it took to compile.
+constexpr int64_t kReplaysOfAShortLife = 16;
+
+/// A copy with the same strides that overlaps nothing, so that the recording does not depend on
+/// what this gradient happens to alias.
+at::Tensor private_copy(const at::Tensor& gradient) {
+  if (!gradient.defined() || capture::unsupported_kind(gradient)) {
+    return gradient;
+  }
+  at::Tensor copy = runtime::allocate_tensor(runtime::type_of(gradient));
+  std::copy_n(static_cast<const std::byte*>(gradient.const_data_ptr()),
+              runtime::type_of(gradient).bytes(), static_cast<std::byte*>(copy.mutable_data_ptr()));
+  return copy;
+}
+
+class RecordedBackward final : public CallBackward {
+ public:
+  RecordedBackward(const std::shared_ptr<ProgramCache>& programs,
+                   std::shared_ptr<const Capture> forward, InnerGraph inner)
+      : CallBackward(std::make_shared<const Boundary>(forward->boundary.value())),
+        programs_(programs),
+        forward_(std::move(forward)),
+        roots_(lock_roots(forward_->trace)),
+        forecast_(forward_->wiring.memory, roots_),
+        published_(programs->lookup(forward_->key).published) {
+    set_eager_graph(std::move(inner));
+  }
+  RecordedBackward(const RecordedBackward&) = delete;
+  RecordedBackward& operator=(const RecordedBackward&) = delete;
+  ~RecordedBackward() override { stop_recording(); }
+
+  std::string name() const override { return "StokerRecordedBackward"; }
+
+ private:
+  std::optional<variable_list> run_compiled(variable_list& gradients,
+                                            const Wanted& wanted) override {
+    const std::shared_ptr<ProgramCache> programs = programs_.lock();
+    if (!forward_ || !programs || programs->lookup(forward_->key).published != published_) {
+      stop_recording();
+      return std::nullopt;
+    }
+    // A recording runs the whole graph.
+    if (c10::GradMode::is_enabled() || skips_host_code(gradients, wanted)) {
+      prepare_eager_graph();
+      return std::nullopt;
+    }
+    std::vector<bool> given;
+    std::ranges::transform(gradients, std::back_inserter(given), &at::Tensor::defined);
+    if (may_meet_freed_nodes(gradients) || !seen_.insert(given).second) {
+      return std::nullopt;
+    }
+    if (capture::is_recording()) {
+      capture::refuse(
+          {.cause = "it runs the backward pass of a forward that is still being recorded",
+           .remedy = "This passes once that forward is compiled."},
+          /*is_transient=*/true);
+    }
+    InnerGraph inner = eager_graph();
+    inner.wanted = wanted;
+    // A hook that starts another pass must not free these.
+    const auto forward = forward_;
+    const std::vector<at::Tensor> roots = roots_;
+    RecordedPass pass = record_backward(*programs, *forward, std::move(inner), roots,
+                                        std::move(gradients), keeps_graph(), predecessor());
+    if (pass.variant) {
+      variant_ = pass.variant;
+      ++published_;
+    }
+    // Other results may have passes of their own to come.
+    if (given.size() == 1 || (!keeps_graph() && std::ranges::count(given, false) == 0)) {
+      stop_recording();
+    }
+    return std::move(pass.gradients);
+  }
+
+  /// The variant that an earlier pass through this call gave.
+  Predecessor predecessor() const {
+    Predecessor earlier{.variant = variant_.lock()};
+    for (int root = 0; root < std::ssize(roots_); ++root) {
+      earlier.roots.emplace_back(root);
+    }
+    return earlier;
+  }
+
+  /// After a replay, this pass would have been a rerun.
+  void prepare_eager_graph() override {
+    const std::shared_ptr<ProgramCache> programs = programs_.lock();
+    if (programs && forward_ && seen_.empty() &&
+        programs->lookup(forward_->key).published == published_ && forecast_.would_fail(roots_)) {
+      programs->note_refusal(
+          {.cause = "its backward pass would have to run it again, but its inputs "
+                    "have been changed in place by then",
+           .remedy = "Update them after the backward pass, or out of place."},
+          &RecordingPolicy::back_off);
+      forward_.reset();
+    }
+    stop_recording();
+  }
+
+  /// Lets the forward be compiled alone, if no pass came that could be recorded.
+  void stop_recording() {
+    if (const auto programs = programs_.lock(); programs && forward_ && seen_.empty()) {
+      programs->note_no_backward(forward_->key);
+    }
+    forward_.reset();
+    roots_.clear();
+  }
+
+  std::weak_ptr<ProgramCache> programs_;
+  /// Null once no more passes will be recorded.
+  std::shared_ptr<const Capture> forward_;
+  std::vector<at::Tensor> roots_;
+  RerunForecast forecast_;
+  /// For each pass so far, which results had gradients.
+  std::set<std::vector<bool>> seen_;
+  std::weak_ptr<const Variant> variant_;
+  int published_;
+};
+
+VariantRef compile_backward(ProgramCache& programs, const Capture& forward, capture::Trace trace,
+                            const WatchedBackward& watched, const Predecessor& predecessor) {
+  const Variant* replaced = predecessor.variant.get();
+  const Replayability& replayability = watched.replayability;
+  const auto refuse = [&](const capture::Refusal& refusal, bool is_transient) {
+    programs.note_refusal(refusal,
+                          is_transient ? &RecordingPolicy::note_failure : &RecordingPolicy::stop);
+    // Plain eager calls are cheaper than a replay and a rerun.
+    if (programs.refusal()) {
+      programs.withdraw(replaced);
+    }
+    return nullptr;
+  };
+  programs.learn_state(trace);
+  if (replayability.refusal && !replayability.provisional) {
+    return refuse(*replayability.refusal, false);
+  }
+  if (trace.refusal) {
+    return refuse(*trace.refusal, trace.refusal_is_transient);
+  }
+  capture::unguard_unused_grads(trace);
+  VariantRef variant;
+  const bool succeeded = programs.try_compile([&] {
+    const JointCapture joint(forward, std::move(trace));
+    const bool needs_second_recording =
+        (forward.boundary->has_host_code && !programs.settings().pure) ||
+        !joint.trace.warnings.empty();
+    if (needs_second_recording && programs.count_recording(joint.key).recordings == 0) {
+      refuse({.cause = "its backward pass does something else on each call",
+              .remedy = "Keep custom backwards and hooks free of values that vary."},
+             true);
+    } else if (replayability.refusal) {
+      refuse(*replayability.refusal, true);
+    } else if (!joint.trace.complete) {
+      refuse(capture::new_state_refusal(), true);
+    } else {
+      variant = programs.compiler().compile(forward, joint, watched, predecessor);
+      if (replaced != nullptr && replaced->replays < kReplaysOfAShortLife) {
+        variant->short_lived_predecessors = replaced->short_lived_predecessors + 1;
+      }
+      programs.publish(variant, replaced);
+    }
+  });
+  if (!succeeded) {
+    programs.withdraw(replaced);
+  }
+  return variant;
+}
+
+}  // namespace
+
+bool can_record_backward(const Capture& forward) {
+  return forward.boundary && forward.boundary->overwritten.empty();
+}
+
+void renew_results(const Capture& forward, std::vector<at::Tensor>& results) {
+  const capture::Trace& trace = forward.trace;
+  const std::vector<int>& differentiable = forward.boundary.value().results;
+  for (const int i : differentiable) {
+    results[i] = results[i].tensor_data();
+  }
+  for (const int i : differentiable) {
+    const Result& result = trace.results[i];
+    if (result.view_of_root || result.view_of_result) {
+      const at::Tensor base = result.view_of_root
+                                  ? capture::lock(trace.roots[*result.view_of_root].tensor)
+                                  : results[*result.view_of_result];
+      results[i] = as_view_of(results[i], base, result.creation);
+    }
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (const std::optional<int> twin = trace.results[i].is_result) {
+      results[i] = results[*twin];
+    }
+  }
+}
+
+void attach_recorded_backward(const std::shared_ptr<ProgramCache>& programs,
+                              std::shared_ptr<const Capture> forward, InnerGraph inner,
+                              std::vector<at::Tensor>& results) {
+  renew_results(*forward, results);
+  edge_list roots = inner.boundary;
+  std::make_shared<RecordedBackward>(programs, std::move(forward), std::move(inner))
+      ->attach(results, std::move(roots));
+}
+
+TracedPass trace_backward(ProgramCache& programs, const Capture& forward, InnerGraph inner,
+                          std::span<const at::Tensor> roots, variable_list gradients,
+                          bool keep_graph) {
+  capture::Recorder recorder(forward.trace, [] { return capture::Location{}; });
+  for (at::Tensor& gradient : gradients) {
+    gradient = private_copy(gradient);
+    recorder.roots().add_argument(gradient);
+  }
+  for (const at::Tensor& root : roots) {
+    recorder.roots().add_argument(root);
+  }
+  for (const at::Tensor& candidate : programs.found_state()) {
+    recorder.roots().add_candidate(candidate);
+  }
+  // The program gives the gradients of all roots, but only what leads to the wanted ones is freed.
+  const InnerGraph whole{.roots = inner.roots, .boundary = inner.boundary};
+  const bool is_partial = std::ranges::count(inner.wanted, false) > 0;
+  variable_list results;
+  WatchedBackward watched;
+  {
+    const capture::Interception interception(&recorder);
+    const auto run = [&] {
+      results = run_inner_graph(whole, gradients, keep_graph || is_partial, false);
+    };
+    if (forward.boundary->has_host_code) {
+      watched = forward.guard->watch_backward(run);
+    } else {
+      run();
+    }
+  }
+  const size_t count = results.size();
+  capture::Trace trace = std::move(recorder).finish(results);
+  results.resize(count);
+  if (is_partial && !keep_graph) {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      inner.roots[i] = gradients[i].defined() ? inner.roots[i] : Edge();
+    }
+    release_inner_graph(inner);
+  }
+  return {std::move(results), std::move(trace), std::move(watched)};
+}
+
+RecordedPass record_backward(ProgramCache& programs, const Capture& forward, InnerGraph inner,
+                             std::span<const at::Tensor> roots, variable_list gradients,
+                             bool keep_graph, const Predecessor& predecessor) {
+  TracedPass pass =
+      trace_backward(programs, forward, std::move(inner), roots, std::move(gradients), keep_graph);
+  const capture::Interception unrecorded(nullptr);
+  return {std::move(pass.gradients),
+          compile_backward(programs, forward, std::move(pass.trace), pass.watched, predecessor)};
+}
+
+}  // namespace stoker::driver

@@ -1,0 +1,180 @@
+#pragma once
+
+// What the driver needs from a front end. The driver knows tensors and modes; everything else about
+// the user's function (its other arguments, the objects that it reads and changes, the shape of its
+// result) is the host's to guard and to reproduce.
+//
+// Note [Arguments and state]
+// A tensor that the function did not make reaches it in one of two ways. An *argument* may be
+// another tensor on each call, so the host passes it each time: the call's own tensors, followed by
+// any that sit in an attribute or a global that gets rebound. *State* is the same tensor on each
+// call, such as a parameter; the host guards that identity, and the driver holds the tensor weakly
+// and reads it afresh. The driver guards the metadata, aliasing and `.grad` of both, and replays
+// their mutations and assignments to their `.grad` and `.data`. State that the host does not list
+// is found when an op touches it.
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "capture/refusal.h"
+#include "driver/host/checkpoint_log.h"
+#include "runtime/execute.h"
+
+namespace stoker::driver {
+
+using runtime::Tensors;
+
+struct NamedTensor {
+  /// How the user would refer to it, such as "model.0.weight". May be empty.
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// Begins the name of each tensor that belongs to an optimizer, such as "optimizer2.0.lr".
+constexpr std::string_view kOptimizerPrefix = "optimizer";
+
+class Call;
+
+/// How a piece of host code behaved while it was watched.
+struct Replayability {
+  /// Set if this run cannot stand for later ones.
+  std::optional<capture::Refusal> refusal;
+  /// Whether another recording might succeed, as when a first call fills caches, or when the host
+  /// has only now learnt which objects to compare. A refusal that is not provisional is final for
+  /// the function.
+  bool provisional = false;
+};
+
+/// What the host learnt from watching one backward pass.
+struct WatchedBackward {
+  Replayability replayability;
+  /// Whether its host code would do the same again. Empty if it always would. It may be called for
+  /// as long as the guard that watched lives, without the GIL.
+  std::function<bool()> holds;
+  /// Gives the warnings that its host code gave, on the same terms. Empty if there were none.
+  std::function<void()> warn;
+};
+
+/// The host's half of one recording: when it applies, and which host effects a replay must
+/// reproduce.
+class HostGuard {
+ public:
+  virtual ~HostGuard() = default;
+
+  /// Whether the user's code would do the same again, tensors aside. If so, `arguments` receives
+  /// the tensors of this call, in the order that `Call::prepare` gave for the recording. It may
+  /// refresh tensors that the host feeds, such as hyperparameters.
+  virtual bool accepts(Call& call, Tensors& arguments) = 0;
+  /// The first difference, with the old and the new value, after `accepts` has returned false.
+  virtual std::string why_not(Call& call) = 0;
+  /// As `accepts` and `why_not`, but between calls, and so for all but the arguments. Empty if
+  /// nothing has changed.
+  virtual std::optional<std::string> changed_state() { return std::nullopt; }
+  /// Runs one custom op of a replay, without the GIL. If the op changes what `accepts` has read,
+  /// this undoes the change and returns what redoes it, or else throws. The call's end redoes it
+  /// too.
+  virtual std::function<void()> watch_custom_op(Call& /*call*/, c10::function_ref<void()> op) {
+    op();
+    return nullptr;
+  }
+
+  /// Ends a replay: builds the call's return value from `results`, which stand as in
+  /// `Observation::results`, assigns to attributes, warns and runs deferred work.
+  virtual void deliver(Call& call, std::span<at::Tensor> results) = 0;
+
+  /// Runs the function again as it was recorded, on `arguments`, for a backward that no program
+  /// covers. It sees the guarded state as it was then, and leaves the host's objects as they are
+  /// now. Returns its results. Called from the autograd engine, without the GIL, as is the next.
+  virtual Tensors rerun(std::span<const at::Tensor> arguments) = 0;
+  /// Runs `backward`, the backward pass of this recording, and watches the host code in it: custom
+  /// functions and hooks.
+  virtual WatchedBackward watch_backward(c10::function_ref<void()> backward) {
+    backward();
+    return {};
+  }
+};
+
+/// The tensors that the host knows before a recording.
+struct Preparation {
+  Tensors arguments;
+  /// The state that the function is known to reach, from earlier recordings.
+  std::vector<NamedTensor> state;
+};
+
+/// Something that a call did to the host's objects.
+struct HostEffect {
+  /// Completes "it ...", such as "assigns to `log.loss`".
+  std::string action;
+  /// Equal for values that have the same structure and the same non-tensor parts.
+  uint64_t value = 0;
+  capture::Location where;
+};
+
+/// What the host learnt from running the user's code once.
+struct Observation {
+  /// Every tensor that the host takes from the call: returned, stored in an attribute or deferred.
+  Tensors results;
+  /// All the state that the function reached. A recording is replayed only if the preparation
+  /// already listed all of it, since only then is its `.grad` before the call known.
+  std::vector<NamedTensor> state;
+  /// Never null. Unless `replayability` has a refusal, it describes the state before this call.
+  std::shared_ptr<HostGuard> guard;
+  /// Equal for two recordings whose results have the same structure and the same non-tensor parts.
+  uint64_t result_shape = 0;
+  /// What `HostGuard::deliver` does besides returning, for spot checks to compare.
+  std::vector<HostEffect> effects;
+  /// Whether it saved tensors under hooks of its own, which autograd's nodes do not show.
+  bool set_saved_tensor_hooks = false;
+  Replayability replayability;
+};
+
+/// Which saved-tensor hooks are in force.
+struct HookIdentity {
+  /// Equal for hooks that run the same code.
+  uint64_t code = 0;
+  /// Null unless they are those of PyTorch's own checkpoint. See Note [Inside a checkpoint].
+  std::shared_ptr<CheckpointLog> checkpoint;
+  /// Tells the checkpoint's recomputations apart. None in its forward pass.
+  std::optional<int64_t> recomputation;
+};
+
+/// A pack hook, which returns the unpack hook for its tensor.
+using PackHook = std::function<std::function<at::Tensor()>(const at::Tensor&)>;
+
+/// One call of the user's function. The driver ends it in one of three ways: `run`;
+/// `HostGuard::deliver`; or `observe` and then `complete`.
+class Call {
+ public:
+  virtual ~Call() = default;
+
+  /// Runs the user's code and keeps its return value. Exceptions pass through the driver.
+  virtual void run() = 0;
+
+  virtual Preparation prepare() = 0;
+  /// As `run`, inside a recording, but it holds deferred work back.
+  virtual Observation observe() = 0;
+  /// Runs the deferred work, outside the recording, even if `observe` threw. The observed results
+  /// may by now have a new `grad_fn`.
+  virtual void complete() = 0;
+
+  /// The user's line that is running now. Called for each recorded op, with or without the GIL.
+  virtual capture::Location locate() { return {}; }
+  /// Runs work that touches no host object, with the GIL released.
+  virtual void unlocked(c10::function_ref<void()> work) { work(); }
+  /// For a call under saved-tensor hooks, which only a host can make.
+  virtual HookIdentity identify_hooks() { return {}; }
+  /// Pushes a pair of saved-tensor hooks. The host does not watch the code that they run.
+  virtual void push_hooks(const PackHook& /*pack*/) {}
+  /// Shows the one warning about running eagerly. May throw, if warnings are errors.
+  virtual void warn(const capture::Location& where, const std::string& message) = 0;
+};
+
+}  // namespace stoker::driver

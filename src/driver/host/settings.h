@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+namespace stoker::driver {
+
+struct Settings {
+  /// How messages refer to the function.
+  std::string name;
+  bool fullgraph = false;
+  /// "eager" or "fast", which mean the same.
+  std::string rng = "eager";
+  double memory_budget = 1.0;
+  std::string backend = "cpu";
+  /// The host guarantees that the function depends on nothing but what it guards, so one recording
+  /// is enough, where two must otherwise agree.
+  bool pure = false;
+  /// The host cannot see what the function does to its own variables, so a tensor that outlives a
+  /// call without being returned is taken as a sign that it stored one.
+  bool unwatched = false;
+};
+
+}  // namespace stoker::driver

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+
+#include "capture/custom_ops.h"
+#include "driver/program/compiled_graph.h"
+#include "driver/program/signature.h"
+
+namespace stoker::capture {
+class Recorder;
+}
+
+namespace stoker::driver {
+
+/// One recording, ready to replay: its guards, its compiled graph, and the way back from that
+/// graph's outputs to the tensors, gradients and version counters that eager leaves.
+class Program {
+ public:
+  /// The graph may take inputs before those of the wiring, and give outputs after them.
+  Program(const capture::Trace& trace, capture::Wiring wiring,
+          std::shared_ptr<const CompiledGraph> compiled);
+
+  /// A graph with no recording behind it. `BoundTensors` supplies all of its inputs, as leading
+  /// tensors and then memory, and receives its outputs.
+  explicit Program(std::shared_ptr<const CompiledGraph> compiled);
+
+  const Signature& signature() const { return signature_; }
+  const CompiledGraph& compiled() const { return *compiled_; }
+  std::span<const at::Generator> generators() const { return generators_; }
+  std::span<const capture::Result> results() const { return results_; }
+  std::span<const capture::Wiring::Source> sources() const { return sources_; }
+  std::span<const capture::Assignment> assignments() const { return assignments_; }
+  bool has_assignments() const { return !assignments_.empty(); }
+  size_t host_results() const { return host_results_; }
+
+  /// Called at fixed points of a replay that succeeds.
+  struct Callbacks {
+    /// The graph has run, and version counters are still as they were.
+    c10::function_ref<void()> before_results;
+    /// The results are made, with no differentiable history, and nothing is assigned yet.
+    c10::function_ref<void()> after_results;
+  };
+
+  /// The one way to run a program: gathers its inputs from `bound`, runs the graph, and applies its
+  /// effects. `counters` may be null.
+  ///
+  /// After a failure nothing has changed, the generators included. The logged results of the custom
+  /// ops that it called are reused by the next attempt, which a `RetryScope` must span. It may wait
+  /// for another thread, so the GIL must be released unless `bound.call` is set, which then
+  /// releases it. Inside a recording, the graph becomes part of that recording.
+  Outcome replay(BoundTensors& bound, Counters* counters, const Callbacks& callbacks = {}) const;
+  /// Runs the graph on copies of what the graph writes, so that nothing changes but
+  /// `bound.outputs`. The graph must be one that can run twice.
+  Outcome dry_run(BoundTensors& bound) const;
+  /// The graph input for a stretch of memory, as a tensor on its root's storage.
+  at::Tensor memory_tensor(const BoundTensors& bound, size_t stretch) const;
+
+ private:
+  /// An output that may take the storage of the gradient that it replaces.
+  struct Donation {
+    int output;
+    int grad_root;
+  };
+
+  /// By root: whether the graph reads or writes it.
+  std::vector<bool> needed_roots() const;
+  void find_donations();
+  void find_accumulating_leaves();
+  /// Returns false if another thread has replaced a gradient since `bound` was filled in.
+  bool lock_gradients(BoundTensors& bound) const;
+  void donate_gradients(BoundTensors& bound) const;
+  Outcome run(BoundTensors& bound) const;
+  Outcome execute(BoundTensors& bound, bool commits_draws = true) const;
+  void splice(capture::Recorder& recorder, const BoundTensors& bound) const;
+  at::Tensor make_result(BoundTensors& bound, size_t index) const;
+  void make_results(BoundTensors& bound) const;
+  /// Makes the assignments to `.grad` and `.data`.
+  void assign(BoundTensors& bound) const;
+
+  Signature signature_;
+  std::shared_ptr<const CompiledGraph> compiled_;
+  std::vector<at::Generator> generators_;
+  std::vector<capture::Wiring::Source> sources_;
+  std::vector<capture::Result> results_;
+  std::vector<capture::Assignment> assignments_;
+  size_t host_results_;
+  /// For each output, the result that is exactly that tensor, if any.
+  std::vector<std::optional<size_t>> owners_;
+  std::vector<Donation> donations_;
+  capture::Conflicts conflicts_;
+  runtime::Warnings warnings_;
+  /// The roots whose `.grad` a backward pass adds to, or sets if there is none.
+  std::vector<int> accumulating_leaves_;
+  bool writes_;
+  /// The roots whose version counter or `requires_grad` a call changes.
+  std::vector<int> altered_roots_;
+};
+
+}  // namespace stoker::driver

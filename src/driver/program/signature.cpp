@@ -1,0 +1,206 @@
+#include "driver/program/signature.h"
+
+#include <algorithm>
+
+#include "capture/roots.h"
+#include "runtime/aten_types.h"
+#include "support/check.h"
+
+namespace stoker::driver {
+namespace {
+
+using capture::label;
+using capture::Root;
+using capture::Wiring;
+using runtime::byte_offset;
+
+/// Returns false. The text is built only if someone asked for it, since misses can be frequent.
+template <class Explain>
+bool miss(std::string* reason, const Explain& explain) {
+  if (reason != nullptr) {
+    *reason = explain();
+  }
+  return false;
+}
+
+}  // namespace
+
+Signature::Signature(const capture::Trace& trace, std::vector<Wiring::Memory> memory)
+    : roots_(trace.roots),
+      memory_(std::move(memory)),
+      argument_roots_(trace.arguments),
+      guards_grads_(trace.guards_grads),
+      guards_hooks_(trace.ran_backward),
+      writes_(std::ranges::any_of(memory_, &Wiring::Memory::written)) {
+  for (int i = 0; i < std::ssize(roots_); ++i) {
+    Root& root = roots_[i];
+    if (root.source == Root::Source::Argument) {
+      argument_roots_[root.index] = i;
+    } else if (root.source == Root::Source::State && root.guarded && !root.same_as) {
+      state_.push_back(root.tensor._unsafe_get_target());
+    }
+    if (root.source != Root::Source::State) {
+      root.tensor.reset();
+    }
+  }
+  std::ranges::sort(state_);
+}
+
+bool Signature::rules_out(std::span<const at::Tensor> arguments) const {
+  if (arguments.size() != argument_roots_.size()) {
+    return false;
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::optional<int> root = argument_roots_[i];
+    if (root && arguments[i].defined() && roots_[*root].guarded &&
+        !roots_[*root].facts.matches(*arguments[i].unsafeGetTensorImpl())) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool Signature::bind(std::span<const at::Tensor> arguments, BoundTensors& bound,
+                     std::string* reason) const {
+  return bind_roots(arguments, bound, reason) && check_identities(bound, reason) &&
+         bind_memory(bound, reason) && (!writes_ || check_overlaps(bound, reason));
+}
+
+bool Signature::bind_roots(std::span<const at::Tensor> arguments, BoundTensors& bound,
+                           std::string* reason) const {
+  if (arguments.size() != argument_roots_.size()) {
+    return miss(reason, [&] {
+      return concat("the number of tensor arguments changed from ", argument_roots_.size(), " to ",
+                    arguments.size());
+    });
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::optional<int> root = argument_roots_[i];
+    if (root ? roots_[*root].guarded && !arguments[i].defined() : arguments[i].defined()) {
+      return miss(reason, [&] {
+        return concat("tensor argument ", i, arguments[i].defined() ? " is now" : " is no longer",
+                      " defined");
+      });
+    }
+  }
+  bound.roots.resize(roots_.size());
+  for (int i = 0; i < std::ssize(roots_); ++i) {
+    const Root& root = roots_[i];
+    if (!root.guarded) {
+      continue;
+    }
+    at::Tensor& tensor = bound.roots[i];
+    switch (root.source) {
+      case Root::Source::Argument:
+        tensor = arguments[root.index];
+        break;
+      case Root::Source::State:
+        tensor = capture::lock(root.tensor);
+        break;
+      case Root::Source::Grad:
+        tensor = bound.roots[root.index].unsafeGetTensorImpl()->grad();
+        break;
+    }
+    if (!tensor.defined()) {
+      return miss(reason, [&] { return label(roots_, i) + " no longer exists"; });
+    }
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    if (!root.facts.matches(impl)) {
+      return miss(reason,
+                  [&] { return concat(label(roots_, i), ": ", root.facts.difference(tensor)); });
+    }
+    if (guards_grads_ && root.source != Root::Source::Grad && !root.same_as &&
+        impl.grad().defined() != root.grad.has_value()) {
+      return miss(reason, [&] {
+        return concat(label(roots_, i), root.grad ? " no longer has" : " now has", " a gradient");
+      });
+    }
+    if (guards_hooks_ && root.facts.requires_grad &&
+        capture::count_gradient_hooks(tensor) != root.facts.hooks) {
+      return miss(reason, [&] { return "the gradient hooks changed on " + label(roots_, i); });
+    }
+  }
+  return true;
+}
+
+bool Signature::check_identities(const BoundTensors& bound, std::string* reason) const {
+  c10::SmallVector<const c10::TensorImpl*, 16> distinct;
+  for (int i = 0; i < std::ssize(roots_); ++i) {
+    const Root& root = roots_[i];
+    if (!root.guarded) {
+      continue;
+    }
+    if (root.same_as) {
+      if (roots_[*root.same_as].guarded && !bound.roots[i].is_same(bound.roots[*root.same_as])) {
+        return miss(reason, [&] {
+          return concat(label(roots_, i), " is no longer ", label(roots_, *root.same_as));
+        });
+      }
+    } else if (root.source == Root::Source::Argument) {
+      distinct.push_back(bound.roots[i].unsafeGetTensorImpl());
+      if (std::ranges::binary_search(state_, distinct.back())) {
+        return miss(reason, [&] {
+          return label(roots_, i) + " is now a tensor that the function also captures";
+        });
+      }
+    }
+  }
+  std::ranges::sort(distinct);
+  if (std::ranges::adjacent_find(distinct) != distinct.end()) {
+    return miss(reason, [] { return "one tensor is now passed twice"; });
+  }
+  return true;
+}
+
+bool Signature::bind_memory(BoundTensors& bound, std::string* reason) const {
+  bound.memory.clear();
+  for (const Wiring::Memory& memory : memory_) {
+    const int anchor = memory.roots.front().first;
+    const c10::TensorImpl& first = *bound.roots[anchor].unsafeGetTensorImpl();
+    const c10::Storage& storage = first.unsafe_storage();
+    const int64_t start = byte_offset(first) - memory.roots.front().second;
+    if (start < 0 || (memory.pinned && start != 0) ||
+        start + memory.bytes > static_cast<int64_t>(storage.nbytes())) {
+      return miss(reason, [&] { return label(roots_, anchor) + " lies elsewhere in its storage"; });
+    }
+    for (const auto& [root, distance] : std::span(memory.roots).subspan(1)) {
+      const c10::TensorImpl& other = *bound.roots[root].unsafeGetTensorImpl();
+      if (!other.unsafe_storage().is_alias_of(storage) || byte_offset(other) != start + distance) {
+        return miss(reason, [&, root = root] {
+          return concat(label(roots_, root), " no longer overlaps ", label(roots_, anchor),
+                        " as it did");
+        });
+      }
+    }
+    // Asking for mutable data would copy a storage that is shared lazily.
+    void* data = memory.written ? storage.mutable_data() : const_cast<void*>(storage.data());
+    bound.memory.push_back(static_cast<std::byte*>(data) + start);
+  }
+  return true;
+}
+
+/// Stretches that are only read may come to overlap without harm.
+bool Signature::check_overlaps(const BoundTensors& bound, std::string* reason) const {
+  c10::SmallVector<std::pair<uintptr_t, int>, 64> starts;
+  for (int i = 0; i < std::ssize(memory_); ++i) {
+    starts.emplace_back(reinterpret_cast<uintptr_t>(bound.memory[i]), i);
+  }
+  std::ranges::sort(starts);
+  uintptr_t end_of_any = 0;
+  uintptr_t end_of_written = 0;
+  for (const auto& [start, index] : starts) {
+    const Wiring::Memory& memory = memory_[index];
+    if (start < (memory.written ? end_of_any : end_of_written)) {
+      return miss(reason, [&] {
+        return label(roots_, memory.roots.front().first) + " now overlaps another input";
+      });
+    }
+    end_of_any = std::max(end_of_any, start + memory.bytes);
+    if (memory.written) {
+      end_of_written = start + memory.bytes;
+    }
+  }
+  return true;
+}
+
+}  // namespace stoker::driver

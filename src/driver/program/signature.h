@@ -1,0 +1,72 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "capture/call_log.h"
+#include "capture/functionalize.h"
+#include "capture/trace.h"
+#include "driver/host/host.h"
+#include "driver/program/write_locks.h"
+
+namespace stoker::driver {
+
+/// The tensors of one replay.
+struct BoundTensors {
+  /// Graph inputs that the caller supplies, ahead of those that come from roots.
+  Tensors leading;
+  /// By root. Undefined for one that is not guarded.
+  Tensors roots;
+  /// The start of each stretch of memory in the wiring.
+  c10::SmallVector<void*, 16> memory;
+  Tensors outputs;
+  Tensors results;
+  /// The custom ops that the run called.
+  capture::CallLog calls;
+  /// The call that is being replayed, and the guard that accepted it. Null in a backward pass.
+  Call* call = nullptr;
+  HostGuard* guard = nullptr;
+  /// What a backward pass has instead, if it has host code.
+  const WatchedBackward* watched = nullptr;
+  /// Held from the run until its gradients are assigned.
+  GradientLocks gradient_locks;
+};
+
+/// The guards on the tensors of one recording: their metadata, their gradients, which of them are
+/// one and the same, and which overlap.
+class Signature {
+ public:
+  Signature(const capture::Trace& trace, std::vector<capture::Wiring::Memory> memory);
+
+  /// Fills in `bound.roots` and `bound.memory` if every guard holds. If not, says why in `reason`.
+  bool bind(std::span<const at::Tensor> arguments, BoundTensors& bound,
+            std::string* reason = nullptr) const;
+  /// A quick test on the arguments' metadata alone. Lists of another length are not ruled out.
+  bool rules_out(std::span<const at::Tensor> arguments) const;
+
+  std::span<const capture::Root> roots() const { return roots_; }
+  std::span<const capture::Wiring::Memory> memory() const { return memory_; }
+  bool guards_grads() const { return guards_grads_; }
+  int arguments() const { return static_cast<int>(argument_roots_.size()); }
+  /// None for an argument that was undefined.
+  std::optional<int> root_of_argument(int position) const { return argument_roots_[position]; }
+
+ private:
+  bool bind_roots(std::span<const at::Tensor> arguments, BoundTensors& bound,
+                  std::string* reason) const;
+  bool check_identities(const BoundTensors& bound, std::string* reason) const;
+  bool bind_memory(BoundTensors& bound, std::string* reason) const;
+  bool check_overlaps(const BoundTensors& bound, std::string* reason) const;
+
+  std::vector<capture::Root> roots_;
+  std::vector<capture::Wiring::Memory> memory_;
+  std::vector<std::optional<int>> argument_roots_;
+  /// The state tensors that are not also arguments, sorted.
+  std::vector<const c10::TensorImpl*> state_;
+  bool guards_grads_;
+  bool guards_hooks_;
+  bool writes_;
+};
+
+}  // namespace stoker::driver

@@ -1,0 +1,229 @@
+#include "driver/record.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "capture/interception.h"
+#include "capture/recorder.h"
+#include "capture/results.h"
+#include "driver/forward/boundary.h"
+#include "driver/forward/checked_backward.h"
+#include "driver/forward/recorded_backward.h"
+#include "support/check.h"
+
+namespace stoker::driver {
+namespace {
+
+using capture::Refusal;
+
+/// One run of the user's code under a recorder.
+struct Recording {
+  Observation seen;
+  /// The host's results, and then those that the trace added.
+  std::vector<at::Tensor> results;
+  capture::Trace trace;
+  std::optional<Boundary> boundary;
+  InnerGraph inner;
+  CallSummary summary{.modes = capture::Modes::current()};
+
+  /// Takes the trace. Throws `capture::Inexpressible`.
+  std::shared_ptr<Capture> functionalize() {
+    auto capture = std::make_shared<Capture>(std::move(trace), seen.guard, seen.result_shape);
+    capture->boundary = std::move(boundary);
+    summary = capture->summary;
+    return capture;
+  }
+
+  /// Ends a call whose results have been given new autograd nodes.
+  void deliver(Call& call, const Capture& capture) {
+    seen.guard->deliver(call, std::span(results).first(capture.trace.host_results));
+  }
+};
+
+/// Runs the user's code under a recorder.
+capture::Trace observe(const Request& request, Observation& seen,
+                       std::vector<at::Tensor>& results) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): isolation resets the original.
+  const auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
+  const capture::Isolation isolation;
+  at::SavedTensorDefaultHooks::set_tls_state(hooks);
+  const std::optional<HookCheck> check = check_hooks(request, /*records=*/true);
+  capture::Recorder recorder([&request] { return request.call.locate(); });
+  {
+    const Preparation known = request.call.prepare();
+    for (const at::Tensor& argument : known.arguments) {
+      recorder.roots().add_argument(argument);
+    }
+    for (const NamedTensor& named : known.state) {
+      recorder.roots().add_state(named.tensor, named.name);
+    }
+    for (const at::Tensor& candidate : request.programs->found_state()) {
+      recorder.roots().add_candidate(candidate);
+    }
+  }
+  {
+    const capture::Interception interception(&recorder);
+    seen = request.call.observe();
+  }
+  for (const NamedTensor& named : seen.state) {
+    recorder.roots().add_late_state(named.tensor, named.name);
+  }
+  results.assign(seen.results.begin(), seen.results.end());
+  return std::move(recorder).finish(results);
+}
+
+Recording make_recording(const Request& request) {
+  Recording recording;
+  capture::Trace& trace = recording.trace;
+  try {
+    trace = observe(request, recording.seen, recording.results);
+  } catch (...) {
+    request.call.complete();
+    throw;
+  }
+  if (request.hooked && trace.ran_backward) {
+    trace.refuse(
+        {.cause = "it runs a backward pass under saved-tensor hooks that were set outside it",
+         .remedy = "Set the hooks inside the function."});
+  }
+  request.programs->learn_state(trace);
+  if (request.programs->settings().pure) {
+    capture::unguard_unused_grads(trace);
+  }
+  if (request.programs->settings().unwatched) {
+    capture::refuse_escapes(trace);
+  }
+  if (!trace.refusal) {
+    recording.boundary = find_boundary(trace, recording.results, recording.inner);
+  }
+  if (recording.boundary && recording.seen.set_saved_tensor_hooks) {
+    recording.boundary->has_host_code = true;
+  }
+  return recording;
+}
+
+/// Accounts for a recording, and returns it if it may be replayed. Otherwise the recording policy
+/// gets any refusal, and may back off or stop.
+std::shared_ptr<Capture> accept_recording(const std::shared_ptr<ProgramCache>& programs,
+                                          Recording& recording, const std::string& cause) {
+  const Observation& seen = recording.seen;
+  const capture::Trace& trace = recording.trace;
+  const auto refuse = [&](const Refusal& refusal, void (RecordingPolicy::*response)(Refusal)) {
+    programs->note_refusal(refusal, response);
+    return nullptr;
+  };
+  if (seen.replayability.refusal && !seen.replayability.provisional) {
+    return refuse(*seen.replayability.refusal, &RecordingPolicy::stop);
+  }
+  if (trace.refusal) {
+    return refuse(*trace.refusal, trace.refusal_is_transient ? &RecordingPolicy::note_failure
+                                                             : &RecordingPolicy::back_off);
+  }
+  std::shared_ptr<Capture> capture;
+  try {
+    capture = recording.functionalize();
+  } catch (const capture::Inexpressible& error) {
+    return refuse(seen.replayability.refusal.value_or(error.refusal),
+                  &RecordingPolicy::note_failure);
+  } catch (const std::exception& error) {
+    return refuse(compiler_fault(error), &RecordingPolicy::back_off);
+  }
+
+  const ProgramCache::KeyHistory earlier = programs->count_recording(capture->key);
+  // A forward is recorded repeatedly until its first backward comes, which is not charged.
+  if (!capture->boundary || earlier.recordings < 2 || earlier.published > 0) {
+    const int64_t replays = programs->counters().read().replays;
+    programs->with_policy([&](RecordingPolicy& policy) {
+      policy.charge(replays,
+                    {.cause = "it keeps needing new recordings, lately as " + cause,
+                     .remedy = "Pad to fewer shapes, and pass numbers that vary as tensors."});
+    });
+  }
+  const bool agreed =
+      (programs->settings().pure && capture->trace.warnings.empty()) || earlier.recordings > 0;
+  const std::optional<Refusal> difference =
+      agreed ? std::nullopt : programs->compare_with_last(*capture);
+  if (seen.replayability.refusal || difference) {
+    return refuse(seen.replayability.refusal ? *seen.replayability.refusal : *difference,
+                  &RecordingPolicy::note_failure);
+  }
+  if (agreed && !capture->trace.complete) {
+    return refuse(capture::new_state_refusal(), &RecordingPolicy::note_failure);
+  }
+  if (!agreed) {
+    return nullptr;
+  }
+  capture->outline = std::make_shared<const Outline>(capture->trace, seen.effects);
+  return capture;
+}
+
+void compile(const Request& request, const Capture& capture) {
+  VariantRef variant;
+  request.call.unlocked([&] {
+    request.programs->try_compile([&] { variant = request.programs->compiler().compile(capture); });
+  });
+  if (variant) {
+    request.programs->publish(std::move(variant));
+  }
+}
+
+}  // namespace
+
+void record(const Request& request, const std::string& cause) {
+  request.programs->counters().add(&Stats::recordings);
+  const Stats stats = request.programs->counters().read();
+  request.programs->note(concat("recording ", stats.recordings, ": ", cause));
+
+  Recording recording = make_recording(request);
+  const std::shared_ptr<Capture> capture = accept_recording(request.programs, recording, cause);
+  request.programs->calls().add(recording.summary);
+  const bool awaits_backward = capture && can_record_backward(*capture);
+  if (capture &&
+      (!awaits_backward || request.programs->lookup(capture->key).went_without_backward)) {
+    compile(request, *capture);
+  }
+  if (awaits_backward) {
+    attach_recorded_backward(request.programs, capture, std::move(recording.inner),
+                             recording.results);
+    recording.deliver(request.call, *capture);
+  } else {
+    request.call.complete();
+  }
+  if (const auto refusal = request.programs->refusal()) {
+    report_refusal(request, *refusal);
+  }
+}
+
+bool spot_check(Request& request, const std::shared_ptr<SpotCheck>& check) {
+  std::optional<std::string> failure;
+  request.call.unlocked([&] { failure = check->prepare(); });
+  if (failure) {
+    request.failure = std::move(failure);
+    return false;
+  }
+  Recording recording = make_recording(request);
+  const Outline outline(recording.trace, std::move(recording.seen.effects));
+  std::shared_ptr<Capture> capture;
+  try {
+    capture = recording.trace.refusal ? nullptr : recording.functionalize();
+  } catch (const capture::Inexpressible&) {  // NOLINT(bugprone-empty-catch): its ops still count
+  }
+  const bool agrees = check->compare(outline, recording.seen.replayability, capture.get());
+  request.programs->counters().add(&Stats::spot_checks);
+  request.programs->counters().add(&Stats::replays, request.programs->checks_every_call() ? 1 : 0);
+  if (agrees && can_record_backward(*capture)) {
+    attach_checked_backward(check, request.programs, capture, std::move(recording.inner),
+                            recording.results);
+    recording.deliver(request.call, *capture);
+  } else {
+    request.call.complete();
+  }
+  if (check->finding()) {
+    check->raise_if_strict();
+    report_refusal(request, *check->finding());
+  }
+  return true;
+}
+
+}  // namespace stoker::driver

@@ -1,0 +1,138 @@
+#include "driver/replay.h"
+
+#include <optional>
+#include <utility>
+
+#include "driver/forward/forward_replay.h"
+#include "driver/record.h"
+#include "support/redact.h"
+
+namespace stoker::driver {
+namespace {
+
+/// A variant whose checks fail more often than they pass costs more than it saves.
+constexpr int64_t kFailuresAllowed = 8;
+
+bool suits(const Variant& variant, const Request& request) {
+  return variant.modes == request.modes && !(request.hooked && variant.ran_backward);
+}
+
+/// A recording under hooks would have to show them its tensors, and check them.
+bool is_due_for_a_spot_check(const Variant& variant, const Request& request) {
+  return (variant.replays.load(std::memory_order_relaxed) >=
+              variant.next_spot_check.load(std::memory_order_relaxed) ||
+          request.programs->checks_every_call()) &&
+         !request.hooked;
+}
+
+bool should_replay_forward(const Variant& variant, const BoundTensors& bound,
+                           const Request& request) {
+  const HookIdentity& hooks = request.hook_identity;
+  if (request.hooked && !hooks.checkpoint &&
+      (request.was_recomputed_by_hooks || !request.hooks->is_lossless())) {
+    return false;
+  }
+  return hooks.recomputation || (can_afford_watches(variant, bound) && variant.reruns.admit());
+}
+
+/// `bound` is bound to the variant.
+bool run_variant(Request& request, const VariantRef& variant, BoundTensors& bound) {
+  std::optional<ForwardReplay> forward;
+  if (variant->boundary) {
+    if (!may_overwrite(*variant, bound)) {
+      return false;
+    }
+    if (!should_replay_forward(*variant, bound, request)) {
+      request.declined = true;
+      return false;
+    }
+    forward.emplace(variant, bound, request.hooks);
+  }
+  const auto before_results = [&] {
+    variant->replays.fetch_add(1, std::memory_order_relaxed);
+    if (const HookIdentity& hooks = request.hook_identity;
+        hooks.checkpoint && !hooks.recomputation) {
+      hooks.checkpoint->note_replay(request.programs.get(), variant);
+    }
+    if (forward) {
+      forward->before_results(request.programs);
+    }
+  };
+  const auto after_results = [&] {
+    if (forward) {
+      forward->after_results();
+    }
+  };
+  bound.call = &request.call;
+  bound.guard = variant->guard.get();
+  Outcome outcome = variant->program.replay(bound, &request.programs->counters(),
+                                            {before_results, after_results});
+  if (!outcome.failure) {
+    return true;
+  }
+  request.failure = std::move(outcome.failure);
+  if (++variant->failures > variant->replays + kFailuresAllowed) {
+    request.programs->withdraw(variant.get());
+  }
+  return false;
+}
+
+}  // namespace
+
+bool try_replay(Request& request, const ProgramCache::Variants& variants) {
+  Tensors arguments;
+  bool knows_arguments = false;
+  for (const VariantRef& variant : variants) {
+    // The host's guards cost most, so variants for other shapes are ruled out without them.
+    if (!suits(*variant, request) ||
+        (knows_arguments && variant->program.signature().rules_out(arguments))) {
+      continue;
+    }
+    arguments.clear();
+    knows_arguments = variant->guard->accepts(request.call, arguments);
+    BoundTensors bound;
+    if (!knows_arguments || !variant->program.signature().bind(arguments, bound)) {
+      continue;
+    }
+    if (is_due_for_a_spot_check(*variant, request)) [[unlikely]] {
+      if (spot_check(request,
+                     std::make_shared<SpotCheck>(request.programs, variant, std::move(bound)))) {
+        request.programs->calls().add(variant->summary);
+        return true;
+      }
+    } else if (run_variant(request, variant, bound)) {
+      request.programs->calls().add(variant->summary);
+      if (variant != variants.front()) {
+        request.programs->promote(variant);
+      }
+      variant->guard->deliver(request.call,
+                              std::span(bound.results).first(variant->program.host_results()));
+      return true;
+    }
+  }
+  return false;
+}
+
+std::string why_missed(const Request& request) {
+  if (request.failure) {
+    return "a check failed: " + redacted(*request.failure);
+  }
+  const auto variants = request.programs->variants();
+  if (variants->empty()) {
+    return "no program had been compiled yet";
+  }
+  const Variant& latest = *variants->front();
+  if (latest.modes != request.modes) {
+    return latest.modes.difference(request.modes);
+  }
+  Tensors arguments;
+  if (!latest.guard->accepts(request.call, arguments)) {
+    return latest.guard->why_not(request.call);
+  }
+  BoundTensors bound;
+  std::string reason = "saved-tensor hooks came on";
+  latest.program.signature().bind(arguments, bound, &reason);
+  return reason;
+}
+
+}  // namespace stoker::driver

@@ -1,0 +1,220 @@
+#include "driver/variants/program_cache.h"
+
+#include <algorithm>
+#include <new>
+#include <stdexcept>
+#include <unordered_set>
+
+#include "support/check.h"
+#include "support/log.h"
+#include "support/redact.h"
+
+namespace stoker::driver {
+namespace {
+
+/// Each holds guards and a plan, but no arena.
+constexpr size_t kMostVariants = 128;
+constexpr size_t kMostKeys = 4096;
+constexpr size_t kMostHistory = 64;
+constexpr size_t kMostHookRecords = 256;
+
+Settings validated(Settings settings) {
+  if (settings.rng != "fast" && settings.rng != "eager") {
+    throw std::invalid_argument(
+        concat("stoker: rng must be \"eager\" or \"fast\", not \"", settings.rng, '"'));
+  }
+  if (!(settings.memory_budget >= 0 && settings.memory_budget <= 1)) {
+    throw std::invalid_argument(
+        concat("stoker: memory_budget must be from 0 to 1, not ", settings.memory_budget));
+  }
+  return settings;
+}
+
+}  // namespace
+
+std::string to_text(const capture::Refusal& refusal) {
+  return concat(refusal.cause, cite_line(refusal.where.file, refusal.where.line), ". ",
+                refusal.remedy);
+}
+
+capture::Refusal compiler_fault(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
+    return {.cause = "there was not enough memory to compile it",
+            .remedy = "Free some memory, or raise the process's limit."};
+  }
+  return {.cause = concat("compiling it failed: ", redacted(error.what())),
+          .remedy = "This is a fault in stoker or its backend: please report it."};
+}
+
+ProgramCache::ProgramCache(Settings settings) : settings_(validated(std::move(settings))) {}
+
+std::shared_ptr<const ProgramCache::Variants> ProgramCache::variants() const {
+  const std::scoped_lock lock(mutex_);
+  return variants_;
+}
+
+void ProgramCache::edit(c10::function_ref<void(Variants&)> change) {
+  std::shared_ptr<const Variants> outgoing;  // Destroyed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  outgoing = variants_;
+  auto next = std::make_shared<Variants>(*variants_);
+  change(*next);
+  variants_ = std::move(next);
+}
+
+void ProgramCache::publish(VariantRef variant, const Variant* replaced) {
+  // The backward pass of an earlier call may still be recorded.
+  if (is_invalidated_) {
+    return;
+  }
+  edit([&](Variants& variants) {
+    ++key_histories_[variant->key].published;
+    policy_.note_success();
+    std::erase_if(variants, [&](const VariantRef& other) { return other.get() == replaced; });
+    variants.insert(variants.begin(), std::move(variant));
+    variants.resize(std::min(variants.size(), kMostVariants));
+  });
+}
+
+void ProgramCache::promote(const VariantRef& variant) {
+  edit([&](Variants& variants) {
+    if (const auto found = std::ranges::find(variants, variant); found != variants.end()) {
+      std::rotate(variants.begin(), found, found + 1);
+    }
+  });
+}
+
+void ProgramCache::withdraw(const Variant* variant) {
+  edit([&](Variants& variants) {
+    std::erase_if(variants, [&](const VariantRef& other) { return other.get() == variant; });
+  });
+}
+
+bool ProgramCache::holds(const Variant* variant) const {
+  const auto all = variants();
+  return std::ranges::find(*all, variant, &VariantRef::get) != all->end();
+}
+
+void ProgramCache::clear() {
+  edit([](Variants& variants) { variants.clear(); });
+  ir::Subgraph dropped;
+  const std::scoped_lock lock(mutex_);
+  dropped.swap(last_graph_);
+}
+
+ProgramCache::KeyHistory ProgramCache::count_recording(Digest key) {
+  const std::scoped_lock lock(mutex_);
+  if (key_histories_.size() >= kMostKeys) {
+    key_histories_.clear();
+  }
+  const KeyHistory before = key_histories_[key];
+  ++key_histories_[key].recordings;
+  return before;
+}
+
+ProgramCache::KeyHistory ProgramCache::lookup(Digest key) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = key_histories_.find(key);
+  return found == key_histories_.end() ? KeyHistory{} : found->second;
+}
+
+void ProgramCache::note_no_backward(Digest key) {
+  const std::scoped_lock lock(mutex_);
+  key_histories_[key].went_without_backward = true;
+}
+
+std::optional<capture::Refusal> ProgramCache::compare_with_last(const Capture& capture) {
+  ir::Subgraph last;
+  {
+    const std::scoped_lock lock(mutex_);
+    last = std::exchange(last_graph_, capture.graph);
+    if (std::exchange(last_arguments_key_, capture.arguments_key) != capture.arguments_key ||
+        !last) {
+      return std::nullopt;
+    }
+  }
+  return disagreement(*last, *capture.graph);
+}
+
+std::vector<at::Tensor> ProgramCache::found_state() const {
+  std::vector<capture::WeakTensor> weak;
+  {
+    const std::scoped_lock lock(mutex_);
+    weak = found_state_;
+  }
+  std::vector<at::Tensor> tensors;
+  for (const capture::WeakTensor& candidate : weak) {
+    if (at::Tensor tensor = capture::lock(candidate); tensor.defined()) {
+      tensors.push_back(std::move(tensor));
+    }
+  }
+  return tensors;
+}
+
+void ProgramCache::learn_state(const capture::Trace& trace) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(found_state_, [](const capture::WeakTensor& tensor) { return tensor.expired(); });
+  std::unordered_set<const c10::TensorImpl*> known;
+  for (const capture::WeakTensor& tensor : found_state_) {
+    known.insert(tensor._unsafe_get_target());
+  }
+  for (const capture::Root& root : trace.roots) {
+    if (root.source == capture::Root::Source::State && root.guarded &&
+        known.insert(root.tensor._unsafe_get_target()).second) {
+      found_state_.push_back(root.tensor);
+    }
+  }
+}
+
+std::shared_ptr<HookRecord> ProgramCache::hook_record(const HookIdentity& hooks) {
+  const std::scoped_lock lock(mutex_);
+  if (hook_records_.size() >= kMostHookRecords) {
+    hook_records_.clear();
+  }
+  std::shared_ptr<HookRecord>& record = hook_records_[hooks.code];
+  if (!record) {
+    record = std::make_shared<HookRecord>(hooks.checkpoint != nullptr);
+  }
+  return record;
+}
+
+void ProgramCache::note_refusal(const capture::Refusal& refusal,
+                                void (RecordingPolicy::*response)(capture::Refusal)) {
+  note("  not replayable, because " + to_text(refusal));
+  with_policy([&](RecordingPolicy& policy) { (policy.*response)(refusal); });
+}
+
+void ProgramCache::invalidate(const capture::Refusal& finding) {
+  note_refusal(finding, &RecordingPolicy::stop);
+  clear();
+  is_invalidated_ = true;
+  has_warned_ = false;
+}
+
+bool ProgramCache::try_compile(c10::function_ref<void()> work) {
+  try {
+    work();
+    return true;
+  } catch (const capture::Inexpressible& error) {
+    note_refusal(error.refusal, &RecordingPolicy::back_off);
+  } catch (const std::exception& error) {
+    note_refusal(compiler_fault(error), &RecordingPolicy::back_off);
+  }
+  return false;
+}
+
+void ProgramCache::note(std::string event) {
+  log_line(concat(settings_.name, ": ", event));
+  const std::scoped_lock lock(mutex_);
+  history_.push_back(std::move(event));
+  if (history_.size() > kMostHistory) {
+    history_.pop_front();
+  }
+}
+
+std::vector<std::string> ProgramCache::history() const {
+  const std::scoped_lock lock(mutex_);
+  return {history_.begin(), history_.end()};
+}
+
+}  // namespace stoker::driver

@@ -1,0 +1,130 @@
+#include "loops/step.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+namespace stoker::loops {
+
+bool IndexMap::is_full() const { return !is_indirect() && std::ranges::count(strides, 0) == 0; }
+
+int64_t IndexMap::span(const ir::Dims& extents) const {
+  int64_t last = (index_count - 1) * index_stride;
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    last += (extents[axis] - 1) * strides[axis];
+  }
+  return last + 1;
+}
+
+bool Step::can_fail() const {
+  const Routine* run = routine();
+  return run != nullptr && (run->kind == Routine::Kind::Check || run->kind == Routine::Kind::Call);
+}
+
+int64_t Step::points() const {
+  return std::accumulate(extents.begin(), extents.end(), int64_t{1}, std::multiplies<>());
+}
+
+void Step::add_origin(const ir::Origin* origin) {
+  if (origin != nullptr && std::ranges::find(origins, origin) == origins.end()) {
+    origins.push_back(origin);
+  }
+}
+
+int32_t LoweredGraph::first_safe_step() const {
+  const auto last = std::find_if(steps.rbegin(), steps.rend(), std::mem_fn(&Step::can_fail));
+  return static_cast<int32_t>(steps.rend() - last);
+}
+
+Dependencies::Dependencies(const LoweredGraph& lowered)
+    : before(lowered.steps.size()), after(lowered.steps.size()) {
+  struct History {
+    int32_t writer = -1;
+    Steps readers;
+  };
+  std::vector<History> histories(lowered.buffers.size());
+  int32_t last_fallible = -1;
+
+  for (int32_t at = 0; at < std::ssize(lowered.steps); ++at) {
+    const Step& step = lowered.steps[at];
+    Steps& mine = before[at];
+    if (step.can_fail()) {
+      mine.push_back(std::exchange(last_fallible, at));
+    }
+    for (const Access& access : step.accesses) {
+      if (access.buffer == kNoBuffer) {
+        continue;
+      }
+      History& history = histories[access.buffer];
+      mine.push_back(history.writer);
+      if (!access.writes()) {
+        history.readers.push_back(at);
+        continue;
+      }
+      mine.append(history.readers);
+      history = {at, {}};
+      if (lowered.buffers[access.buffer].home == Buffer::Home::Input) {
+        mine.push_back(last_fallible);
+      }
+    }
+    std::ranges::sort(mine);
+    mine.erase(std::unique(mine.begin(), mine.end()), mine.end());
+    mine.erase(std::remove_if(mine.begin(), mine.end(), [&](int s) { return s < 0 || s == at; }),
+               mine.end());
+    for (const int32_t earlier : mine) {
+      after[earlier].push_back(at);
+    }
+  }
+}
+
+bool in_lockstep(const Access& a, const Access& b) {
+  const auto is_plain = [](const Access& x) { return x.mode <= Access::Mode::Write; };
+  return is_plain(a) && is_plain(b) && a.dtype == b.dtype && a.map == b.map && a.map.is_full();
+}
+
+bool disjoint(const Access& a, const Access& b, const ir::Dims& extents) {
+  if (a.dtype != b.dtype || a.map.is_indirect() || b.map.is_indirect()) {
+    return false;
+  }
+  if (a.map.offset + a.map.span(extents) <= b.map.offset ||
+      b.map.offset + b.map.span(extents) <= a.map.offset) {
+    return true;
+  }
+  // Otherwise they may be different columns of rows that are `pitch` apart.
+  const auto columns = [&](const IndexMap& map, int64_t pitch) {
+    std::pair range(map.offset % pitch, map.offset % pitch);
+    for (size_t axis = 0; axis < extents.size(); ++axis) {
+      range.second += (extents[axis] - 1) * (map.strides[axis] % pitch);
+    }
+    return range;
+  };
+  return std::ranges::any_of(a.map.strides, [&](int64_t pitch) {
+    if (pitch == 0) {
+      return false;
+    }
+    const auto [a_first, a_last] = columns(a.map, pitch);
+    const auto [b_first, b_last] = columns(b.map, pitch);
+    return a_last < pitch && b_last < pitch && (a_last < b_first || b_last < a_first);
+  });
+}
+
+int cost_of(ir::Op op) {
+  using enum ir::Op;
+  if (op == Pow || op == Atan2 || op == Rem) {
+    return 30;
+  }
+  if (op >= Exp && op <= Sigmoid) {
+    return 12;
+  }
+  return op == Div || op == Sqrt ? 5 : 1;
+}
+
+int cost_of(const Loop& loop) {
+  int cost = 0;
+  for (const Instruction& instruction : loop.body) {
+    cost += instruction.kind == Instruction::Kind::Constant ? 0 : cost_of(instruction.op);
+  }
+  return cost;
+}
+
+}  // namespace stoker::loops

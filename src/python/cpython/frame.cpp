@@ -1,0 +1,275 @@
+#include "python/cpython/frame.h"
+
+#include <frameobject.h>
+#include <opcode.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "support/check.h"
+
+#if PY_VERSION_HEX >= 0x030E0000
+#error "stoker supports Python 3.10 to 3.13"
+#elif PY_VERSION_HEX >= 0x030B0000
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+#endif
+
+namespace stoker::python {
+namespace {
+
+PyObject* set_eval_frame(PyObject* callback) {
+  static PyObject* const set = imported("torch._C._dynamo.eval_frame", "set_eval_frame");
+  return PyObject_CallOneArg(set, callback);
+}
+
+#if PY_VERSION_HEX >= 0x030C0000
+
+// From Python 3.12 a frame does not tell a trace function how deep its stack is. But the depth at
+// each instruction is fixed, and follows from the bytecode.
+
+/// By code unit, and -1 where control never arrives.
+using Depths = std::vector<int>;
+
+enum class Flow : uint8_t { kOnward, kForward, kBackward };
+
+struct Opcode {
+  Flow jump = Flow::kOnward;
+  bool falls_through = true;
+};
+
+std::array<Opcode, 256> describe_opcodes() {
+  std::array<Opcode, 256> opcodes{};
+  const py::module_ module = py::module_::import("opcode");
+  for (const auto& [key, value] : module.attr("opmap").cast<py::dict>()) {
+    const auto name = key.cast<std::string>();
+    if (value.cast<size_t>() >= opcodes.size()) {
+      continue;
+    }
+    Opcode& opcode = opcodes[value.cast<size_t>()];
+    if (module.attr("hasjrel").contains(value)) {
+      opcode.jump = name.starts_with("JUMP_BACKWARD") ? Flow::kBackward : Flow::kForward;
+    }
+    opcode.falls_through = !name.starts_with("JUMP_") && name != "RETURN_VALUE" &&
+                           name != "RETURN_CONST" && name != "RAISE_VARARGS" && name != "RERAISE";
+  }
+  return opcodes;
+}
+
+/// Where control starts, as a code unit and a depth: at the top, and in each exception handler.
+std::vector<std::pair<int, int>> entrances(PyCodeObject* code) {
+  // Python 3.12 does not count the value that a generator is first resumed with.
+  const bool is_resumed =
+      (code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) != 0;
+  std::vector<std::pair<int, int>> found{{0, is_resumed && PY_MINOR_VERSION == 12 ? 1 : 0}};
+  // Each row is a start, a length, a target and a depth with a flag, in groups of six bits.
+  std::vector<int> numbers{0};
+  for (const char byte :
+       std::string_view(py::reinterpret_borrow<py::bytes>(code->co_exceptiontable))) {
+    numbers.back() = (numbers.back() << 6) | (byte & 63);
+    if ((byte & 64) == 0) {
+      numbers.push_back(0);
+    }
+  }
+  for (size_t row = 0; row + 4 < numbers.size(); row += 4) {
+    found.emplace_back(numbers[row + 2], (numbers[row + 3] >> 1) + (numbers[row + 3] & 1) + 1);
+  }
+  return found;
+}
+
+Depths find_depths(PyCodeObject* code) {
+  static const std::array<Opcode, 256> opcodes = describe_opcodes();
+  const py::bytes held = bytecode_of(code);
+  const auto* bytes = reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(held.ptr()));
+  const auto size = static_cast<int>(PyBytes_GET_SIZE(held.ptr()) / 2);
+  Depths depths(size, -1);
+  for (auto pending = entrances(code); !pending.empty();) {
+    auto [unit, depth] = pending.back();
+    pending.pop_back();
+    for (int argument = 0; unit < size && depths[unit] < 0;) {
+      depths[unit] = depth;
+      const int opcode = bytes[2 * unit];
+      argument = (argument << 8) | bytes[(2 * unit) + 1];
+      do {
+        ++unit;
+      } while (unit < size && bytes[2 * unit] == CACHE);
+      if (opcode == EXTENDED_ARG) {
+        continue;
+      }
+      if (const Flow jump = opcodes[opcode].jump; jump != Flow::kOnward) {
+        pending.emplace_back(jump == Flow::kForward ? unit + argument : unit - argument,
+                             depth + PyCompile_OpcodeStackEffectWithJump(opcode, argument, 1));
+      }
+      if (!opcodes[opcode].falls_through) {
+        break;
+      }
+      depth += PyCompile_OpcodeStackEffectWithJump(opcode, std::exchange(argument, 0), 0);
+    }
+  }
+  return depths;
+}
+
+/// The depths are kept in the code object, which frees them.
+int stack_depth(PyCodeObject* code, int offset) {
+  static const Py_ssize_t slot = PyUnstable_Eval_RequestCodeExtraIndex(
+      [](void* depths) { std::default_delete<Depths>()(static_cast<Depths*>(depths)); });
+  auto* object = reinterpret_cast<PyObject*>(code);
+  void* depths = nullptr;
+  check(PyUnstable_Code_GetExtra(object, slot, &depths));
+  if (depths == nullptr) {
+    depths = std::make_unique<Depths>(find_depths(code)).release();
+    check(PyUnstable_Code_SetExtra(object, slot, depths));
+  }
+  const int depth = static_cast<Depths*>(depths)->at(offset / 2);
+  STOKER_ASSERT(depth >= 0 && depth <= code->co_stacksize, "no stack depth at ", offset);
+  return depth;
+}
+
+#endif
+
+}  // namespace
+
+#if PY_VERSION_HEX >= 0x030B0000
+
+PyCodeObject* Frame::code() const {
+  PyCodeObject* code = PyFrame_GetCode(frame_);
+  Py_DECREF(code);
+  return code;
+}
+
+PyObject* Frame::function() const {
+#if PY_VERSION_HEX >= 0x030C0000
+  return frame_->f_frame->f_funcobj;
+#else
+  return reinterpret_cast<PyObject*>(frame_->f_frame->f_func);
+#endif
+}
+
+PyObject* Frame::globals() const { return frame_->f_frame->f_globals; }
+PyObject* Frame::builtins() const { return frame_->f_frame->f_builtins; }
+int Frame::offset() const { return PyFrame_GetLasti(frame_); }
+
+std::span<PyObject*> Frame::stack() const {
+  PyObject** slots = frame_->f_frame->localsplus;
+  const int bottom = code()->co_nlocalsplus;
+#if PY_VERSION_HEX >= 0x030C0000
+  return {slots + bottom, slots + bottom + stack_depth(code(), offset())};
+#else
+  return {slots + bottom, slots + std::max(bottom, frame_->f_frame->stacktop)};
+#endif
+}
+
+std::span<PyObject*> Frame::variables() const {
+  PyObject** slots = frame_->f_frame->localsplus;
+  return {slots, slots + code()->co_nlocalsplus - code()->co_nfreevars};
+}
+
+PyObject* Frame::cell(int argument) const { return frame_->f_frame->localsplus[argument]; }
+
+PyObject* Frame::cell_name(int argument) const {
+  return PyTuple_GET_ITEM(code()->co_localsplusnames, argument);
+}
+
+py::bytes bytecode_of(PyCodeObject* code) { return checked(PyCode_GetCode(code)); }
+
+#else
+
+PyCodeObject* Frame::code() const { return frame_->f_code; }
+PyObject* Frame::function() const { return nullptr; }
+PyObject* Frame::globals() const { return frame_->f_globals; }
+PyObject* Frame::builtins() const { return frame_->f_builtins; }
+int Frame::offset() const { return frame_->f_lasti * 2; }
+
+std::span<PyObject*> Frame::stack() const {
+  return {frame_->f_valuestack, frame_->f_valuestack + std::max(0, frame_->f_stackdepth)};
+}
+
+std::span<PyObject*> Frame::variables() const {
+  PyObject** slots = frame_->f_localsplus;
+  return {slots, slots + code()->co_nlocals + PyTuple_GET_SIZE(code()->co_cellvars)};
+}
+
+PyObject* Frame::cell(int argument) const {
+  return frame_->f_localsplus[code()->co_nlocals + argument];
+}
+
+PyObject* Frame::cell_name(int argument) const {
+  const Py_ssize_t own = PyTuple_GET_SIZE(code()->co_cellvars);
+  return argument < own ? PyTuple_GET_ITEM(code()->co_cellvars, argument)
+                        : PyTuple_GET_ITEM(code()->co_freevars, argument - own);
+}
+
+py::bytes bytecode_of(PyCodeObject* code) {
+  return py::reinterpret_borrow<py::bytes>(code->co_code);
+}
+
+#endif
+
+void Frame::report_instructions(bool on) const {
+#if PY_VERSION_HEX >= 0x030C0000
+  // The setter has the code instrumented, in Python 3.13 only for a frame that has an `f_trace`.
+  const bool lend = on && frame_->f_trace == nullptr;
+  if (lend) {
+    frame_->f_trace = Py_None;
+  }
+  const int status = PyObject_SetAttrString(reinterpret_cast<PyObject*>(frame_), "f_trace_opcodes",
+                                            on ? Py_True : Py_False);
+  if (lend) {
+    frame_->f_trace = nullptr;
+  }
+  check(status);
+#else
+  frame_->f_trace_opcodes = on ? 1 : 0;
+#endif
+}
+
+void Frame::report_lines(bool on) const { frame_->f_trace_lines = on ? 1 : 0; }
+
+std::string Frame::qualified_name() const {
+#if PY_VERSION_HEX >= 0x030B0000
+  return py::handle(code()->co_qualname).cast<std::string>();
+#else
+  const auto name = py::handle(code()->co_name).cast<std::string>();
+  const std::span<PyObject*> all = variables();
+  return all.empty() || all[0] == nullptr ? name : concat(Py_TYPE(all[0])->tp_name, ".", name);
+#endif
+}
+
+TraceFunction TraceFunction::current() {
+  const PyThreadState* thread = PyThreadState_Get();
+  return {thread->c_tracefunc, borrow(thread->c_traceobj)};
+}
+
+void TraceFunction::install() const {
+#if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030D0000
+  // Python 3.12 reports instructions only if some frame had asked before the function was set.
+  if (PyFrameObject* frame = PyEval_GetFrame(); frame != nullptr && frame->f_trace_opcodes == 0) {
+    Frame(frame).report_instructions(true);
+    Frame(frame).report_instructions(false);
+  }
+#endif
+  PyEval_SetTrace(function, argument.ptr());
+}
+
+bool is_inside_trace_function() { return PyThreadState_Get()->tracing != 0; }
+
+DynamoPause::DynamoPause() {
+  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault) {
+    callback_ = checked(set_eval_frame(Py_None));
+  }
+}
+
+DynamoPause::~DynamoPause() {
+  if (callback_) {
+    const py::error_scope pending;
+    Py_XDECREF(set_eval_frame(callback_.ptr()));
+  }
+}
+
+}  // namespace stoker::python

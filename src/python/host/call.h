@@ -1,0 +1,91 @@
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "capture/weak_tensor.h"
+#include "driver/host/host.h"
+#include "python/guards/access_paths.h"
+#include "python/guards/refusal.h"
+#include "python/host/state_rollback.h"
+
+namespace stoker::python {
+
+/// The user's callable, and what has been learnt from its recordings.
+struct UserFunction {
+  py::object callable;
+  /// Its code is not traced: it depends on its arguments alone.
+  bool pure = false;
+  AccessPaths access_paths;
+  std::vector<std::pair<std::string, capture::WeakTensor>> optimizer_state;
+  RetryLimit retry_limit;
+};
+
+/// While one lives, `stoker.defer` on this thread adds to its list. Each item is a function, its
+/// arguments and its keywords.
+class DeferralScope {
+ public:
+  explicit DeferralScope(std::vector<py::object>& list);
+  /// Has no list.
+  DeferralScope();
+  DeferralScope(const DeferralScope&) = delete;
+  DeferralScope& operator=(const DeferralScope&) = delete;
+  ~DeferralScope();
+
+  /// Adds to the innermost scope's list, or runs the work now if there is none. A custom op has
+  /// none, since it defers its work again in each replay.
+  static void defer(const py::object& work);
+
+ private:
+  bool is_inside_custom_op() const;
+
+  std::vector<py::object>* list_ = nullptr;
+  /// The running frame when it began.
+  PyFrameObject* frame_ = PyEval_GetFrame();
+  DeferralScope* outer_;
+};
+
+/// Calls with the arguments, with Dynamo paused.
+py::object invoke(PyObject* callable, const Arguments& arguments);
+
+class Observer;
+
+/// One call of a compiled function from Python.
+class PythonCall final : public driver::Call {
+ public:
+  PythonCall(UserFunction& function, const Arguments& arguments);
+  PythonCall(const PythonCall&) = delete;
+  PythonCall& operator=(const PythonCall&) = delete;
+  ~PythonCall() override;
+
+  void run() override;
+  driver::Preparation prepare() override;
+  driver::Observation observe() override;
+  void complete() override;
+  capture::Location locate() override;
+  void unlocked(c10::function_ref<void()> work) override;
+  driver::HookIdentity identify_hooks() override;
+  void push_hooks(const driver::PackHook& pack) override;
+  void warn(const capture::Location& where, const std::string& message) override;
+
+  const Arguments arguments;
+  py::object result;
+  std::vector<py::object> deferred;
+  bool was_observed = false;
+  /// The lasting objects that the guard which last accepted this call needs to deliver it. Another
+  /// thread may run that guard in between.
+  c10::SmallVector<py::object, 4> lasting;
+  /// The caller's modes, for a guard that is checked again in the middle of a replay.
+  std::unique_ptr<at::ThreadLocalState> modes;
+  /// Rolls back what a custom op changed in a replay, until the next attempt reaches that op.
+  std::unique_ptr<StateRollback> custom_op_rollback;
+
+ private:
+  UserFunction& function_;
+  std::unique_ptr<Observer> observer_;
+};
+
+}  // namespace stoker::python

@@ -1,0 +1,203 @@
+#include "python/host/guard.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "python/guards/tracer.h"
+#include "python/host/call.h"
+
+namespace stoker::python {
+namespace {
+
+PythonCall& as_python(driver::Call& call) {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): a function has one host
+  return static_cast<PythonCall&>(call);
+}
+
+}  // namespace
+
+Guard::~Guard() {
+  if (Py_IsInitialized() == 0) {
+    std::ignore = parts_.release();
+    return;
+  }
+  const PyGILState_STATE state = PyGILState_Ensure();
+  parts_.reset();
+  PyGILState_Release(state);
+}
+
+bool Guard::accepts(driver::Call& any_call, driver::Tensors& arguments) {
+  PythonCall& call = as_python(any_call);
+  GuardTable& table = parts_->table;
+  // The warnings come first, since matching them may run Python code.
+  if ((!parts_->warnings.empty() && !parts_->warnings.hold()) || !table.holds(call.arguments)) {
+    return false;
+  }
+  for (const EntryId id : parts_->arguments) {
+    arguments.push_back(THPVariable_Unpack(table.found(id)));
+  }
+  call.lasting.clear();
+  for (const EntryId id : parts_->epilogue.lasting) {
+    call.lasting.push_back(borrow(table.found(id)));
+  }
+  if (parts_->has_kernels) {
+    call.modes = std::make_unique<at::ThreadLocalState>();
+  }
+  return refresh_feeds();
+}
+
+bool Guard::Found::operator==(const Found& other) const {
+  return std::ranges::equal(objects, other.objects, &py::object::is) &&
+         std::ranges::equal(hyperparameters, other.hyperparameters, &py::object::is,
+                            &Hyperparameter::value, &Hyperparameter::value);
+}
+
+std::optional<Guard::Found> Guard::find_objects(const PythonCall& call) {
+  const at::ThreadLocalStateGuard modes(*call.modes);
+  GuardTable& table = parts_->table;
+  if (!table.holds(call.arguments)) {
+    return std::nullopt;
+  }
+  Found found{.objects = std::vector<py::object>(table.entries().size())};
+  for (EntryId id = 0; id < std::ssize(found.objects); ++id) {
+    if (table.entries()[id].expect == Entry::Expect::kStructure) {
+      found.objects[id] = borrow(table.found(id));
+    }
+  }
+  if (parts_->optimizers != nullptr &&
+      !parts_->optimizers->list_hyperparameters(found.hyperparameters)) {
+    return std::nullopt;
+  }
+  return found;
+}
+
+/// The guard table must have just passed a check.
+void Guard::run_kernel(PythonCall& call, c10::function_ref<void()> op) {
+  if (parts_->written.empty()) {
+    call.unlocked(op);
+    return;
+  }
+  const GuardTable& table = parts_->table;
+  const std::span<const Entry> entries = table.entries();
+  std::vector<py::object> owners;
+  for (const EntryId id : parts_->written) {
+    owners.push_back(borrow(table.found(entries[id].owner)));
+  }
+  Snapshot seen;
+  Reader::Fresh fresh;
+  Reader reader(seen, fresh);
+  {
+    const Tracer tracer(reader, reader.keep, Tracer::OfKernel());
+    call.unlocked(op);
+  }
+  for (size_t i = 0; i < owners.size(); ++i) {
+    const EntryId id = parts_->written[i];
+    const EntryId owner = seen.find(owners[i].ptr());
+    TORCH_CHECK(owner == kNoEntry || seen.place(owner, entries[id].accessor) == kNoEntry,
+                "stoker: a custom op has used `", name_of(entries, id),
+                "`, which it left alone when it was recorded, and which the compiled function "
+                "assigns to only when it ends. Pass that value to the op as an argument.");
+  }
+}
+
+std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::function_ref<void()> op) {
+  if (!parts_->has_kernels) {
+    return HostGuard::watch_custom_op(any_call, op);
+  }
+  PythonCall& call = as_python(any_call);
+  const py::gil_scoped_acquire gil;
+  // If the state differs already, another thread has changed it.
+  const auto before = find_objects(call);
+  const DeferralScope at_once;
+  if (before) {
+    run_kernel(call, op);
+  } else {
+    call.unlocked(op);
+  }
+  if (!before || find_objects(call) == before) {
+    return nullptr;
+  }
+  auto rollback = std::make_unique<StateRollback>(parts_->table.entries(), call.arguments);
+  for (EntryId id = 0; id < std::ssize(before->objects); ++id) {
+    rollback->restore(id, before->objects[id].ptr());
+  }
+  for (const auto& [group, key, value] : before->hyperparameters) {
+    const Accessor item = Accessor::item(key.ptr());
+    rollback->cover(group.ptr(), item);
+    item.write(group.ptr(), value.ptr());
+  }
+  TORCH_CHECK(find_objects(call) == before,
+              "stoker: a custom op has changed state that the compiled function reads, which it "
+              "left alone when it was recorded: ",
+              why_not(call),
+              ". Have the op return the new value, or call it outside the function.");
+  call.custom_op_rollback = std::move(rollback);
+  return [&call] {
+    const py::gil_scoped_acquire held;
+    call.custom_op_rollback.reset();
+  };
+}
+
+bool Guard::refresh_feeds() {
+  return parts_->optimizers == nullptr || parts_->optimizers->accepts();
+}
+
+std::optional<std::string> Guard::changed_state() {
+  if (auto change = parts_->paths.first_change(parts_->table.entries())) {
+    return change;
+  }
+  return refresh_feeds() ? std::nullopt : std::optional(parts_->optimizers->why_not());
+}
+
+std::string Guard::why_not(driver::Call& any_call) {
+  const Arguments& arguments = as_python(any_call).arguments;
+  if (std::string reason; !parts_->warnings.hold(&reason)) {
+    return reason;
+  }
+  if (!parts_->table.holds(arguments)) {
+    return parts_->table.difference(arguments);
+  }
+  return parts_->optimizers == nullptr ? "" : parts_->optimizers->why_not();
+}
+
+void Guard::deliver(driver::Call& any_call, std::span<at::Tensor> results) {
+  PythonCall& call = as_python(any_call);
+  const Epilogue& epilogue = parts_->epilogue;
+  const auto supply = [&](Recipe::Kind kind, int32_t index) -> py::object {
+    if (kind == Recipe::Kind::kLasting) {
+      return call.lasting[index];
+    }
+    const at::Tensor& tensor = results[index];
+    if (kind == Recipe::Kind::kTensor) {
+      return checked(THPVariable_Wrap(tensor));
+    }
+    return checked(epilogue.is_float[index] ? PyFloat_FromDouble(tensor.item<double>())
+                                            : PyLong_FromLongLong(tensor.item<int64_t>()));
+  };
+  Recipe::Builder builder(epilogue.recipe, supply);
+  call.result = builder.build(epilogue.result);
+  for (const Epilogue::Write& write : epilogue.writes) {
+    write.accessor.write(builder.build(write.owner).ptr(), builder.build(write.value).ptr());
+  }
+  // A recorded call that is delivered has already given its warnings.
+  if (!parts_->warnings.empty() && !call.was_observed) {
+    parts_->warnings.repeat();
+  }
+  if (!epilogue.deferred.empty()) {
+    call.deferred.clear();
+    for (const Recipe::PieceId work : epilogue.deferred) {
+      call.deferred.push_back(builder.build(work));
+    }
+    call.complete();
+  }
+}
+
+int Guard::traverse(visitproc visit, void* argument) const {
+  const int status = visit(parts_->keep.list(), argument);
+  return status != 0 || parts_->optimizers == nullptr
+             ? status
+             : parts_->optimizers->traverse(visit, argument);
+}
+
+}  // namespace stoker::python

@@ -1,0 +1,288 @@
+// The part of a guard that serves the backward pass of a compiled forward.
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "capture/facts.h"
+#include "capture/interception.h"
+#include "driver/forward/inner_graph.h"
+#include "python/guards/arguments.h"
+#include "python/guards/effects.h"
+#include "python/guards/schedulers.h"
+#include "python/guards/tracer.h"
+#include "python/host/call.h"
+#include "python/host/guard.h"
+#include "python/host/observer.h"
+#include "python/host/state_rollback.h"
+#include "support/check.h"
+
+namespace stoker::python {
+namespace {
+
+/// Runs a function again, and picks out the tensors that stand where its recipe has its own.
+class Rerun {
+ public:
+  explicit Rerun(size_t results) : tensors(results) { reader_.schedulers = &schedulers_; }
+
+  /// Calls the function as its recording did: what it reads from tensors is checked, native hooks
+  /// are relayed, and a scheduler's step is postponed, to the front of `deferred`.
+  py::object trace(PyObject* callable, const Arguments& arguments,
+                   std::vector<py::object>& deferred) {
+    add_arguments(snapshot_, callable, arguments);
+    snapshot_.adopt(callable, nullptr);
+    py::object result = invoke_traced(reader_, reader_.keep, callable, arguments);
+    schedulers_.defer(deferred);
+    return result;
+  }
+
+  void take(const Recipe& recipe, Recipe::PieceId id, PyObject* object) {
+    recipe.match(id, object, [this](int32_t index, PyObject* found) {
+      if (THPVariable_Check(found)) {
+        tensors[index] = THPVariable_Unpack(found);
+      } else if (const at::Tensor* source = reader_.numbers().source_of(found)) {
+        tensors[index] = *source;
+      }
+    });
+  }
+
+  /// Adds what the run made, which its backward pass may come across.
+  void pass_to_backward(Reader::Fresh& fresh, KeepAlive& keep) {
+    fresh.addresses.merge(fresh_.addresses);
+    for (PyObject* number : reader_.numbers().unchecked()) {
+      fresh.numbers.push_back(keep(number));
+    }
+  }
+
+  driver::Tensors tensors;
+
+ private:
+  Snapshot snapshot_;
+  Reader::Fresh fresh_;
+  Reader reader_{snapshot_, fresh_};
+  Schedulers schedulers_;
+};
+
+/// Whether the entry's tensor is pinned, as after `id`, and can be used in place of `stand_in`.
+bool is_pinned_alias(const Entry& entry, const at::Tensor& stand_in) {
+  if (entry.expect != Entry::Expect::kIdentity) {
+    return false;
+  }
+  const at::Tensor& pinned = THPVariable_Unpack(entry.value);
+  return !pinned.requires_grad() && !stand_in.requires_grad() && pinned.is_alias_of(stand_in);
+}
+
+/// The driver guards only the tensors that ops use, but host code may ask any for its shape.
+class TensorsSeen {
+ public:
+  explicit TensorsSeen(const Snapshot& snapshot) {
+    for (EntryId id = 0; id < snapshot.size(); ++id) {
+      if (const Entry& entry = snapshot[id];
+          entry.object_kind == ObjectKind::kTensor && entry.same_as == id) {
+        facts_.emplace_back(id, capture::TensorFacts::of(THPVariable_Unpack(entry.value)));
+      }
+    }
+  }
+
+  /// `table` is the snapshot's, and has just held.
+  bool are_alike(const GuardTable& table) const {
+    return std::ranges::all_of(facts_, [&](const auto& seen) {
+      const auto& [id, facts] = seen;
+      return facts.matches(*THPVariable_Unpack(table.found(id)).unsafeGetTensorImpl());
+    });
+  }
+
+ private:
+  std::vector<std::pair<EntryId, capture::TensorFacts>> facts_;
+};
+
+}  // namespace
+
+Guard::Forward& Guard::forward() {
+  if (!parts_->forward || parts_->keep.empty()) {
+    throw std::runtime_error(
+        "stoker: this backward pass needs its compiled function, which no longer exists");
+  }
+  return *parts_->forward;
+}
+
+driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors) {
+  const py::gil_scoped_acquire gil;
+  Forward& forward = this->forward();
+  GuardTable& table = parts_->table;
+  const Epilogue& epilogue = parts_->epilogue;
+  const std::span<const Entry> entries = table.entries();
+  // A tensor may stand in for one of another class, such as a frozen parameter.
+  const auto wrap = [&](Recipe::Kind /*kind*/, int32_t index) {
+    const Entry& entry = entries[parts_->arguments[index]];
+    return is_pinned_alias(entry, tensors[index])
+               ? borrow(entry.value)
+               : checked(THPVariable_Wrap(tensors[index], entry.type));
+  };
+  const py::object values = Recipe::Builder(forward.arguments, wrap).build(0);
+  const Arguments arguments{PySequence_Fast_ITEMS(values.ptr()), forward.positional,
+                            forward.keywords};
+
+  StateRollback rollback(entries, arguments);
+  // Attributes that get rebound are given their tensors of that time.
+  const auto restore_tensor = [&](EntryId id) {
+    const auto position = std::ranges::find(parts_->arguments, entries[id].same_as);
+    const bool is_argument =
+        entries[id].object_kind == ObjectKind::kTensor && position != parts_->arguments.end();
+    if (is_argument) {
+      rollback.put(id, wrap({}, static_cast<int32_t>(position - parts_->arguments.begin())));
+    }
+    return is_argument;
+  };
+  for (EntryId id = 0; std::cmp_less(id, entries.size()); ++id) {
+    restore_tensor(id);
+  }
+  if (!table.holds(arguments)) {
+    std::vector<PyObject*> recorded(entries.size());
+    for (const auto& [object, id] : forward.lasting) {
+      recorded[id] = object;
+    }
+    for (EntryId id = 0; std::cmp_less(id, entries.size()); ++id) {
+      if (!restore_tensor(id)) {
+        rollback.restore(id, recorded[id]);
+      }
+    }
+  }
+  if (!table.holds(arguments)) {
+    throw std::runtime_error(concat(
+        "stoker: this backward pass has to run its compiled forward again, but since that ran ",
+        table.difference(arguments), ". Make that change after the backward pass."));
+  }
+  std::vector<py::object> owners;
+  for (const Epilogue::Write& write : epilogue.writes) {
+    owners.push_back(borrow(table.found(write.entry)));
+    rollback.cover(owners.back().ptr(), write.accessor);
+  }
+
+  std::vector<py::object> deferred;
+  const DeferralScope scope(deferred);
+  KeepAlive scratch;
+  std::optional<WarningWatch> given_by_the_replay;
+  if (!parts_->warnings.empty()) {
+    given_by_the_replay.emplace(scratch, parts_->warnings);
+  }
+  Rerun rerun(epilogue.is_float.size());
+  const bool is_traced = !forward.pure && (ops_are_recorded() || !epilogue.deferred.empty());
+  const py::object result = is_traced ? rerun.trace(forward.callable, arguments, deferred)
+                                      : invoke(forward.callable, arguments);
+  if (ops_are_recorded()) {
+    rerun.pass_to_backward(forward.fresh, parts_->keep);
+  }
+
+  rerun.take(epilogue.recipe, epilogue.result, result.ptr());
+  for (size_t index = 0; index < owners.size(); ++index) {
+    const Epilogue::Write& write = epilogue.writes[index];
+    rerun.take(epilogue.recipe, write.value, write.accessor.read(owners[index].ptr()));
+  }
+  for (size_t index = 0; index < std::min(deferred.size(), epilogue.deferred.size()); ++index) {
+    rerun.take(epilogue.recipe, epilogue.deferred[index], deferred[index].ptr());
+  }
+  return std::move(rerun.tensors);
+}
+
+driver::WatchedBackward Guard::watch_backward(c10::function_ref<void()> backward) {
+  const py::gil_scoped_acquire gil;
+  Forward& forward = this->forward();
+  WarningEvents warnings;
+  const auto run = [&] {
+    const DynamoPause pause;
+    WarningWatch watch(parts_->keep);
+    {
+      const py::gil_scoped_release released;
+      backward();
+    }
+    warnings = std::move(watch).finish();
+  };
+  if (forward.pure) {
+    run();
+    return conclude(std::nullopt, std::move(warnings), nullptr);
+  }
+
+  Snapshot snapshot;
+  KeepAlive scratch;
+  Reader::Fresh fresh = forward.fresh;
+  Reader reader(snapshot, fresh);
+  // What the forward pass hands on, as through `ctx`, is guarded from here on by its identity.
+  std::unordered_map lasting = forward.lasting;
+  for (const auto& [reference, id] : forward.weakly_lasting) {
+    if (PyObject* object = Accessor{.kind = Accessor::Kind::kReferent}.read(reference)) {
+      lasting.emplace(scratch(object), id);
+    }
+  }
+  reader.recognise = [&](PyObject* object) -> PyObject* {
+    const auto found = lasting.find(object);
+    if (found == lasting.end()) {
+      return nullptr;
+    }
+    parts_->table.pin(found->second, object, parts_->keep);
+    return scratch(py::str(name_of(parts_->table.entries(), found->second)));
+  };
+  // Eager accumulates each gradient as it arrives, and a program's all arrive at its end.
+  std::optional<capture::Refusal> reads_grad;
+  reader.before_grad = [&](PyObject* tensor) {
+    reads_grad = {location_of(reader.line), "its backward pass reads a `.grad`",
+                  "Read it after the backward pass."};
+    const capture::Interception unrecorded(nullptr);
+    const py::gil_scoped_release released;
+    driver::accumulate_early(THPVariable_Unpack(tensor));
+  };
+  std::vector<py::object> deferred;
+  {
+    const DeferralScope scope(deferred);
+    const Tracer tracer(reader, scratch);
+    run();
+  }
+
+  const Effects effects = find_effects(snapshot);
+  if (!effects.writes.empty() || !deferred.empty()) {
+    reader.line = deferred.empty() ? snapshot[effects.writes.front().owner].touched : Line();
+    reader.refuse("its backward pass changes Python state", "Do that outside the backward pass.");
+  }
+  const auto table = std::make_shared<GuardTable>(snapshot, Arguments(), parts_->keep);
+  std::optional<HostRefusal> refusal = effects.refusal ? effects.refusal : reader.refusal();
+  if (!refusal && !table->holds({})) {
+    refusal = refusal_of_failed_recheck(snapshot, *table, {});
+  }
+  for (const py::object& work : deferred) {
+    DeferralScope::defer(work);
+  }
+  if (reads_grad) {
+    return {.replayability = {reads_grad}};
+  }
+  return conclude(std::move(refusal), std::move(warnings),
+                  [table, tensors = TensorsSeen(snapshot)] {
+                    return table->holds({}) && tensors.are_alike(*table);
+                  });
+}
+
+driver::WatchedBackward Guard::conclude(std::optional<HostRefusal> refusal, WarningEvents warnings,
+                                        std::function<bool()> state_holds) {
+  RetryLimit& retry_limit = forward().retry_limit;
+  refusal = refusal ? refusal : warnings.refusal();
+  if (refusal) {
+    return {.replayability = {refusal->reason, !retry_limit.is_final(*refusal, 0)}};
+  }
+  retry_limit.reset();
+  driver::WatchedBackward watched;
+  if (!warnings.empty()) {
+    watched.warn = [warnings] {
+      const py::gil_scoped_acquire held;
+      warnings.repeat();
+    };
+  }
+  if (state_holds || !warnings.empty()) {
+    watched.holds = [this, warnings = std::move(warnings), state_holds = std::move(state_holds)] {
+      const py::gil_scoped_acquire held;
+      return !parts_->keep.empty() && warnings.hold() && (!state_holds || state_holds());
+    };
+  }
+  return watched;
+}
+
+}  // namespace stoker::python

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <stoker/ir/graph.h>
+
+#include <span>
+
+namespace stoker::runtime {
+
+/// Computes a node that owns its value, other than Input and Result, with ATen. The tensor is new,
+/// and laid out exactly as the node's type says.
+at::Tensor compute_primitive(const ir::Node& node, std::span<const at::Tensor> operands);
+
+}  // namespace stoker::runtime
