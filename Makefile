@@ -9,9 +9,12 @@ ARGS ?=
 
 BIN := $(CURDIR)/.venv/bin
 ENVIRONMENT := .venv/torch-$(TORCH).stamp
+TOOLS := .venv/tools.stamp
 CPP_FILES = $(shell find benchmarks cmake examples include src tests -name '*.cpp' -o -name '*.h')
 # Without these, ccache declines every file that uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
+# For tests that run side by side, whose idle OpenMP threads would otherwise spin on the cores.
+SHARING_CORES := OMP_WAIT_POLICY=passive
 
 # The check on function types reads the bytes before a function, which generated code has none of.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=function -fno-sanitize-recover=all -gline-tables-only
@@ -30,10 +33,10 @@ build: configure ## Build whatever has changed, for .venv/
 	cmake --build build --parallel $(JOBS) --target _C
 	@ln -sfr build/_C.*.so python/stoker/
 
-test: build ## Run the C++ and Python tests
+test: $(TOOLS) build ## Run the C++ and Python tests
 	cmake --build build --parallel $(JOBS)
-	ctest --test-dir build --output-on-failure
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(SHARING_CORES) ctest --test-dir build --parallel $(JOBS) --output-on-failure
+	$(SHARING_CORES) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
 
 sanitize: $(ENVIRONMENT) ## Run the C++ tests under ASan and UBSan
 	@scripts/system-packages $(PYTHON) libclang-rt-19-dev
@@ -43,22 +46,23 @@ sanitize: $(ENVIRONMENT) ## Run the C++ tests under ASan and UBSan
 	cmake --build build/sanitize --parallel $(JOBS)
 	ASAN_OPTIONS=$(ASAN_OPTIONS) ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
 
-lint: configure ## Check formatting, run clang-tidy and ruff, and check types
+lint: $(TOOLS) configure ## Check formatting and layers, run clang-tidy and ruff, and check types
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/python scripts/layers.py
 	$(BIN)/ruff format --check --exclude '*.md'
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python scripts/tidy.py --jobs $(JOBS) $(ARGS)
 
-format: $(ENVIRONMENT) ## Format all code
+format: $(TOOLS) ## Format all code
 	@$(BIN)/clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format --exclude '*.md'
 
-bench: build ## Time the ten workloads against every PyTorch mode
+bench: $(TOOLS) build ## Time the ten workloads against every PyTorch mode
 	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-overhead: build ## Time a call on one tiny tensor, from Python and from C++
+overhead: $(TOOLS) build ## Time a call on one tiny tensor, from Python and from C++
 	cmake --build build --target call_overhead
 	$(BIN)/python benchmarks/run.py --suite overhead
 	build/call_overhead
@@ -67,7 +71,7 @@ peak: configure ## Measure the processor's float32 peak
 	cmake --build build --target peak
 	build/peak
 
-conformance: build ## Run PyTorch's own op, module and optimizer samples, the host fuzzer and the slow tests
+conformance: $(TOOLS) build ## Run PyTorch's own op, module and optimizer samples, the host fuzzer and the slow tests
 	$(BIN)/pip install --quiet --group examples
 	$(BIN)/python -m tests.conformance $(ARGS)
 	$(BIN)/python -m tests.conformance.host --count 20000
@@ -98,13 +102,18 @@ build/CMakeCache.txt: $(ENVIRONMENT)
 	  -DSTOKER_PRECOMPILE=ON -DSTOKER_BUILD_TESTS=ON || { rm -f $@; exit 1; }
 	@touch $@
 
+$(TOOLS): $(ENVIRONMENT)
+	@echo "Installing the tools for tests and lint into .venv/"
+	$(BIN)/pip install --quiet --group dev
+	@touch $@
+
 $(ENVIRONMENT): pyproject.toml scripts/system-packages
 	@scripts/system-packages $(PYTHON)
-	@echo "Installing torch $(TORCH) and the development tools into .venv/"
+	@echo "Installing torch $(TORCH) into .venv/"
 	@rm -f .venv/*.stamp
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet torch==$(TORCH) --group dev
+	$(BIN)/pip install --quiet torch==$(TORCH) --group demo
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable . \
 	  -C wheel.cmake=false -C editable.mode=inplace
 	@touch $@
