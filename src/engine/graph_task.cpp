@@ -43,7 +43,7 @@ TaskMembership::TaskMembership(const GraphWalk& walk)
   if (exec_info_ == nullptr) {
     return;
   }
-  // An empty plan means that every node of the graph runs.
+  // An empty table means that every node of the graph runs.
   const bool is_selective = !exec_info_->empty();
   for (const GraphWalk::Visit& visit : walk.visits()) {
     if (members_->insert(visit.node).second) {

@@ -154,10 +154,10 @@ void reuse_idle_buffers(std::span<Allocation> allocations,
 
   IdleBufferPool pool(idle_buffers);
   std::vector<int64_t> alive = bytes_alive(allocations, end);
-  bool is_lower = true;
-  for (int round = 0; is_lower && round < kMostRounds; ++round) {
+  bool peak_fell = true;
+  for (int round = 0; peak_fell && round < kMostRounds; ++round) {
     const auto peak = std::ranges::max_element(alive) - alive.begin();
-    is_lower = false;
+    peak_fell = false;
     for (Allocation*& allocation : waiting) {
       // Idle buffers only fill up, so each allocation is tried once.
       if (allocation != nullptr && allocation->first <= peak && peak <= allocation->last) {
@@ -166,7 +166,7 @@ void reuse_idle_buffers(std::span<Allocation> allocations,
           for (int32_t time = placed.first; time <= placed.last; ++time) {
             alive[time] -= placed.bytes;
           }
-          is_lower = true;
+          peak_fell = true;
           break;
         }
       }

@@ -84,7 +84,7 @@ class Page {
  public:
   explicit Page(const Report& report) : report_(report) {
     std::map<std::string, File> files;
-    for (const Part& part : report.parts) {
+    for (const Section& part : report.parts) {
       for (const TimedStage& stage : part.timeline) {
         add(stage, files);
       }
@@ -255,7 +255,7 @@ class Page {
   void print_stages() {
     out_ << "<h2>Kernels</h2>";
     size_t index = 0;
-    for (const Part& part : report_.parts) {
+    for (const Section& part : report_.parts) {
       out_
           << "<h3>" << escaped(part.title) << "</h3><table class=stages><tr class=dim><th>Stage"
           << "<th colspan=3>Time<th>Alive<th>Kernels, with the ops and lines that they came from\n";

@@ -8,7 +8,7 @@
 
 namespace stoker::report {
 
-struct Part {
+struct Section {
   /// Such as "Forward".
   std::string title;
   Timeline timeline;
@@ -17,7 +17,7 @@ struct Part {
 struct Report {
   std::string function;
   /// The programs of one call, in the order in which they run.
-  std::vector<Part> parts;
+  std::vector<Section> parts;
   std::string explanation;
 };
 

@@ -8,6 +8,7 @@
 #include "runtime/aten_call.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/class_type.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>

@@ -29,7 +29,7 @@ struct Digest {
 
 /// Hashes numbers, addresses, strings, sequences, optionals and variants. Any other type needs a
 /// `hash_append(Hasher&, const T&)` in its namespace. Where each sequence ends counts too, so two
-/// different structures never give it the same input.
+/// different values of the same types never give it the same input.
 class Hasher {
  public:
   template <class... Parts>

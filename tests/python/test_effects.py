@@ -7,6 +7,9 @@ import inspect
 import itertools
 import logging
 import random
+import site
+import sys
+import sysconfig
 import threading
 import time
 import warnings
@@ -92,6 +95,29 @@ def test_a_refused_function_warns_once_at_the_line_and_runs_each_time():
         results = [g(ones()) for _ in range(8)]
     same(results, [ones() * n for n in range(1, 9)])
     assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, log[0])]
+
+
+PACKAGES = sysconfig.get_path("purelib")
+BASE_PACKAGES = site.getsitepackages([sys.base_prefix])[0]
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "blamed"),
+    [
+        ("/home/me", PACKAGES, "outer.py"),
+        ("/home/me", "/home/me/my-packages", "inner.py"),
+        (PACKAGES, BASE_PACKAGES, "inner.py"),
+        (PACKAGES, sysconfig.get_path("stdlib"), "outer.py"),
+    ],
+)
+def test_a_warning_prefers_the_users_line_and_then_a_packages(outer, inner, blamed):
+    names = {}
+    exec(compile("def g(x): print(end=''); return x * 2", f"{inner}/inner.py", "exec"), names)
+    exec(compile("def f(x): return g(x)", f"{outer}/outer.py", "exec"), names)
+    f = compiled(names["f"], fullgraph=False)
+    with pytest.warns(stoker.EagerWarning, match=blamed):
+        for _ in range(8):
+            f(ones())
 
 
 def test_what_only_a_first_call_does_is_forgiven():

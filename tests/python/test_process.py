@@ -339,6 +339,34 @@ def test_a_forked_child_replays_and_compiles():
     assert process.exitcode == 0
 
 
+FIRST_CALLS = """
+import os, signal, sys, threading, torch, stoker
+
+def call():
+    compiled = stoker.compile(lambda x: x * 2 + 1)
+    barrier.wait()
+    compiled(torch.ones(3))
+    recorded.append(compiled.stats().recordings)
+
+torch.set_num_threads(1)
+sys.setswitchinterval(1e-5)
+for _ in range(5):
+    if os.fork() == 0:
+        signal.alarm(60)
+        barrier, recorded = threading.Barrier(4), []
+        threads = [threading.Thread(target=call) for _ in range(4)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        os._exit(recorded != [1] * 4)
+    assert os.wait()[1] == 0
+"""
+
+
+def test_threads_can_make_the_first_recordings_of_a_process_together():
+    run = subprocess.run([sys.executable, "-c", FIRST_CALLS], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
 def counting_backend():
     graphs = []
     return graphs, lambda graph, _: graphs.append(graph) or graph.forward

@@ -7,8 +7,8 @@ namespace stoker::cpu {
 namespace {
 
 using llvm::Value;
-using products::Address;
 using products::Index;
+using products::Pointer;
 
 /// Its arguments are the strides of the source and then those of the target, in bytes.
 class TransposeEmitter {
@@ -19,7 +19,7 @@ class TransposeEmitter {
   void emit() {
     const auto parameters = b_.begin_kernel({b_.getPtrTy(), b_.getPtrTy(), b_.getPtrTy()});
     const auto word = [&](int parameter, int position) {
-      return Address{&b_, parameters[parameter]} + (position * sizeof(int64_t));
+      return Pointer{&b_, parameters[parameter]} + (position * sizeof(int64_t));
     };
     for (int axis = 0; axis < rank_; ++axis) {
       axes_.push_back(
@@ -37,12 +37,12 @@ class TransposeEmitter {
   };
 
   /// `rows` counts the square's rows in the target, once the loop over them has begun.
-  void emit_axis(int axis, Address from, Address to, Index rows) {
+  void emit_axis(int axis, Pointer from, Pointer to, Index rows) {
     const Axis& along = axes_[axis];
     const bool is_last = axis == rank_ - 1;
     products::repeat(along.extent, is_last || axis == axis_ ? lanes_ : 1, [&](Index i) {
-      const Address source = from + (i * along.from);
-      const Address target = to + (i * along.to);
+      const Pointer source = from + (i * along.from);
+      const Pointer target = to + (i * along.to);
       const Index count = (along.extent - i).at_most(lanes_);
       if (!is_last) {
         return emit_axis(axis + 1, source, target, axis == axis_ ? count : rows);
@@ -54,7 +54,7 @@ class TransposeEmitter {
   }
 
   /// A partial square repeats its last column, and stores its last row over those beyond it.
-  void emit_square(Address from, Address to, Index rows, Index columns, bool is_whole) {
+  void emit_square(Pointer from, Pointer to, Index rows, Index columns, bool is_whole) {
     const auto within = [&](int i, Index count) {
       return is_whole ? count.with(i) : count.with(i).at_most(count - 1);
     };

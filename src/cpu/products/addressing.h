@@ -31,33 +31,33 @@ struct Index {
 };
 
 /// A pointer in generated code, which moves by bytes.
-struct Address {
+struct Pointer {
   VectorBuilder* b;
   llvm::Value* value;
 
   operator llvm::Value*() const { return value; }  // NOLINT(google-explicit-constructor)
 
-  Address operator+(auto bytes) const {
+  Pointer operator+(auto bytes) const {
     return {b, b->CreatePtrAdd(value, Index{b, nullptr}.with(bytes))};
   }
   /// What is stored here. It is read where this is called, which keeps it out of a register
   /// until then.
   Index index() const { return {b, b->load(ir::DType::I64, value)}; }
-  Address address() const { return {b, b->CreateLoad(b->getPtrTy(), value)}; }
+  Pointer address() const { return {b, b->CreateLoad(b->getPtrTy(), value)}; }
 };
 
 /// A `Strided` or a `Panels` in the kernel's arguments.
 struct MatrixArgument {
-  Address fields;
+  Pointer fields;
 
-  Address data() const { return fields.address(); }
+  Pointer data() const { return fields.address(); }
   Index row() const { return (fields + 8).index(); }
   /// To the next column or panel.
   Index across() const { return (fields + 16).index(); }
 };
 
 /// Begins a kernel of the signature `void(const Arguments*)`.
-inline Address begin_with_struct(VectorBuilder& b) {
+inline Pointer begin_with_struct(VectorBuilder& b) {
   return {&b, b.begin_kernel({b.getPtrTy()})[0]};
 }
 

@@ -24,13 +24,13 @@ struct Arguments {
 void emit_magnitudes(VectorBuilder& b, DType dtype) {
   const DType bits = dtype == DType::F64 ? DType::I64 : DType::I32;
   const int lanes = b.target().lanes(dtype);
-  const Address arguments = begin_with_struct(b);
+  const Pointer arguments = begin_with_struct(b);
   const MatrixArgument matrix{arguments + offsetof(Arguments, matrix)};
   const Index rows = (arguments + offsetof(Arguments, rows)).index();
   const Index row_bytes = (arguments + offsetof(Arguments, row_bytes)).index();
 
   const auto scan_row = [&](Value* i, llvm::ArrayRef<Value*> above) {
-    const Address row = matrix.data() + (matrix.row() * i);
+    const Pointer row = matrix.data() + (matrix.row() * i);
     return b.loop(
         rows.with(0), row_bytes, b.target().vector_bytes, above, [&](Value* offset, auto so_far) {
           Value* size =

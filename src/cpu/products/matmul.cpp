@@ -158,8 +158,9 @@ struct Run {
     }
     const int64_t row_end = first.rows + extent.rows;
     const int64_t column_end = first.columns + extent.columns;
-    epilogue(blocking.transposed ? Block{index, first.columns, column_end, first.rows, row_end}
-                                 : Block{index, first.rows, row_end, first.columns, column_end});
+    epilogue(blocking.transposed
+                 ? MatrixBlock{index, first.columns, column_end, first.rows, row_end}
+                 : MatrixBlock{index, first.rows, row_end, first.columns, column_end});
   }
 
   /// With the depth in slices, the sums go to `partials` and not to `c`.

@@ -37,7 +37,7 @@ struct MatMulOperands {
 };
 
 /// A finished part of `c`. `batch` counts matrices in row-major order.
-struct Block {
+struct MatrixBlock {
   int64_t batch;
   int64_t row_begin;
   int64_t row_end;
@@ -48,7 +48,7 @@ struct Block {
 /// A plan for one product. Cheap to make and to copy, and safe to run from several threads.
 class MatMul {
  public:
-  using Epilogue = c10::function_ref<void(const Block&)>;
+  using Epilogue = c10::function_ref<void(const MatrixBlock&)>;
 
   /// It can run once `kernels` has been compiled.
   MatMul(const MatMulTypes& types, KernelBatch& kernels);

@@ -28,9 +28,9 @@ class PackEmitter {
     const Index whole = panels * width_;
     const int64_t size = ir::byte_size(source_);
     repeat(rows_, 1, [&](Index i) {
-      const Address row = from_.data + (i * from_.row);
+      const Pointer row = from_.data + (i * from_.row);
       repeat(panels, 1, [&](Index panel) {
-        const Address to = to_.data + (i * to_.row) + (panel * to_.across);
+        const Pointer to = to_.data + (i * to_.row) + (panel * to_.across);
         for (int64_t j = 0; j < width_; j += lanes_) {
           b_.store(dtype_, load(row + (panel * (width_ * size)) + (j * size), lanes_),
                    to + (j * ir::byte_size(dtype_)));
@@ -52,10 +52,10 @@ class PackEmitter {
         const Index i = first.at_most(rows_ - lanes_);
         Values square;
         for (int lane = 0; lane < lanes_; ++lane) {
-          const Address column = from_.data + ((j + lane).at_most(columns_ - 1) * from_.across);
+          const Pointer column = from_.data + ((j + lane).at_most(columns_ - 1) * from_.across);
           square.push_back(load(column + (i * ir::byte_size(source_)), lanes_));
         }
-        Address to = destination(i, j);
+        Pointer to = destination(i, j);
         for (Value* row : b_.transpose(square)) {
           b_.store(dtype_, row, to);
           to = to + to_.row;
@@ -68,7 +68,7 @@ class PackEmitter {
   void elements() {
     repeat(columns_, lanes_, [&](Index j) {
       repeat(rows_, 1, [&](Index i) {
-        const Address row = from_.data + (i * from_.row);
+        const Pointer row = from_.data + (i * from_.row);
         for (int lane = 0; lane < lanes_; ++lane) {
           b_.store(dtype_, load(row + ((j + lane).at_most(columns_ - 1) * from_.across), 1),
                    destination(i, j) + (lane * ir::byte_size(dtype_)));
@@ -79,7 +79,7 @@ class PackEmitter {
 
  private:
   struct Matrix {
-    Address data;
+    Pointer data;
     Index row;
     Index across;
   };
@@ -88,10 +88,10 @@ class PackEmitter {
     const MatrixArgument matrix{arguments_ + offset};
     return {matrix.data(), matrix.row(), matrix.across()};
   }
-  Value* load(Address address, int lanes, Value* mask = nullptr) const {
+  Value* load(Pointer address, int lanes, Value* mask = nullptr) const {
     return b_.convert(b_.load(source_, address, lanes, mask), source_, dtype_);
   }
-  Address destination(Index i, Index j) const {
+  Pointer destination(Index i, Index j) const {
     return to_.data + (j / width_ * to_.across) + (j % width_ * ir::byte_size(dtype_)) +
            (i * to_.row);
   }
@@ -101,7 +101,7 @@ class PackEmitter {
   DType dtype_;
   int lanes_;
   int64_t width_;
-  Address arguments_;
+  Pointer arguments_;
   Matrix from_;
   Matrix to_;
   Index rows_;

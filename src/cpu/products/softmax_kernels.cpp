@@ -23,7 +23,7 @@ class SoftmaxEmitter {
   }
 
   void forward() {
-    for_columns([&](const Column& scores, const Column& mask, const Column&, Address logsumexp) {
+    for_columns([&](const Column& scores, const Column& mask, const Column&, Pointer logsumexp) {
       Value* lowest = number(-std::numeric_limits<double>::infinity());
       // A NaN may be ignored here, since it reaches the sum.
       Value* largest = fold(lowest, [&](Index i, Value* so_far) {
@@ -46,7 +46,7 @@ class SoftmaxEmitter {
 
   void backward() {
     for_columns([&](const Column& scores, const Column& mask, const Column& gradients,
-                    Address logsumexp) {
+                    Pointer logsumexp) {
       Value* shift = load(logsumexp);
       const auto sums =
           b_.loop(rows_.with(0), rows_, 1, {number(0), number(0)}, [&](Value* row, auto so_far) {
@@ -74,14 +74,14 @@ class SoftmaxEmitter {
  private:
   /// One vector of each row.
   struct Column {
-    Address first;
+    Pointer first;
     Index stride;
 
-    Address operator[](Index row) const { return first + (row * stride); }
+    Pointer operator[](Index row) const { return first + (row * stride); }
   };
 
   void for_columns(
-      llvm::function_ref<void(const Column&, const Column&, const Column&, Address)> body) {
+      llvm::function_ref<void(const Column&, const Column&, const Column&, Pointer)> body) {
     repeat((arguments_ + offsetof(SoftmaxArguments, columns)).index(), lanes_, [&](Index j) {
       const Index bytes = j * ir::byte_size(dtype_);
       const auto column = [&](size_t offset) {
@@ -104,13 +104,13 @@ class SoftmaxEmitter {
   Value* number(double real) { return b_.constant(dtype_, {.real = real}, lanes_); }
   Value* or_one(Value* x) { return b_.CreateSelect(b_.CreateFCmpOEQ(x, number(0)), number(1), x); }
   Value* exp(Value* x) { return b_.apply(Op::Exp, dtype_, {x}); }
-  Value* load(Address address) { return b_.load(dtype_, address, lanes_); }
-  void store(Value* value, Address address) { b_.store(dtype_, value, address); }
+  Value* load(Pointer address) { return b_.load(dtype_, address, lanes_); }
+  void store(Value* value, Pointer address) { b_.store(dtype_, value, address); }
 
   VectorBuilder& b_;
   ir::DType dtype_;
   int lanes_;
-  Address arguments_;
+  Pointer arguments_;
   Index rows_;
   Value* scale_ = nullptr;
 };

@@ -8,7 +8,7 @@ namespace {
 using llvm::Value;
 using Values = VectorBuilder::Values;
 using Sums = llvm::ArrayRef<Value*>;
-using Addresses = llvm::SmallVector<Address, Tiles::kHeight>;
+using Addresses = llvm::SmallVector<Pointer, Tiles::kHeight>;
 
 /// Nine taps take two such tiles, and one wasted row.
 constexpr int kColumnwiseHeight = 5;
@@ -36,7 +36,7 @@ class ProductEmitter {
     const Index whole = depth() - (depth() % lanes_);
     repeat(field(offsetof(ProductArguments, rows)), shape_.height, [&](Index first) {
       const Addresses rows = left_rows(first);
-      const Address column = right().data();
+      const Pointer column = right().data();
       const auto step = [&](Value* k, Sums sums, Value* mask) {
         const Index offset = whole.with(k) * ir::byte_size(shape_.dtype);
         return scale_rows(rows, offset, load(column + offset, mask), sums, mask);
@@ -60,7 +60,7 @@ class ProductEmitter {
       const Addresses to = output_rows(output(), first, first.with(0));
       const auto vector = [&](Index index, Value* mask) {
         const Index column = index * vector_bytes_;
-        const Address b = right().data() + column;
+        const Pointer b = right().data() + column;
         const Values sums = for_segments(zeros(), [&](const Segment& segment, Sums partial) {
           return scale_rows(rows, segment.a + column, load(b + segment.b, mask), partial, mask);
         });
@@ -91,7 +91,7 @@ class ProductEmitter {
   MatrixArgument addend() const { return {arguments_ + offsetof(ProductArguments, addend)}; }
 
   bool has_tables() const { return shape_.use == Tiles::Use::Tables; }
-  Value* load(Address address, Value* mask = nullptr) const {
+  Value* load(Pointer address, Value* mask = nullptr) const {
     return b_.load(shape_.dtype, address, lanes_, mask);
   }
   Values zeros() const {
@@ -99,7 +99,7 @@ class ProductEmitter {
   }
 
   /// `entry` is the member of `Tables::Row` that numbers the rows of this matrix.
-  Addresses rows_of(Address start, Index stride, Index first, size_t entry) const {
+  Addresses rows_of(Pointer start, Index stride, Index first, size_t entry) const {
     const bool clamps = shape_.height != Tiles::kHeight;
     Addresses rows;
     for (int i = 0; i < shape_.height; ++i) {
@@ -112,7 +112,7 @@ class ProductEmitter {
         row = row.at_most(field(offsetof(ProductArguments, rows)) - 1);
       }
       if (has_tables()) {
-        const Address table = (arguments_ + offsetof(ProductArguments, row_table)).address();
+        const Pointer table = (arguments_ + offsetof(ProductArguments, row_table)).address();
         row = (table + (row * sizeof(Tables::Row)) + entry).index();
       }
       rows.push_back(start + (row * stride));
@@ -122,7 +122,7 @@ class ProductEmitter {
   Addresses left_rows(Index first) const {
     Addresses rows = rows_of(left().data(), left().row(), first, offsetof(Tables::Row, a));
     // LLVM would otherwise derive each row from the one before, at every step in depth.
-    for (Address& row : rows) {
+    for (Pointer& row : rows) {
       row.value = b_.CreateFreeze(row);
     }
     return rows;
@@ -136,9 +136,9 @@ class ProductEmitter {
     if (!has_tables()) {
       return body({count.with(0), count.with(0), count}, sums);
     }
-    const Address table = (arguments_ + offsetof(ProductArguments, segment_table)).address();
+    const Pointer table = (arguments_ + offsetof(ProductArguments, segment_table)).address();
     return b_.loop(count.with(0), count, 1, sums, [&](Value* i, Sums partial) {
-      const Address entry = table + (count.with(i) * sizeof(Tables::Segment));
+      const Pointer entry = table + (count.with(i) * sizeof(Tables::Segment));
       return body({(entry + offsetof(Tables::Segment, a)).index(),
                    (entry + offsetof(Tables::Segment, b)).index(),
                    (entry + offsetof(Tables::Segment, depth)).index()},
@@ -157,7 +157,7 @@ class ProductEmitter {
 
   /// A tile's width from the start of each row.
   void prefetch(const Addresses& rows) {
-    for (const Address row : rows) {
+    for (const Pointer row : rows) {
       for (int offset = 0; offset < shape_.vectors * vector_bytes_; offset += 64) {
         b_.CreateIntrinsic(llvm::Intrinsic::prefetch, {b_.getPtrTy()},
                            {row + offset, b_.getInt32(0), b_.getInt32(3), b_.getInt32(1)});
@@ -166,13 +166,13 @@ class ProductEmitter {
   }
 
   /// One step in depth.
-  Values multiply_add(const Addresses& rows, auto a_offset, Address b, Sums sums) {
+  Values multiply_add(const Addresses& rows, auto a_offset, Pointer b, Sums sums) {
     Values b_row;
     for (int v = 0; v < shape_.vectors; ++v) {
       b_row.push_back(load(b + (v * vector_bytes_)));
     }
     Values next;
-    for (const Address row : rows) {
+    for (const Pointer row : rows) {
       Value* factor = b_.broadcast(b_.load(shape_.dtype, row + a_offset), lanes_);
       for (Value* vector : b_row) {
         next.push_back(b_.multiply_add(factor, vector, sums[next.size()]));
@@ -184,7 +184,7 @@ class ProductEmitter {
   /// The sums of one tile, row by row.
   Values accumulate(Index first, Index panel) {
     const Addresses rows = left_rows(first);
-    const Address b = right().data() + (panel * right().across());
+    const Pointer b = right().data() + (panel * right().across());
     return for_segments(zeros(), [&](const Segment& segment, Sums before) {
       Values sums(before);
       const Index done = is_full() ? accumulate_unrolled(rows, b, segment, sums) : first.with(0);
@@ -203,7 +203,7 @@ class ProductEmitter {
 
   /// Contiguous rows of `a` and a packed `b` need no arithmetic on addresses. That gained 8% on a
   /// core whose other hardware thread was busy. Returns how much of the depth it covered.
-  Index accumulate_unrolled(const Addresses& rows, Address b, const Segment& segment,
+  Index accumulate_unrolled(const Addresses& rows, Pointer b, const Segment& segment,
                             Values& sums) {
     constexpr int kSteps = 4;
     // A panel comes from L2, and Skylake's prefetcher falls behind: a software prefetch gained 5%.
@@ -218,7 +218,7 @@ class ProductEmitter {
       Values partial(before);
       for (int i = 0; i < kSteps; ++i) {
         const Index at = zero.with(k) + i;
-        const Address b_row = b + (segment.b + (at * b_step));
+        const Pointer b_row = b + (segment.b + (at * b_step));
         prefetch({b_row + kBytesAhead});
         partial = multiply_add(rows, segment.a + (at * a_step), b_row, partial);
       }
@@ -267,7 +267,7 @@ class ProductEmitter {
   TileShape shape_;
   int lanes_;
   int vector_bytes_;
-  Address arguments_;
+  Pointer arguments_;
 };
 
 }  // namespace

@@ -49,7 +49,7 @@ void emit_transform(VectorBuilder& b, Transform which, ir::DType dtype) {
 
   b.loop(b.getInt64(0), arguments[3], b.target().vector_bytes, [&](Value* offset) {
     const auto element = [&](Value* square, size_t index) {
-      return (Address{&b, square} + (index * sizeof(std::byte*))).address() + offset;
+      return (Pointer{&b, square} + (index * sizeof(std::byte*))).address() + offset;
     };
     // `mixed[i][j]` is column j of `from`, combined by row i of the matrix.
     std::vector<Values> mixed(matrix.size());
@@ -62,7 +62,7 @@ void emit_transform(VectorBuilder& b, Transform which, ir::DType dtype) {
         mixed[i].push_back(weighted_sum(b, matrix[i], column));
       }
     }
-    Value* bias = returns ? b.load(dtype, Address{&b, arguments[2]} + offset, lanes) : nullptr;
+    Value* bias = returns ? b.load(dtype, Pointer{&b, arguments[2]} + offset, lanes) : nullptr;
     for (size_t index = 0; index < matrix.size() * matrix.size(); ++index) {
       Value* result = weighted_sum(b, matrix[index % matrix.size()], mixed[index / matrix.size()]);
       b.store(dtype, returns ? b.CreateFAdd(result, bias) : result, element(arguments[1], index));

@@ -1,3 +1,5 @@
+// Uses PyTorch's private autograd graph.
+
 #include "driver/forward/forward_replay.h"
 
 #include <torch/csrc/autograd/variable.h>

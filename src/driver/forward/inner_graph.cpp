@@ -1,3 +1,5 @@
+// Uses PyTorch's private autograd graph.
+
 #include "driver/forward/inner_graph.h"
 
 #include <c10/util/ScopeExit.h>

@@ -1,3 +1,5 @@
+// Uses the version counters and gradient edges of PyTorch's private autograd interface.
+
 #include "driver/program/program.h"
 
 #include <c10/core/CPUAllocator.h>

@@ -1,3 +1,5 @@
+// Uses PyTorch's private gradient accumulators.
+
 #include "driver/program/write_locks.h"
 
 #include <pthread.h>

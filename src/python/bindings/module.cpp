@@ -2,6 +2,7 @@
 
 #include "capture/dispatch.h"
 #include "python/bindings/bindings.h"
+#include "python/guards/source.h"
 #include "python/guards/swap_tensors.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -12,5 +13,6 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_function(module);
   stoker::python::bind_export(module);
   stoker::python::bind_compiled_autograd(module);
+  stoker::python::find_code_folders();
   stoker::python::allow_swapping_tensors();
 }

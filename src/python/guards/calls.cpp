@@ -210,7 +210,7 @@ Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
   }
   PyObject* self = PyMethod_Check(slot) ? PyMethod_GET_SELF(slot) : nullptr;
   PyObject* function = self == nullptr ? slot : PyMethod_GET_FUNCTION(slot);
-  if (reader.schedulers != nullptr && !is_in_kernel() &&
+  if (reader.schedulers != nullptr && !is_in_custom_op() &&
       arguments.size() == (self == nullptr ? 1 : 0) && Schedulers::is_step(function)) {
     PyObject* scheduler = self == nullptr ? arguments[0] : self;
     if (reader.find(scheduler) != kNoEntry) {

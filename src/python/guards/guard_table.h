@@ -16,8 +16,8 @@ Py_ssize_t first_other_member(PyObject* container, PyObject* members);
 /// A finished snapshot, laid out to be checked before each replay. It keeps alive only what it
 /// compares against, and so no argument. See Note [Guards on Python state].
 ///
-/// A check walks from the roots and notes the object that it finds in each place. Those are
-/// borrowed, and are valid from a successful check until Python code next runs.
+/// `holds` walks from the starting objects and notes the object that it finds in each place. Those
+/// are borrowed, and are valid from its success until Python code next runs.
 class GuardTable {
  public:
   GuardTable(const Snapshot& snapshot, const Arguments& arguments, KeepAlive& keep);
@@ -26,9 +26,9 @@ class GuardTable {
   /// Whether the state that the recorded call left would pass, with fresh arguments like its own.
   bool holds_again(const Arguments& arguments) { return walk(arguments, true); }
 
-  /// After a failed check: the entry that failed, or `kNoEntry` if it was the call's signature.
+  /// After `holds` has failed: the entry that failed, or `kNoEntry` if it was the call's signature.
   EntryId failed() const { return failed_; }
-  /// Right after a failed check: what differs, with the old and the new value.
+  /// Right after `holds` has failed: what differs, with the old and the new value.
   std::string difference(const Arguments& arguments) const;
 
   Py_ssize_t positional() const { return positional_; }

@@ -7,7 +7,7 @@
 namespace stoker::python {
 namespace {
 
-std::string joined(std::string_view first, std::string_view second) {
+std::string dotted(std::string_view first, std::string_view second) {
   return std::string(first).append(".").append(second);
 }
 
@@ -32,11 +32,11 @@ Native native_function(PyCFunctionObject* function) {
     constexpr std::string_view kSelf = "(self: ";
     if (const size_t start = text.find(concat(name, kSelf, module, ".")); start != text.npos) {
       const std::string_view rest = text.substr(start + name.size() + kSelf.size());
-      return {.name = joined(rest.substr(0, rest.find_first_of(",)")), name), .is_unbound = true};
+      return {.name = dotted(rest.substr(0, rest.find_first_of(",)")), name), .is_unbound = true};
     }
-    return {.name = joined(module, name)};
+    return {.name = dotted(module, name)};
   }
-  return {.name = joined(owner_name(self), name), .self = PyModule_Check(self) ? nullptr : self};
+  return {.name = dotted(owner_name(self), name), .self = PyModule_Check(self) ? nullptr : self};
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ std::string full_name(PyTypeObject* type) {
   const std::string_view module = PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) != 0
                                       ? text_of(PyDict_GetItemString(type->tp_dict, "__module__"))
                                       : "";
-  return joined(module.empty() ? "builtins" : module, name);
+  return dotted(module.empty() ? "builtins" : module, name);
 }
 
 Native Native::of(PyObject* callable) {
@@ -66,7 +66,7 @@ Native Native::of(PyObject* callable) {
   }
   if (type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type ||
       type == &PyClassMethodDescr_Type) {
-    return {.name = joined(full_name(PyDescr_TYPE(callable)), text_of(PyDescr_NAME(callable))),
+    return {.name = dotted(full_name(PyDescr_TYPE(callable)), text_of(PyDescr_NAME(callable))),
             .is_unbound = true};
   }
   if (PyType_Check(callable)) {
@@ -76,15 +76,15 @@ Native Native::of(PyObject* callable) {
   const std::string type_name = full_name(native_base(type));
   if (type_name == "builtins.method-wrapper") {
     const py::object owner = object.attr("__objclass__");
-    return {.name = joined(full_name(as_type(owner.ptr())),
+    return {.name = dotted(full_name(as_type(owner.ptr())),
                            text_of(py::object(object.attr("__name__")).ptr())),
             .self = py::object(object.attr("__self__")).ptr()};
   }
   if (type_name.ends_with("cython_function_or_method")) {
-    return {.name = joined(text_of(py::getattr(object, "__module__", py::none()).ptr()),
+    return {.name = dotted(text_of(py::getattr(object, "__module__", py::none()).ptr()),
                            text_of(py::getattr(object, "__qualname__", py::none()).ptr()))};
   }
-  return {.name = joined(type_name, "__call__"), .self = callable};
+  return {.name = dotted(type_name, "__call__"), .self = callable};
 }
 
 }  // namespace stoker::python

@@ -213,6 +213,6 @@ const at::Tensor* Numbers::source_of(PyObject* object) const {
 void check_contents(PyObject* tensor) { capture::check_contents(THPVariable_Unpack(tensor)); }
 
 bool ops_are_recorded() { return capture::is_recording(); }
-bool is_in_kernel() { return capture::is_in_recorded_op(); }
+bool is_in_custom_op() { return capture::is_in_recorded_op(); }
 
 }  // namespace stoker::python

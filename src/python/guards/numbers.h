@@ -83,6 +83,6 @@ class Numbers {
 void check_contents(PyObject* tensor);
 /// Whether this thread's ops are being recorded. They are not inside the kernel of a custom op.
 bool ops_are_recorded();
-bool is_in_kernel();
+bool is_in_custom_op();
 
 }  // namespace stoker::python

@@ -57,11 +57,11 @@ class Reader {
   Line line;
   /// See `driver::Observation`.
   bool set_saved_tensor_hooks = false;
-  /// Whether a custom op ran Python code. See kernels.h.
-  bool ran_kernels = false;
+  /// Whether a custom op ran Python code. See custom_ops.h.
+  bool ran_custom_ops = false;
   /// Whether a lasting place has been written so far, and whether that was so when such an op ran.
   bool has_written = false;
-  bool wrote_before_kernel = false;
+  bool wrote_before_custom_op = false;
   /// Null where scheduler steps cannot be postponed until after the call.
   Schedulers* schedulers = nullptr;
 

@@ -2,9 +2,9 @@
 
 #include <frameobject.h>
 
-#include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "python/guards/values.h"
@@ -17,24 +17,21 @@ std::string folder_of(const char* module) {
   return std::string(file.substr(0, file.rfind('/') + 1));
 }
 
-/// Where installed packages lie, each with a final slash. `site` adds Debian's and the user's own.
-std::vector<std::string> package_folders() {
-  const py::object path_of = py::module_::import("sysconfig").attr("get_path");
-  const py::module_ site = py::module_::import("site");
-  py::list folders = site.attr("getsitepackages")();
-  folders.append(site.attr("getusersitepackages")());
-  folders.append(path_of("purelib"));
-  folders.append(path_of("platlib"));
-  std::vector<std::string> found;
-  for (const py::handle folder : folders) {
-    if (PyUnicode_Check(folder.ptr())) {
-      found.push_back(std::string(text_of(folder.ptr())) + '/');
-    }
-  }
-  return found;
-}
+/// Each with a final slash. The first that holds a file decides.
+std::vector<std::pair<std::string, CodeOwner>> code_folders;
 
 }  // namespace
+
+void find_code_folders() {
+  code_folders = {{folder_of("torch"), CodeOwner::kPlatform},
+                  {folder_of("stoker"), CodeOwner::kPlatform},
+                  {"<frozen ", CodeOwner::kPlatform}};
+  for (const py::handle folder : py::module_::import("stoker._stack").attr("package_folders")()) {
+    code_folders.emplace_back(std::string(text_of(folder.ptr())) + '/', CodeOwner::kPackage);
+  }
+  // Last, since packages may lie inside the standard library's folder.
+  code_folders.emplace_back(folder_of("functools"), CodeOwner::kPlatform);
+}
 
 capture::Location location_of(Line line) {
   if (line.code == nullptr) {
@@ -44,19 +41,13 @@ capture::Location location_of(Line line) {
 }
 
 CodeOwner owner_of(PyCodeObject* code) {
-  static const std::string standard_library = folder_of("functools");
-  static const std::string torch = folder_of("torch");
-  static const std::string stoker = folder_of("stoker");
-  static const std::vector<std::string> packages = package_folders();
   const std::string_view file = text_of(code->co_filename);
-  if (file.starts_with(torch) || file.starts_with(stoker) || file.starts_with("<frozen ")) {
-    return CodeOwner::kPlatform;
+  for (const auto& [folder, owner] : code_folders) {
+    if (file.starts_with(folder)) {
+      return owner;
+    }
   }
-  if (std::ranges::any_of(packages,
-                          [&](const std::string& folder) { return file.starts_with(folder); })) {
-    return CodeOwner::kPackage;
-  }
-  return file.starts_with(standard_library) ? CodeOwner::kPlatform : CodeOwner::kUser;
+  return CodeOwner::kUser;
 }
 
 capture::Location running_line() {

@@ -24,6 +24,9 @@ enum class CodeOwner : uint8_t {
   kUser,
 };
 
+/// For `owner_of`, once, as the extension is imported. It runs Python code, which would deadlock
+/// in a static initialiser: another thread could take the GIL and then wait for the initialiser.
+void find_code_folders();
 CodeOwner owner_of(PyCodeObject* code);
 
 /// The innermost running line that is not the platform's, or failing that the innermost of all.

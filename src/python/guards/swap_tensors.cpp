@@ -10,6 +10,7 @@
 #include "capture/recording.h"
 #include "capture/weak_tensor.h"
 #include "python/cpython/objects.h"
+#include "python/guards/refusal.h"
 
 namespace stoker::python {
 namespace {

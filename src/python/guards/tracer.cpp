@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "driver/forward/compiled_backward.h"
-#include "python/guards/kernels.h"
+#include "python/guards/custom_ops.h"
 #include "python/guards/warnings.h"
 #include "support/check.h"
 #include "support/redact.h"
@@ -49,7 +49,7 @@ Tracer::Tracer(Reader& reader, KeepAlive& keep, Continuation continuation, Cover
       outer_(innermost),
       previous_(TraceFunction::current()),
       chained_(previous_.function == trace && outer_ != nullptr ? outer_->chained_ : previous_) {
-  kernel_reader_.schedulers = reader_.schedulers;
+  custom_op_reader_.schedulers = reader_.schedulers;
   stack_.push_back({.frame = nullptr, .reader = &reader_, .continuation = continuation});
   if (is_inside_trace_function()) {
     reader_.refuse("it was called from a debugger's prompt or a trace function",
@@ -64,7 +64,8 @@ Tracer::~Tracer() {
   innermost = outer_;
 
   const py::error_scope pending;
-  if (std::optional<HostRefusal> conflict = conflict_with_kernels(reader_.snapshot(), kernels_)) {
+  if (std::optional<HostRefusal> conflict =
+          conflict_with_custom_ops(reader_.snapshot(), custom_ops_)) {
     reader_.refuse(std::move(*conflict));
   }
   if (TraceFunction::current().function == trace) {
@@ -89,9 +90,9 @@ const Tracer::Code& Tracer::code_of(const Frame& frame) {
 
 void Tracer::enter(PyFrameObject* raw) {
   const Activation caller = stack_.back();
-  Reader& reader = is_in_kernel() ? kernel_reader_ : reader_;
-  reader_.ran_kernels |= is_in_kernel();
-  reader_.wrote_before_kernel |= is_in_kernel() && reader_.has_written;
+  Reader& reader = is_in_custom_op() ? custom_op_reader_ : reader_;
+  reader_.ran_custom_ops |= is_in_custom_op();
+  reader_.wrote_before_custom_op |= is_in_custom_op() && reader_.has_written;
   stack_.push_back({.frame = raw,
                     .reader = &reader,
                     .ignores_callees = true,
@@ -103,7 +104,7 @@ void Tracer::enter(PyFrameObject* raw) {
   }
   // A rerun that is not recorded is followed to leave out its schedulers' steps.
   const bool matters =
-      ops_are_recorded() || is_in_kernel() || driver::is_rerunning() || is_of_kernel_;
+      ops_are_recorded() || is_in_custom_op() || driver::is_rerunning() || is_of_custom_op_;
   if (caller.ignores_callees || !matters || is_signal_handler(raw)) {
     return;
   }

@@ -24,9 +24,9 @@ class Tracer {
   /// come.
   Tracer(Reader& reader, KeepAlive& keep, Continuation continuation = {}, Covers covers = {});
   /// For a custom op of a replay, outside any recording.
-  struct OfKernel {};
-  Tracer(Reader& reader, KeepAlive& keep, OfKernel /*tag*/) : Tracer(reader, keep) {
-    is_of_kernel_ = true;
+  struct OfCustomOp {};
+  Tracer(Reader& reader, KeepAlive& keep, OfCustomOp /*tag*/) : Tracer(reader, keep) {
+    is_of_custom_op_ = true;
   }
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
@@ -67,12 +67,12 @@ class Tracer {
 
   Reader& reader_;
   KeepAlive& keep_;
-  /// What the Python code of custom ops reads and writes. See kernels.h.
-  Snapshot kernels_;
-  Reader::Fresh fresh_in_kernels_;
-  Reader kernel_reader_{kernels_, fresh_in_kernels_};
+  /// What the Python code of custom ops reads and writes. See custom_ops.h.
+  Snapshot custom_ops_;
+  Reader::Fresh fresh_in_custom_ops_;
+  Reader custom_op_reader_{custom_ops_, fresh_in_custom_ops_};
   Covers covers_;
-  bool is_of_kernel_ = false;
+  bool is_of_custom_op_ = false;
   Tracer* outer_;
   TraceFunction previous_;
   /// The trace function that events are forwarded to.

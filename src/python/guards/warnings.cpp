@@ -2,6 +2,7 @@
 
 #include "python/guards/warnings.h"
 
+#include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 #include <frameobject.h>
 
@@ -319,7 +320,8 @@ void WarningWatch::note_cache_miss() {
 void WarningWatch::note(WarningEvents::Event event) {
   using enum WarningEvents::Event::Kind;
   std::vector<WarningEvents::Event>& events = warnings_.events_;
-  if (is_in_kernel() || (event.kind == kReset && !events.empty() && events.back().kind == kReset)) {
+  if (is_in_custom_op() ||
+      (event.kind == kReset && !events.empty() && events.back().kind == kReset)) {
     return;
   }
   // One that was raised holds its frames.

@@ -19,8 +19,8 @@ DeferralScope::~DeferralScope() { deferral_scope = outer_; }
 
 /// Outside a recording, only the Python stack shows this.
 bool DeferralScope::is_inside_custom_op() const {
-  if (is_in_kernel() || ops_are_recorded()) {
-    return is_in_kernel();
+  if (is_in_custom_op() || ops_are_recorded()) {
+    return is_in_custom_op();
   }
   static const py::handle ask = imported("stoker._tracing", "calls_custom_op");
   const DynamoPause pause;

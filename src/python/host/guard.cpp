@@ -41,7 +41,7 @@ bool Guard::accepts(driver::Call& any_call, driver::Tensors& arguments) {
   for (const EntryId id : parts_->epilogue.lasting) {
     call.lasting.push_back(borrow(table.found(id)));
   }
-  if (parts_->has_kernels) {
+  if (parts_->has_custom_ops) {
     call.modes = std::make_unique<at::ThreadLocalState>();
   }
   return refresh_feeds();
@@ -73,7 +73,7 @@ std::optional<Guard::Found> Guard::find_objects(const PythonCall& call) {
 }
 
 /// The guard table must have just passed a check.
-void Guard::run_kernel(PythonCall& call, c10::function_ref<void()> op) {
+void Guard::run_custom_op(PythonCall& call, c10::function_ref<void()> op) {
   if (parts_->written.empty()) {
     call.unlocked(op);
     return;
@@ -88,7 +88,7 @@ void Guard::run_kernel(PythonCall& call, c10::function_ref<void()> op) {
   Reader::Fresh fresh;
   Reader reader(seen, fresh);
   {
-    const Tracer tracer(reader, reader.keep, Tracer::OfKernel());
+    const Tracer tracer(reader, reader.keep, Tracer::OfCustomOp());
     call.unlocked(op);
   }
   for (size_t i = 0; i < owners.size(); ++i) {
@@ -102,7 +102,7 @@ void Guard::run_kernel(PythonCall& call, c10::function_ref<void()> op) {
 }
 
 std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::function_ref<void()> op) {
-  if (!parts_->has_kernels) {
+  if (!parts_->has_custom_ops) {
     return HostGuard::watch_custom_op(any_call, op);
   }
   PythonCall& call = as_python(any_call);
@@ -111,7 +111,7 @@ std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::functi
   const auto before = find_objects(call);
   const DeferralScope at_once;
   if (before) {
-    run_kernel(call, op);
+    run_custom_op(call, op);
   } else {
     call.unlocked(op);
   }

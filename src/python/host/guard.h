@@ -67,8 +67,8 @@ class Guard final : public driver::HostGuard {
     std::optional<Forward> forward;
     StatePaths paths;
     /// Whether it calls custom ops that run Python code.
-    bool has_kernels = false;
-    /// The places that it writes, if it writes any before such an op. See kernels.h.
+    bool has_custom_ops = false;
+    /// The places that it writes, if it writes any before such an op. See custom_ops.h.
     std::vector<EntryId> written;
     WarningEvents warnings;
   };
@@ -106,7 +106,7 @@ class Guard final : public driver::HostGuard {
   /// GIL.
   driver::WatchedBackward conclude(std::optional<HostRefusal> refusal, WarningEvents warnings,
                                    std::function<bool()> state_holds);
-  void run_kernel(PythonCall& call, c10::function_ref<void()> op);
+  void run_custom_op(PythonCall& call, c10::function_ref<void()> op);
   /// Empty if the call would no longer be accepted.
   std::optional<Found> find_objects(const PythonCall& call);
 

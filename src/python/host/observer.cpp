@@ -281,7 +281,7 @@ driver::Observation Observer::observe() {
   const auto arguments = snapshot_.arguments();
   StatePaths paths(snapshot_, keep);
   std::vector<EntryId> written;
-  for (EntryId id = 0; reader_.wrote_before_kernel && id < snapshot_.size(); ++id) {
+  for (EntryId id = 0; reader_.wrote_before_custom_op && id < snapshot_.size(); ++id) {
     if (snapshot_[id].written) {
       written.push_back(id);
     }
@@ -294,7 +294,7 @@ driver::Observation Observer::observe() {
                                                   std::move(epilogue),
                                                   std::move(forward),
                                                   std::move(paths),
-                                                  reader_.ran_kernels,
+                                                  reader_.ran_custom_ops,
                                                   std::move(written),
                                                   std::move(warnings)}));
   return seen;

@@ -212,7 +212,7 @@ class GraphMaker {
       case 10: return generated(x);
       case 11: return below(2) == 0 ? checked(x) : tamed(b_.scan(x, Combine::Add, axis_of(x)));
       case 12: return b_.convert(b_.convert(x, one_of({DType::F64, DType::BF16, DType::F16, DType::Bool})), DType::F32);
-      // Too dear to be computed twice.
+      // Too expensive to be computed twice.
       case 13: return b_.pointwise(Op::Rem, {x, b_.real(DType::F32, sizes(x), 3)});
       default: return tamed(b_.pointwise(one_of({Op::Add, Op::Sub, Op::Mul}), {x, partner(sizes(x))}));
     }

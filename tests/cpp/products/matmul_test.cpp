@@ -166,7 +166,7 @@ TEST_F(MatMulTest, EpilogueSeesEachElementOnceWhenItIsFinal) {
       auto* c = static_cast<float*>(operands.c);
       std::vector<float> seen(s[0] * s[2], 0.5F);
       std::atomic<int64_t> count = 0;
-      product.run(operands, [&](const Block& block) {
+      product.run(operands, [&](const MatrixBlock& block) {
         for (int64_t i = block.row_begin; i < block.row_end; ++i) {
           for (int64_t j = block.column_begin; j < block.column_end; ++j, ++count) {
             seen[(i * s[2]) + j] = c[(i * s[2]) + j];

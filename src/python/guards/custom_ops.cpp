@@ -1,4 +1,4 @@
-#include "python/guards/kernels.h"
+#include "python/guards/custom_ops.h"
 
 #include <algorithm>
 
@@ -32,7 +32,7 @@ EntryId optimizer_with_group(const Snapshot& function, PyObject* group) {
 }
 
 /// The function's entry for something that conflicts with the kernels' entry, or `kNoEntry`.
-EntryId conflict_with(const Snapshot& function, const Snapshot& kernels, const Entry& entry) {
+EntryId conflict_with(const Snapshot& function, const Snapshot& custom_ops, const Entry& entry) {
   if (const EntryId object = entry.same_as == kNoEntry ? kNoEntry : function.find(entry.value);
       object != kNoEntry && saw_other_shapes(function[object], entry)) {
     return object;
@@ -41,22 +41,22 @@ EntryId conflict_with(const Snapshot& function, const Snapshot& kernels, const E
   if (entry.owner == kNoEntry || entry.accessor.kind == Accessor::Kind::kQuery) {
     return kNoEntry;
   }
-  const EntryId owner = function.find(kernels[entry.owner].value);
+  const EntryId owner = function.find(custom_ops[entry.owner].value);
   const EntryId place = owner == kNoEntry ? kNoEntry : function.place(owner, entry.accessor);
   const bool conflicts = place != kNoEntry && (entry.written || function[place].written ||
                                                !same_value(entry.value, function[place].value));
   if (conflicts) {
     return place;
   }
-  return entry.written ? optimizer_with_group(function, kernels[entry.owner].value) : kNoEntry;
+  return entry.written ? optimizer_with_group(function, custom_ops[entry.owner].value) : kNoEntry;
 }
 
 }  // namespace
 
-std::optional<HostRefusal> conflict_with_kernels(const Snapshot& function,
-                                                 const Snapshot& kernels) {
-  for (const Entry& entry : kernels.entries()) {
-    if (const EntryId id = conflict_with(function, kernels, entry); id != kNoEntry) {
+std::optional<HostRefusal> conflict_with_custom_ops(const Snapshot& function,
+                                                    const Snapshot& custom_ops) {
+  for (const Entry& entry : custom_ops.entries()) {
+    if (const EntryId id = conflict_with(function, custom_ops, entry); id != kNoEntry) {
       const std::string name = function.name(id);
       const Line& line =
           function[id].touched.code != nullptr ? function[id].touched : entry.touched;

@@ -13,7 +13,8 @@
 
 namespace stoker::python {
 
-/// `kernels` has what the custom ops of a call read and wrote, and `function` all the rest.
-std::optional<HostRefusal> conflict_with_kernels(const Snapshot& function, const Snapshot& kernels);
+/// `custom_ops` has what the custom ops of a call read and wrote, and `function` all the rest.
+std::optional<HostRefusal> conflict_with_custom_ops(const Snapshot& function,
+                                                    const Snapshot& custom_ops);
 
 }  // namespace stoker::python
