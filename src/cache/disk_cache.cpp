@@ -32,6 +32,7 @@
 #include "support/check.h"
 #include "support/environment.h"
 #include "support/file.h"
+#include "support/rounding.h"
 
 namespace stoker::cache {
 namespace {
@@ -46,7 +47,7 @@ constexpr size_t kSignatureDigits = 16;
 /// A hit marks its entry as used only if the last mark is older than this.
 constexpr int64_t kMarkSeconds = 60;
 
-int64_t blocks(int64_t bytes) { return (bytes + kBlock - 1) / kBlock; }
+int64_t blocks(int64_t bytes) { return divide_up(bytes, kBlock); }
 
 bool is_private(const struct stat& status) {
   return status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
@@ -61,7 +62,7 @@ bool is_signed(std::string_view name, std::string_view suffix) {
 }
 
 std::string name_of(const Digest& key) {
-  return signed_name(digest_of(build_id(), key.low, key.high).text(), kEntrySuffix);
+  return signed_name(digest_of(build_id(), key).text(), kEntrySuffix);
 }
 
 std::string usage_file_name() { return signed_name("ledger", ".stoker-ledger"); }

@@ -130,8 +130,8 @@ Prepared prepare(const DiskCache& disk, const ir::Graph& source, std::span<const
   const OriginTable origins(source);
   // The lowering of random ops depends on how torch was built, and on the kernels that it chose.
   static const std::string torch_build = at::show_config();
-  const Digest key = digest_of("program", torch_build, ir::digest(source).text(),
-                               origins.positions_in(source), settings);
+  const Digest key =
+      digest_of("program", torch_build, ir::digest(source), origins.positions_in(source), settings);
   std::optional<std::string> entry = disk.load(key);
   if (!entry) {
     entry = encode(make(), origins);

@@ -4,6 +4,7 @@
 
 #include "capture/stretches.h"
 #include "support/check.h"
+#include "support/rounding.h"
 
 namespace stoker::capture {
 namespace {
@@ -20,8 +21,7 @@ template <class... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
 Type flat(DType dtype, int64_t bytes) {
-  const int64_t width = ir::byte_size(dtype);
-  return Type::contiguous(dtype, {(bytes + width - 1) / width});
+  return Type::contiguous(dtype, {divide_up(bytes, ir::byte_size(dtype))});
 }
 
 }  // namespace

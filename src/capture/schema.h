@@ -38,7 +38,9 @@ bool needs_gradient(c10::ArrayRef<c10::IValue> arguments);
 /// As `ir::has_trait`, with what the op's schema and tags add.
 bool has_trait(const c10::OperatorHandle& op, Trait trait);
 /// See Note [Custom ops].
-inline bool is_custom(const c10::OperatorHandle& op) { return !has_trait(op, Trait::Builtin); }
+inline bool is_custom(const c10::OperatorHandle& op) {
+  return ir::is_custom_op(op.operator_name().name);
+}
 /// Whether the op's only kernel is one that runs above autograd and calls other ops.
 bool is_composite(const c10::OperatorHandle& op);
 /// A custom composite that is not written in Python, as a plain `m.def("name", function)` makes.

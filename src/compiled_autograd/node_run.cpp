@@ -12,7 +12,6 @@
 #include <array>
 #include <cstring>
 #include <optional>
-#include <string_view>
 #include <utility>
 
 #include "capture/facts.h"

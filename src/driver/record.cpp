@@ -25,7 +25,7 @@ struct Recording {
   capture::Trace trace;
   std::optional<Boundary> boundary;
   InnerGraph inner;
-  CallSummary summary{.modes = capture::Modes::current()};
+  CallSummary summary;
 
   /// Takes the trace. Throws `capture::Inexpressible`.
   std::shared_ptr<Capture> functionalize() {
@@ -74,7 +74,7 @@ capture::Trace observe(const Request& request, Observation& seen,
 }
 
 Recording make_recording(const Request& request) {
-  Recording recording;
+  Recording recording{.summary = {.modes = request.modes}};
   capture::Trace& trace = recording.trace;
   try {
     trace = observe(request, recording.seen, recording.results);

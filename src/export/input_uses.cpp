@@ -3,7 +3,6 @@
 #include <stoker/ir/builder.h>
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <set>
 

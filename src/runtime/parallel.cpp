@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "support/check.h"
+#include "support/rounding.h"
 
 // `at::parallel_for` is a template, and runs serially unless its caller is built with the OpenMP
 // runtime that torch has. This is torch's own instance of it, from the stable C interface.
@@ -89,7 +90,7 @@ void parallel_tasks(int64_t count, c10::function_ref<void(int64_t, int)> body) {
     }
     return;
   }
-  const int64_t length = (count + workers - 1) / workers;
+  const int64_t length = divide_up(count, workers);
   c10::SmallVector<Share, 16> shares;
   for (int64_t i = 0; i < workers; ++i) {
     shares.push_back({.next = i * length, .end = std::min(count, (i + 1) * length)});

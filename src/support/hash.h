@@ -87,6 +87,10 @@ class Hasher {
   Digest digest_;
 };
 
+inline void hash_append(Hasher& hasher, const Digest& digest) {
+  hasher.add(digest.low, digest.high);
+}
+
 template <class... Parts>
 Digest digest_of(const Parts&... parts) {
   Hasher hasher;

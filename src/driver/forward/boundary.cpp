@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <string_view>
 #include <typeinfo>
 #include <unordered_map>
 #include <unordered_set>

@@ -13,8 +13,9 @@ namespace stoker::driver {
 /// What one call did. Of one that was neither replayed nor recorded whole, only the modes are
 /// known.
 struct CallSummary {
-  /// See `Capture::key` and `Capture::arguments_key`.
+  /// See `Capture::key`.
   Digest key;
+  /// Equal for two recordings whose arguments had the same metadata.
   uint64_t arguments_key = 0;
   capture::Modes modes;
   /// The state that it changed, gradients included, by identity. Null if that is not known.

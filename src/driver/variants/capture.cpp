@@ -60,7 +60,7 @@ std::string op_of(const ir::Node& node) {
 
 Digest key_of(Digest graph, const Trace& trace, const capture::Wiring& wiring) {
   Hasher hasher;
-  hasher.add(graph.low, graph.high);
+  hasher.add(graph);
   for (const capture::Wiring::Memory& memory : wiring.memory) {
     hasher.add(identity(trace, memory.roots.front().first));
   }
@@ -97,8 +97,7 @@ Capture::Capture(Trace recorded, std::shared_ptr<HostGuard> host_guard, uint64_t
       hasher.add(root.region.type, root.facts.requires_grad);
     }
   }
-  arguments_key = hasher.finish().low;
-  summary = {key, arguments_key, trace.modes,
+  summary = {key, hasher.finish().low, trace.modes,
              std::make_shared<const std::set<uint64_t>>(updated_state(trace, wiring))};
 }
 

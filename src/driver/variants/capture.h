@@ -22,8 +22,6 @@ struct Capture {
   ir::Subgraph graph;
   /// Equal for two recordings that did the same, to the same state.
   Digest key;
-  /// Equal for two recordings whose arguments had the same metadata.
-  uint64_t arguments_key = 0;
   CallSummary summary;
   std::optional<Boundary> boundary;
   /// Set before it is compiled.

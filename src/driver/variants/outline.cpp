@@ -1,7 +1,6 @@
 #include "driver/variants/outline.h"
 
 #include <algorithm>
-#include <string_view>
 
 #include "ir/hash.h"
 #include "ir/traits.h"

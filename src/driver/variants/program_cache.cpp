@@ -128,8 +128,8 @@ std::optional<capture::Refusal> ProgramCache::compare_with_last(const Capture& c
   {
     const std::scoped_lock lock(mutex_);
     last = std::exchange(last_graph_, capture.graph);
-    if (std::exchange(last_arguments_key_, capture.arguments_key) != capture.arguments_key ||
-        !last) {
+    const uint64_t arguments_key = capture.summary.arguments_key;
+    if (std::exchange(last_arguments_key_, arguments_key) != arguments_key || !last) {
       return std::nullopt;
     }
   }

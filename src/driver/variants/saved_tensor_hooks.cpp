@@ -6,7 +6,6 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <optional>
-#include <string_view>
 #include <utility>
 
 #include "capture/facts.h"

@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "python/guards/values.h"
+
 namespace at {
 class Tensor;
 }
@@ -54,7 +56,7 @@ class Numbers {
   void follow_derived(PyObject*& result);
   /// The code is about to compute with `object`, which need not be one of the numbers.
   void use(PyObject* object) {
-    if (!empty() && (PyFloat_CheckExact(object) || PyLong_CheckExact(object))) {
+    if (!empty() && is_number(object)) {
       check_value(object);
     }
   }

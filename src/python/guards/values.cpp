@@ -210,8 +210,7 @@ bool is_private(PyObject* object) {  // NOLINT(misc-no-recursion): as deep as tu
   if (PyUnicode_Check(object) || PyBytes_Check(object)) {
     return true;
   }
-  return (PyLong_CheckExact(object) || PyFloat_CheckExact(object)) &&
-         is_environment_value(repr_of(object));
+  return is_number(object) && is_environment_value(repr_of(object));
 }
 
 std::string describe(PyObject* object) {
