@@ -26,7 +26,7 @@ LAYERS = {
         "ir",
         "support",
     ],
-    "python": ["bindings", "descent", "host", "optim", "guards", "cpython"],
+    "python": ["bindings", "descent", "host", "optim", "guards", "tape", "snapshot", "cpython"],
     "python/guards": ["natives", "."],
     "driver": [".", "forward", "variants", "program", "host", "policy"],
     "cpu": [".", "run", "schedule", "kernels random", "products"],

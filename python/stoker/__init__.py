@@ -4,10 +4,11 @@ from stoker import _torch_version  # noqa: F401  It has to come before the exten
 
 # isort: split
 from stoker import _accelerate, _higher_order  # noqa: F401
-from stoker._C import EagerWarning, Stats, Unsupported, compiled_autograd, defer, explain, stats
+from stoker._C import EagerWarning, Stats, Unsupported, compiled_autograd, explain, stats
 from stoker._compile import compile
 from stoker._descent import disable, enable
 from stoker._export import LoadedStep, export, load
+from stoker._tape import defer
 
 __all__ = [
     "EagerWarning",

@@ -146,7 +146,7 @@ class CppCall final : public driver::Call {
   }
 
   uint64_t shapes() override { return driver::hash_of_shapes(invocation.arguments.tensors); }
-  driver::Preparation prepare() override;
+  driver::Preparation prepare(driver::HostGuard* model) override;
   driver::Observation observe() override;
   void complete() override { run_deferred(std::exchange(deferred_, {})); }
 
@@ -212,7 +212,7 @@ class CppGuard final : public driver::HostGuard {
     }
   }
 
-  driver::Tensors rerun(std::span<const at::Tensor> arguments) override {
+  driver::Tensors rerun(std::span<const at::Tensor> arguments, const void* /*memo*/) override {
     const auto put_back = c10::make_scope_exit(
         [present = modules.restore_training_flags()] { present.restore_training_flags(); });
     if (const auto difference = modules.difference()) {
@@ -248,7 +248,7 @@ class CppGuard final : public driver::HostGuard {
   std::shared_ptr<const Rerun> rerun_;
 };
 
-driver::Preparation CppCall::prepare() {
+driver::Preparation CppCall::prepare(driver::HostGuard* /*model*/) {
   driver::Preparation preparation{.arguments = invocation.arguments.tensors};
   api::ModuleSnapshot(state_.modules).list_state(preparation.state);
   for (api::ListedOptimizer& listed : state_.optimizers) {

@@ -83,6 +83,15 @@ std::optional<Draw> DrawTracker::advance(int from) {
   return Draw{.from = from, .to = to};
 }
 
+void DrawTracker::restart_unused_streams() {
+  for (const Stream& stream : std::span(trace_.streams).subspan(first_stream_)) {
+    if (!stream.is_drawn_from) {
+      trace_.generator_states[stream.start].bytes = state_of(stream.generator);
+    }
+  }
+  states_by_hash_.clear();
+}
+
 void DrawTracker::note_possible_draw(const Event& event, int state) {
   possible_draws_.emplace(event.origin.get(), state);
 }

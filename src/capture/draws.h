@@ -23,6 +23,8 @@ class DrawTracker {
   /// The event is a custom op that drew nothing from `state`, but might on another call.
   void note_possible_draw(const Event& event, int state);
 
+  /// The streams that no op has drawn from yet start from their present state instead.
+  void restart_unused_streams();
   /// Notes where each stream ended.
   void finish();
 

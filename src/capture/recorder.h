@@ -40,7 +40,9 @@ class Recorder {
   Progress& progress() { return trace_.progress; }
   const std::optional<Refusal>& refusal() const { return trace_.refusal; }
 
+  const Trace& trace() const { return trace_; }
   RootTracker& roots() { return roots_; }
+  DrawTracker& draws() { return draws_; }
   /// From now on, seeding the device's generator is noticed. An op there does this too.
   void watch_device(ir::Device device);
 

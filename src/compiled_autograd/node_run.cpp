@@ -77,7 +77,7 @@ class NodeRun::Guard final : public driver::HostGuard {
     }
   }
 
-  driver::Tensors rerun(std::span<const at::Tensor> /*arguments*/) override {
+  driver::Tensors rerun(std::span<const at::Tensor> /*arguments*/, const void* /*memo*/) override {
     throw InternalError("a backward program is never differentiated");
   }
 
@@ -321,7 +321,7 @@ void NodeRun::run() {
   }
 }
 
-driver::Preparation NodeRun::prepare() {
+driver::Preparation NodeRun::prepare(driver::HostGuard* /*model*/) {
   leaf_locks_.clear();
   return {.arguments = arguments_};
 }

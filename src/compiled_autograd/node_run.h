@@ -31,7 +31,7 @@ class NodeRun final : public driver::Call {
 
   void run() override;
   uint64_t shapes() override { return driver::hash_of_shapes(arguments_); }
-  driver::Preparation prepare() override;
+  driver::Preparation prepare(driver::HostGuard* model) override;
   driver::Observation observe() override;
   void complete() override {}
   capture::Location locate() override;

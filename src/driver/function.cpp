@@ -54,7 +54,7 @@ class Function::Impl {
       : programs(std::make_shared<ProgramCache>(std::move(settings))) {}
 
   void serve(Call& call) {
-    if (capture::is_recording() || is_rerunning()) {
+    if (capture::is_recording() || is_rerunning() || call.is_nested()) {
       call.run();
       return;
     }
@@ -97,7 +97,9 @@ class Function::Impl {
       run_eagerly(request, /*may_descend=*/true);
       return;
     }
-    record(request, why_missed(request, *programs->variants()));
+    const std::string cause = why_missed(request, *programs->variants());
+    request.nearest.reset();
+    record(request, cause);
   }
 
   const std::shared_ptr<ProgramCache> programs;

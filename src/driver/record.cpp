@@ -45,8 +45,8 @@ struct Recording {
 };
 
 /// Runs the user's code under a recorder.
-capture::Trace observe(const Request& request, capture::Recorder::Limit limit, Observation& seen,
-                       std::vector<at::Tensor>& results) {
+capture::Trace observe(const Request& request, HostGuard* model, capture::Recorder::Limit limit,
+                       Observation& seen, std::vector<at::Tensor>& results) {
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): isolation resets the original.
   const auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
   const capture::Isolation isolation;
@@ -55,7 +55,7 @@ capture::Trace observe(const Request& request, capture::Recorder::Limit limit, O
   capture::Recorder recorder([&request] { return request.call.locate(); });
   recorder.set_limit(std::move(limit));
   {
-    const Preparation known = request.call.prepare();
+    const Preparation known = request.call.prepare(model);
     for (const at::Tensor& argument : known.arguments) {
       recorder.roots().add_argument(argument);
     }
@@ -80,14 +80,17 @@ capture::Trace observe(const Request& request, capture::Recorder::Limit limit, O
   return std::move(recorder).finish(results);
 }
 
-Recording make_recording(const Request& request, capture::Recorder::Limit limit = nullptr) {
+Recording make_recording(const Request& request, HostGuard* model, capture::Recorder::Limit limit) {
   Recording recording{.summary = {.modes = request.modes}};
   capture::Trace& trace = recording.trace;
   try {
-    trace = observe(request, std::move(limit), recording.seen, recording.results);
+    trace = observe(request, model, std::move(limit), recording.seen, recording.results);
   } catch (...) {
     request.call.complete();
     throw;
+  }
+  if (recording.seen.has_learnt) {
+    request.programs->note_learning();
   }
   request.programs->judge(recording.seen.replayability, /*in_backward=*/false);
   request.programs->budget()->note_eager(tensor_cost(trace.progress.work));
@@ -120,7 +123,7 @@ Recording make_charged_recording(const Request& request, const std::string& caus
     programs.with_policy([&](RecordingPolicy& policy) { policy.note_recording(progress, cause); });
   });
   const Settings& settings = programs.settings();
-  Recording recording = make_recording(request, [&](const Progress& so_far) {
+  Recording recording = make_recording(request, nullptr, [&](const Progress& so_far) {
     progress = so_far;
     return RecordingPolicy::limit(settings.demand(), settings.descends, so_far);
   });
@@ -230,14 +233,14 @@ void record(const Request& request, const std::string& cause) {
   }
 }
 
-bool spot_check(Request& request, const std::shared_ptr<SpotCheck>& check) {
+bool spot_check(Request& request, const Variant& variant, const std::shared_ptr<SpotCheck>& check) {
   std::optional<std::string> failure;
   request.call.unlocked([&] { failure = check->prepare(); });
   if (failure) {
     request.failure = std::move(failure);
     return false;
   }
-  Recording recording = make_recording(request);
+  Recording recording = make_recording(request, variant.guard.get(), nullptr);
   const Outline outline(recording.trace, std::move(recording.seen.effects));
   std::shared_ptr<Capture> capture;
   try {

@@ -14,6 +14,6 @@ void record(const Request& request, const std::string& cause);
 
 /// Serves the call by a recording that is compared with a variant, unless one of the variant's
 /// checks is known to fail. See Note [Spot checks].
-bool spot_check(Request& request, const std::shared_ptr<SpotCheck>& check);
+bool spot_check(Request& request, const Variant& variant, const std::shared_ptr<SpotCheck>& check);
 
 }  // namespace stoker::driver

@@ -69,10 +69,28 @@ bool run_variant(Request& request, const VariantRef& variant, BoundTensors& boun
     return true;
   }
   request.failure = std::move(outcome.failure);
-  if (variant->policy.note_failed_check(variant->replays)) {
-    request.programs->withdraw(variant.get());
-  }
+  request.failed.push_back(variant);
   return false;
+}
+
+/// The variant's guard has just accepted the call, and given `arguments`.
+bool bind(Request& request, const VariantRef& variant, Tensors arguments, BoundTensors& bound) {
+  const Signature& signature = variant->program.signature();
+  Prologue prologue = variant->guard->begin(
+      request.call, arguments, [&] { return signature.fits_so_far(arguments, nullptr); });
+  if (prologue.has_failed || !signature.bind(arguments, bound)) {
+    if (!request.nearest) {
+      request.nearest = {variant, std::move(arguments), prologue.has_failed};
+    }
+    return false;
+  }
+  if (!signature.is_apart_from(prologue.memory, bound)) {
+    request.failure = "an array shares its memory with a tensor, and one of them is written";
+    request.failed.push_back(variant);
+    return false;
+  }
+  bound.memo = std::move(prologue.memo);
+  return true;
 }
 
 }  // namespace
@@ -89,11 +107,11 @@ bool try_replay(Request& request, const ProgramCache::Variants& variants) {
     arguments.clear();
     knows_arguments = variant->guard->accepts(request.call, arguments);
     BoundTensors bound;
-    if (!knows_arguments || !variant->program.signature().bind(arguments, bound)) {
+    if (!knows_arguments || !bind(request, variant, arguments, bound)) {
       continue;
     }
     if (is_due_for_a_spot_check(*variant, request)) [[unlikely]] {
-      if (spot_check(request,
+      if (spot_check(request, *variant,
                      std::make_shared<SpotCheck>(request.programs, variant, std::move(bound)))) {
         request.programs->calls().add(variant->summary);
         return true;
@@ -108,6 +126,12 @@ bool try_replay(Request& request, const ProgramCache::Variants& variants) {
       return true;
     }
   }
+  // A check that only led to the other side of a branch is no fault of its program.
+  for (const VariantRef& variant : std::exchange(request.failed, {})) {
+    if (variant->policy.note_failed_check(variant->replays)) {
+      request.programs->withdraw(variant.get());
+    }
+  }
   return false;
 }
 
@@ -118,18 +142,24 @@ std::string why_missed(const Request& request, const ProgramCache::Variants& var
   if (variants.empty()) {
     return "no program had been compiled yet";
   }
+  std::string reason = "saved-tensor hooks came on";
+  if (const auto& nearest = request.nearest) {
+    const Signature& signature = nearest->variant->program.signature();
+    if (nearest->is_hosts_doing && signature.fits_so_far(nearest->arguments, &reason)) {
+      return nearest->variant->guard->why_not(request.call);
+    }
+    if (BoundTensors bound; !nearest->is_hosts_doing) {
+      signature.bind(nearest->arguments, bound, &reason);
+    }
+    return reason;
+  }
   const Variant& latest = *variants.front();
   if (latest.modes != request.modes) {
     return latest.modes.difference(request.modes);
   }
   Tensors arguments;
-  if (!latest.guard->accepts(request.call, arguments)) {
-    return latest.guard->why_not(request.call);
-  }
-  BoundTensors bound;
-  std::string reason = "saved-tensor hooks came on";
-  latest.program.signature().bind(arguments, bound, &reason);
-  return reason;
+  return latest.guard->accepts(request.call, arguments) ? reason
+                                                        : latest.guard->why_not(request.call);
 }
 
 }  // namespace stoker::driver

@@ -28,6 +28,14 @@ struct Request {
   bool declined = false;
   /// The check that failed, if a variant got that far.
   std::optional<std::string> failure;
+  std::vector<VariantRef> failed;
+  /// The first variant whose guard accepted the call, but whose prologue or signature did not.
+  struct NearMiss {
+    VariantRef variant;
+    Tensors arguments;
+    bool is_hosts_doing;
+  };
+  std::optional<NearMiss> nearest;
 };
 
 /// None if the call has no hooks that need checking. `records` says whether it will be recorded.

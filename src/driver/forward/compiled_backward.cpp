@@ -102,7 +102,8 @@ CompiledBackward::CompiledBackward(const std::shared_ptr<ProgramCache>& programs
       programs_(programs),
       variant_(std::move(variant)),
       start_(std::move(start)),
-      calls_(bound.calls) {
+      calls_(bound.calls),
+      memo_(bound.memo) {
   const auto roots = variant_->program.signature().roots();
   roots_.reserve(roots.size());
   for (size_t i = 0; i < roots.size(); ++i) {
@@ -179,6 +180,7 @@ void CompiledBackward::drop_all() {
   weak_arguments_ = {};
   start_.reset();
   calls_.clear();
+  memo_.reset();
   hooks_.reset();
 }
 

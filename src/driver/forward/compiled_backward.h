@@ -118,6 +118,7 @@ class CompiledBackward final : public CallBackward {
   /// Whether a rerun has to undo an in-place update of an input.
   bool has_outlived_update_ = false;
   capture::CallLog calls_;
+  std::shared_ptr<void> memo_;
   std::vector<Release> releases_;
 
   // See Note [Saved-tensor hooks]. A checkpoint's hooks need only the first.

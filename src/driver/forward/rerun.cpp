@@ -239,7 +239,7 @@ void CompiledBackward::call_again(Rerun& rerun, capture::Recorder* recorder) con
   const capture::Interception interception(recorder);
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(rerunning, true)] { rerunning = outer; });
-  const Tensors results = variant_->guard->rerun(arguments);
+  const Tensors results = variant_->guard->rerun(arguments, memo_.get());
   rerun.results.assign(results.begin(), results.end());
 }
 

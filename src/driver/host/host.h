@@ -6,12 +6,12 @@
 //
 // Note [Arguments and state]
 // A tensor that the function did not make reaches it in one of two ways. An *argument* may be
-// another tensor on each call, so the host passes it each time: the call's own tensors, followed by
-// any that sit in an attribute or a global that gets rebound. *State* is the same tensor on each
-// call, such as a parameter; the host guards that identity, and the driver holds the tensor weakly
-// and reads it afresh. The driver guards the metadata, aliasing and `.grad` of both, and replays
-// their mutations and assignments to their `.grad` and `.data`. State that the host does not list
-// is found when an op touches it.
+// another tensor on each call, so the host passes it each time: the call's own tensors, then any
+// that sit in an attribute or a global that gets rebound, then those that its tape makes. *State*
+// is the same tensor on each call, such as a parameter; the host guards that identity, and the
+// driver holds the tensor weakly and reads it afresh. The driver guards the metadata, aliasing and
+// `.grad` of both, and replays their mutations and assignments to their `.grad` and `.data`. State
+// that the host does not list is found when an op touches it.
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
@@ -69,6 +69,22 @@ struct WatchedBackward {
   std::function<void()> warn;
 };
 
+/// Memory that the host uses before or after a program, and not between its ops as eager does.
+struct HostMemory {
+  const std::byte* begin = nullptr;
+  const std::byte* end = nullptr;
+  bool is_written = false;
+};
+
+/// What the host's work before a program has given.
+struct Prologue {
+  /// Set if the user's code would not do the same again after all.
+  bool has_failed = false;
+  std::vector<HostMemory> memory;
+  /// For `HostGuard::rerun`.
+  std::shared_ptr<void> memo;
+};
+
 /// The host's half of one recording: when it applies, and which host effects a replay must
 /// reproduce.
 class HostGuard {
@@ -79,7 +95,14 @@ class HostGuard {
   /// the tensors of this call, in the order that `Call::prepare` gave for the recording. It may
   /// refresh tensors that the host feeds, such as hyperparameters.
   virtual bool accepts(Call& call, Tensors& arguments) = 0;
-  /// The first difference, with the old and the new value, after `accepts` has returned false.
+  /// After `accepts`: does the host's work that comes before the program, and appends the arguments
+  /// that it makes. Before any work with an effect it asks whether the tensors so far `fit`. If the
+  /// call is served otherwise in the end, that effect does not happen a second time.
+  virtual Prologue begin(Call& /*call*/, Tensors& /*arguments*/,
+                         c10::function_ref<bool()> /*fit*/) {
+    return {};
+  }
+  /// The first difference, with the old and the new value, after `accepts` or `begin` has failed.
   virtual std::string why_not(Call& call) = 0;
   /// As `accepts` and `why_not`, but between calls, and so for all but the arguments. Empty if
   /// nothing has changed.
@@ -93,13 +116,13 @@ class HostGuard {
   }
 
   /// Ends a replay: builds the call's return value from `results`, which stand as in
-  /// `Observation::results`, assigns to attributes, warns and runs deferred work.
+  /// `Observation::results`, does the rest of the host's work, warns and runs deferred work.
   virtual void deliver(Call& call, std::span<at::Tensor> results) = 0;
 
   /// Runs the function again as it was recorded, on `arguments`, for a backward that no program
   /// covers. It sees the guarded state as it was then, and leaves the host's objects as they are
   /// now. Returns its results. Called from the autograd engine, without the GIL, as is the next.
-  virtual Tensors rerun(std::span<const at::Tensor> arguments) = 0;
+  virtual Tensors rerun(std::span<const at::Tensor> arguments, const void* memo) = 0;
   /// Runs `backward`, the backward pass of this recording, and watches the host code in it: custom
   /// functions and hooks.
   virtual WatchedBackward watch_backward(c10::function_ref<void()> backward) {
@@ -140,6 +163,8 @@ struct Observation {
   std::vector<HostEffect> effects;
   /// Whether it saved tensors under hooks of its own, which autograd's nodes do not show.
   bool set_saved_tensor_hooks = false;
+  /// Whether the host has found more that varies, so that earlier recordings are no match for this.
+  bool has_learnt = false;
   Replayability replayability;
 };
 
@@ -180,7 +205,11 @@ class Call {
   /// A hash of the sizes of the call's tensors, as far as they are quick to find.
   virtual uint64_t shapes() = 0;
 
-  virtual Preparation prepare() = 0;
+  /// Whether the call is a part of another that the host is following, and so must simply run.
+  virtual bool is_nested() { return false; }
+
+  /// With a `model`, which has just accepted the call, it is recorded as that guard's call was.
+  virtual Preparation prepare(HostGuard* model) = 0;
   /// As `run`, inside a recording, but it holds deferred work back.
   virtual Observation observe() = 0;
   /// Runs the deferred work, outside the recording, even if `observe` threw. The observed results

@@ -67,6 +67,9 @@ constexpr int64_t kMostCallsUnasked = 64;
 
 /// The first finds the state, and the second which of it gets rebound.
 constexpr int kRecordingsInAnAttempt = 3;
+/// Each adds a recording: one for what the step changes, one for what its caller does, and two for
+/// host calls.
+constexpr int kMostLessonsInAnAttempt = 4;
 /// Each recording costs one credit and each replay adds one. A few dozen shapes, at two recordings
 /// each, must fit before the first replay.
 constexpr int64_t kMostCredit = 160;
@@ -420,6 +423,15 @@ void RecordingPolicy::note_compiled() {
   spend(compiling_cost(work_, !std::exchange(has_compiled_, true)));
   failures_ = 0;
   end_attempt();
+}
+
+void RecordingPolicy::note_learning() {
+  if (++attempt_.lessons <= kMostLessonsInAnAttempt) {
+    ++attempt_.recordings_left;
+    --drought_.recordings[shapes_];
+    failures_ = 0;
+    forward_repeats_.by_subject.clear();
+  }
 }
 
 bool RecordingPolicy::is_final(const Recurrence& refusal, bool in_backward) {

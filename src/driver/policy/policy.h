@@ -130,6 +130,8 @@ class RecordingPolicy {
   /// Set if replays of this recording would cost more than they save.
   std::optional<capture::Refusal> loss(const Progress& progress, bool is_exact) const;
   void note_compiled();
+  /// The host has found more that varies, so the recordings so far say little about the next.
+  void note_learning();
   void add_awaited_backwards(int more) { awaited_backwards_ += more; }
 
   /// Whether a refusal by the host is final, which it is once it has recurred. A first call
@@ -161,6 +163,7 @@ class RecordingPolicy {
     int recordings_left = 0;
     uint64_t shapes = 0;
     bool has_changed_shapes = false;
+    int lessons = 0;
     /// What is left of its price, which was paid ahead.
     Cost prepaid = 0;
   };

@@ -65,6 +65,12 @@ bool Signature::rules_out(std::span<const at::Tensor> arguments) const {
 
 bool Signature::bind(std::span<const at::Tensor> arguments, BoundTensors& bound,
                      std::string* reason) const {
+  if (arguments.size() != argument_roots_.size()) {
+    return miss(reason, [&] {
+      return concat("the number of tensor arguments changed from ", argument_roots_.size(), " to ",
+                    arguments.size());
+    });
+  }
   return bind_roots(arguments, bound, reason) && check_current_devices(reason) &&
          check_identities(bound, reason) && bind_memory(bound, reason) &&
          (!writes_ || (check_overlaps(bound, ir::Device::Cpu, reason) &&
@@ -73,14 +79,26 @@ bool Signature::bind(std::span<const at::Tensor> arguments, BoundTensors& bound,
                        })));
 }
 
+bool Signature::fits_so_far(std::span<const at::Tensor> arguments, std::string* reason) const {
+  BoundTensors bound;
+  return arguments.size() <= argument_roots_.size() && bind_roots(arguments, bound, reason);
+}
+
+bool Signature::is_apart_from(std::span<const HostMemory> memory, const BoundTensors& bound) const {
+  return std::ranges::all_of(memory, [&](const HostMemory& host) {
+    for (size_t i = 0; i < memory_.size(); ++i) {
+      const auto* begin = static_cast<const std::byte*>(bound.memory[i]);
+      if ((host.is_written || memory_[i].written) && memory_[i].device.is_cpu() &&
+          std::less()(begin, host.end) && std::less()(host.begin, begin + memory_[i].bytes)) {
+        return false;
+      }
+    }
+    return true;
+  });
+}
+
 bool Signature::bind_roots(std::span<const at::Tensor> arguments, BoundTensors& bound,
                            std::string* reason) const {
-  if (arguments.size() != argument_roots_.size()) {
-    return miss(reason, [&] {
-      return concat("the number of tensor arguments changed from ", argument_roots_.size(), " to ",
-                    arguments.size());
-    });
-  }
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::optional<int> root = argument_roots_[i];
     if (root ? roots_[*root].guarded && !arguments[i].defined() : arguments[i].defined()) {
@@ -93,7 +111,9 @@ bool Signature::bind_roots(std::span<const at::Tensor> arguments, BoundTensors& 
   bound.roots.resize(roots_.size());
   for (int i = 0; i < std::ssize(roots_); ++i) {
     const Root& root = roots_[i];
-    if (!root.guarded) {
+    const Root& owner = root.source == Root::Source::Grad ? roots_[root.index] : root;
+    if (!root.guarded ||
+        (owner.source == Root::Source::Argument && owner.index >= std::ssize(arguments))) {
       continue;
     }
     at::Tensor& tensor = bound.roots[i];

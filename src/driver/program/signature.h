@@ -24,6 +24,8 @@ struct BoundTensors {
   Tensors results;
   /// The custom ops that the run called.
   capture::CallLog calls;
+  /// See `Prologue`.
+  std::shared_ptr<void> memo;
   /// The call that is being replayed, and the guard that accepted it. Null in a backward pass.
   Call* call = nullptr;
   HostGuard* guard = nullptr;
@@ -42,6 +44,10 @@ class Signature {
   /// Fills in `bound.roots` and `bound.memory` if every guard holds. If not, says why in `reason`.
   bool bind(std::span<const at::Tensor> arguments, BoundTensors& bound,
             std::string* reason = nullptr) const;
+  /// Whether the state, and these first arguments, have their recorded metadata.
+  bool fits_so_far(std::span<const at::Tensor> arguments, std::string* reason) const;
+  /// After `bind`: whether the program and the host may use their memory in either order.
+  bool is_apart_from(std::span<const HostMemory> memory, const BoundTensors& bound) const;
   /// A quick test on the arguments' metadata alone. Lists of another length are not ruled out.
   bool rules_out(std::span<const at::Tensor> arguments) const;
 

@@ -144,6 +144,13 @@ std::optional<capture::Refusal> ProgramCache::compare_with_last(const Capture& c
   return disagreement(*last, *capture.graph);
 }
 
+void ProgramCache::note_learning() {
+  ir::Subgraph dropped;
+  const std::scoped_lock lock(mutex_);
+  dropped.swap(last_graph_);
+  policy_.note_learning();
+}
+
 std::vector<at::Tensor> ProgramCache::found_state() const {
   std::vector<capture::WeakTensor> weak;
   {

@@ -63,6 +63,9 @@ class ProgramCache {
   /// if nothing in their arguments accounts for it.
   std::optional<capture::Refusal> compare_with_last(const Capture& capture);
 
+  /// The host has found more that varies, and so records otherwise from now on.
+  void note_learning();
+
   /// State that recordings touched without the host listing it.
   std::vector<at::Tensor> found_state() const;
   /// The devices that recordings used, other than the CPU.

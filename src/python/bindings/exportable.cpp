@@ -9,9 +9,9 @@
 
 #include "capture/roots.h"
 #include "export/choice.h"
-#include "python/guards/schedulers.h"
-#include "python/guards/tensors.h"
+#include "python/bindings/reach.h"
 #include "python/host/guard.h"
+#include "python/snapshot/tensors.h"
 
 namespace stoker::python {
 namespace {
@@ -66,10 +66,10 @@ class DeferredWork {
   /// Such as "`model`".
   std::optional<std::string> first_conflict() const {
     const auto supply = [this](Recipe::Kind kind, int32_t index) { return stand_in(kind, index); };
-    Recipe::Builder builder(parts_.epilogue.recipe, supply);
-    for (const Recipe::PieceId piece : parts_.epilogue.deferred) {
+    Recipe::Builder builder(parts_.tape.recipe, supply);
+    for (const Recipe::PieceId piece : parts_.tape.deferred) {
       const py::object work = builder.build(piece);
-      const py::list reached = Schedulers::reach_of(work.ptr());
+      const py::list reached = reach_of(work.ptr());
       if (std::ranges::any_of(reached, [](py::handle object) {
             return is_a(object.ptr(), "torch.optim.lr_scheduler", "LRScheduler");
           })) {
@@ -91,12 +91,12 @@ class DeferredWork {
 
   /// A placeholder for what a replay would pass to the work, sharing the parts that outlive a call.
   py::object stand_in(Recipe::Kind kind, int32_t index) const {
-    if (kind == Recipe::Kind::kLasting) {
-      const EntryId id = parts_.epilogue.lasting[index];
+    if (kind == Recipe::Kind::kValue && parts_.tape.instructions[index].op == Tape::Op::kLoad) {
+      const EntryId id = parts_.tape.instructions[index].entry;
       PyObject* object = parts_.paths.look_up(entries_, id).value_or(nullptr);
       return borrow(object != nullptr ? object : as_object(entries_[id].type));
     }
-    if (kind == Recipe::Kind::kNumber) {
+    if (kind == Recipe::Kind::kValue) {
       return py::float_(0.0);
     }
     at::Tensor viewed;
@@ -182,7 +182,7 @@ bool reaches_an_optimizer(const driver::Variant& variant, py::handle function) {
       }
     }
   }
-  return std::ranges::any_of(Schedulers::reach_of(starts.ptr()), [](py::handle object) {
+  return std::ranges::any_of(reach_of(starts.ptr()), [](py::handle object) {
     return is_a(object.ptr(), "torch.optim", "Optimizer");
   });
 }

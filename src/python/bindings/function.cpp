@@ -222,14 +222,12 @@ PyObject* add_exception(py::module_& module, const char* name, PyObject* base, c
   return Py_NewRef(type.ptr());
 }
 
-void defer(const py::args& arguments, const py::kwargs& keywords) {
-  if (arguments.empty() || PyCallable_Check(PyTuple_GET_ITEM(arguments.ptr(), 0)) == 0) {
+void defer(const py::object& function, const py::tuple& arguments, const py::dict& keywords) {
+  if (PyCallable_Check(function.ptr()) == 0) {
     throw py::type_error(
-        concat("stoker.defer: expected something to call, not ",
-               describe(arguments.empty() ? nullptr : PyTuple_GET_ITEM(arguments.ptr(), 0))));
+        concat("stoker.defer: expected something to call, not ", describe(function.ptr())));
   }
-  DeferralScope::defer(py::make_tuple(
-      arguments[0], checked(PyTuple_GetSlice(arguments.ptr(), 1, PY_SSIZE_T_MAX)), keywords));
+  DeferralScope::defer(py::make_tuple(function, arguments, keywords));
 }
 
 }  // namespace
@@ -254,9 +252,7 @@ void bind_function(py::module_& module) {
   add_methods();
   module.attr("Function") = py::handle(function_type);
   module.def("make_function", &make_function);
-  module.def("defer", &defer,
-             "defer(function, /, *args, **kwargs): calls the function once the compiled call that "
-             "is under way has ended, on every call. Outside one, calls it now.");
+  module.def("defer", &defer);
 }
 
 }  // namespace stoker::python

@@ -2,8 +2,8 @@
 
 #include "capture/dispatch.h"
 #include "python/bindings/bindings.h"
-#include "python/guards/source.h"
 #include "python/guards/swap_tensors.h"
+#include "python/snapshot/source.h"
 
 PYBIND11_MODULE(_C, module) {
   module.doc() = "stoker's compiler.";

@@ -30,6 +30,36 @@ PyObject* set_eval_frame(PyObject* callback) {
   return PyObject_CallOneArg(set, callback);
 }
 
+#if PY_VERSION_HEX >= 0x030B0000
+
+/// A row of an exception table. Positions are code units.
+struct Handler {
+  int start;
+  int length;
+  int target;
+  /// Of the stack at the target.
+  int depth;
+};
+
+std::vector<Handler> handlers_of(PyCodeObject* code) {
+  // Each row is a start, a length, a target and a depth with a flag, in groups of six bits.
+  std::vector<int> numbers{0};
+  for (const char byte :
+       std::string_view(py::reinterpret_borrow<py::bytes>(code->co_exceptiontable))) {
+    numbers.back() = (numbers.back() << 6) | (byte & 63);
+    if ((byte & 64) == 0) {
+      numbers.push_back(0);
+    }
+  }
+  std::vector<Handler> handlers;
+  for (size_t row = 0; row + 4 < numbers.size(); row += 4) {
+    handlers.push_back({numbers[row], numbers[row + 1], numbers[row + 2],
+                        (numbers[row + 3] >> 1) + (numbers[row + 3] & 1) + 1});
+  }
+  return handlers;
+}
+
+#endif
 #if PY_VERSION_HEX >= 0x030C0000
 
 // From Python 3.12 a frame does not tell a trace function how deep its stack is. But the depth at
@@ -69,17 +99,8 @@ std::vector<std::pair<int, int>> entrances(PyCodeObject* code) {
   const bool is_resumed =
       (code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) != 0;
   std::vector<std::pair<int, int>> found{{0, is_resumed && PY_MINOR_VERSION == 12 ? 1 : 0}};
-  // Each row is a start, a length, a target and a depth with a flag, in groups of six bits.
-  std::vector<int> numbers{0};
-  for (const char byte :
-       std::string_view(py::reinterpret_borrow<py::bytes>(code->co_exceptiontable))) {
-    numbers.back() = (numbers.back() << 6) | (byte & 63);
-    if ((byte & 64) == 0) {
-      numbers.push_back(0);
-    }
-  }
-  for (size_t row = 0; row + 4 < numbers.size(); row += 4) {
-    found.emplace_back(numbers[row + 2], (numbers[row + 3] >> 1) + (numbers[row + 3] & 1) + 1);
+  for (const Handler& handler : handlers_of(code)) {
+    found.emplace_back(handler.target, handler.depth);
   }
   return found;
 }
@@ -179,6 +200,10 @@ std::span<PyObject*> Frame::stack() const {
 #endif
 }
 
+PyObject** Frame::stack_bottom() const {
+  return frame_->f_frame->localsplus + code()->co_nlocalsplus;
+}
+
 std::span<PyObject*> Frame::variables() const {
   PyObject** slots = frame_->f_frame->localsplus;
   return {slots, slots + code()->co_nlocalsplus - code()->co_nfreevars};
@@ -188,6 +213,25 @@ PyObject* Frame::cell(int argument) const { return frame_->f_frame->localsplus[a
 
 PyObject* Frame::cell_name(int argument) const {
   return PyTuple_GET_ITEM(code()->co_localsplusnames, argument);
+}
+
+bool Frame::is_in_try() const {
+  const std::vector<Handler> handlers = handlers_of(code());
+  const py::bytes held = bytecode_of(code());
+  const auto opcode_at = [&](int unit) -> uint8_t { return std::string_view(held)[2 * unit]; };
+  // The handler of a `with`, and the compiler's own, raise the error again.
+  for (int unit = offset() / 2;;) {
+    const auto handler = std::ranges::find_if(handlers, [unit](const Handler& row) {
+      return row.start <= unit && unit < row.start + row.length;
+    });
+    if (handler == handlers.end() || handler->target == unit) {
+      return false;
+    }
+    unit = handler->target;
+    if (opcode_at(unit) == PUSH_EXC_INFO && opcode_at(unit + 1) != WITH_EXCEPT_START) {
+      return true;
+    }
+  }
 }
 
 py::bytes bytecode_of(PyCodeObject* code) { return checked(PyCode_GetCode(code)); }
@@ -204,6 +248,8 @@ std::span<PyObject*> Frame::stack() const {
   return {frame_->f_valuestack, frame_->f_valuestack + std::max(0, frame_->f_stackdepth)};
 }
 
+PyObject** Frame::stack_bottom() const { return frame_->f_valuestack; }
+
 std::span<PyObject*> Frame::variables() const {
   PyObject** slots = frame_->f_localsplus;
   return {slots, slots + code()->co_nlocals + PyTuple_GET_SIZE(code()->co_cellvars)};
@@ -217,6 +263,13 @@ PyObject* Frame::cell_name(int argument) const {
   const Py_ssize_t own = PyTuple_GET_SIZE(code()->co_cellvars);
   return argument < own ? PyTuple_GET_ITEM(code()->co_cellvars, argument)
                         : PyTuple_GET_ITEM(code()->co_freevars, argument - own);
+}
+
+bool Frame::is_in_try() const {
+  const char* bytes = PyBytes_AS_STRING(code()->co_code);
+  return std::ranges::any_of(std::span(frame_->f_blockstack, frame_->f_iblock), [&](auto& block) {
+    return block.b_type == SETUP_FINALLY && bytes[2 * block.b_handler] != WITH_EXCEPT_START;
+  });
 }
 
 py::bytes bytecode_of(PyCodeObject* code) {

@@ -29,11 +29,15 @@ class Frame {
 
   /// The operand stack, bottom first. Slots may be null.
   std::span<PyObject*> stack() const;
+  PyObject** stack_bottom() const;
   /// The variables that the frame itself defines, arguments first, cells included.
   std::span<PyObject*> variables() const;
   /// The cell that the argument of `LOAD_DEREF` stands for, and the variable's name.
   PyObject* cell(int argument) const;
   PyObject* cell_name(int argument) const;
+
+  /// Whether an `except` or a `finally` of this frame would see an error of the instruction.
+  bool is_in_try() const;
 
   /// Asks for an event before each instruction, or no longer does.
   void report_instructions(bool on) const;

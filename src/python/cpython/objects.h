@@ -114,6 +114,17 @@ struct Arguments {
   Py_ssize_t size() const {
     return positional + (keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords));
   }
+  py::list list() const {
+    py::list all(size());
+    for (Py_ssize_t position = 0; position < size(); ++position) {
+      PyList_SET_ITEM(all.ptr(), position, Py_NewRef(values[position]));
+    }
+    return all;
+  }
+  /// The same call with other values, of which there may be more.
+  Arguments with(const py::list& others) const {
+    return {PySequence_Fast_ITEMS(others.ptr()), positional, keywords};
+  }
 };
 
 /// What is called, and with what. A null callable stands for the first argument, which lets a

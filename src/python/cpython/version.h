@@ -16,6 +16,9 @@ constexpr bool kFramesKnowTheirFunction = PY_MINOR_VERSION >= 11;
 /// How many low bits of the argument are flags, below the index of the name.
 constexpr int kLoadGlobalFlagBits = PY_MINOR_VERSION >= 11 ? 1 : 0;
 constexpr int kLoadAttributeFlagBits = PY_MINOR_VERSION >= 12 ? 1 : 0;
+constexpr int kComparisonFlagBits = PY_MINOR_VERSION >= 13 ? 5 : PY_MINOR_VERSION == 12 ? 4 : 0;
+/// Whether one of those flags has `COMPARE_OP` give the truth of its result.
+constexpr bool kComparisonsMayTest = PY_MINOR_VERSION >= 13;
 /// Where `MAKE_FUNCTION` finds its code. The top of the stack is 1.
 constexpr int kMakeFunctionCodeDepth = PY_MINOR_VERSION >= 11 ? 1 : 2;
 /// Where `CALL_FUNCTION_EX` finds its callable, if it has no keywords.

@@ -21,8 +21,10 @@ PyObject* DescendingCall::serve(bool is_on_only_thread) {
 }
 
 void DescendingCall::descend() {
+  // A call that was served inside would make its own host calls.
+  log.rewind();
   std::optional<Watched> watched;
-  if (descent_) {
+  if (descent_ && !log.has_more()) {
     watched.emplace(descent_);
   }
   const Descent::Entrance entrance;

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "python/guards/values.h"
+#include "python/snapshot/values.h"
 
 namespace stoker::python {
 namespace {

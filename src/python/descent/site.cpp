@@ -4,9 +4,9 @@
 #include <functional>
 
 #include "driver/explain.h"
-#include "python/guards/tensors.h"
 #include "python/host/backward_engine.h"
 #include "python/host/guard.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 namespace stoker::python {

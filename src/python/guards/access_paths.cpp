@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 
 namespace stoker::python {
 namespace {

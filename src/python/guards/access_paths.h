@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "python/guards/snapshot.h"
+#include "python/snapshot/snapshot.h"
 
 namespace stoker::python {
 

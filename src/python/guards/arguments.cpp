@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 
 // NOLINTBEGIN(misc-no-recursion): bounded by kDeepestNesting
 
@@ -156,10 +156,12 @@ void add_arguments(Snapshot& snapshot, PyObject* callable, const Arguments& argu
     if (is_constant(value) && parameters.is_never_read(name)) {
       continue;
     }
-    if (const EntryId id = snapshot.add_argument(position, name.ptr(), value); id != kNoEntry) {
+    const EntryId place = snapshot.add_argument(position, name.ptr(), value);
+    if (const EntryId id = snapshot[place].same_as; id != kNoEntry) {
       add_tensors(snapshot, id, 0);
     }
   }
+  snapshot.set_argument_count(arguments.size());
 }
 
 void sample_tensors(const Arguments& arguments, c10::function_ref<void(PyObject*)> report) {

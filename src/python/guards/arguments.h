@@ -2,7 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "python/guards/snapshot.h"
+#include "python/snapshot/snapshot.h"
 
 namespace stoker::python {
 

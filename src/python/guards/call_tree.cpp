@@ -4,7 +4,7 @@
 
 #include "capture/recording.h"
 #include "python/cpython/frame_hook.h"
-#include "python/guards/accessor.h"
+#include "python/snapshot/accessor.h"
 
 namespace stoker::python {
 namespace {
@@ -86,6 +86,21 @@ std::vector<CallKey> CallTree::path_to(int call) const {
     path.push_back(calls_[call].key);
   }
   return path;
+}
+
+PyObject* CallTree::host_call_around(int call) const {
+  PyObject* found = nullptr;
+  for (; call >= 0 && call < std::ssize(calls_) && calls_[call].parent >= 0 &&
+         calls_[call].last_op == calls_[call].first_op;
+       call = calls_[call].parent) {
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the tracer holds it
+    auto* code = const_cast<PyCodeObject*>(calls_[call].key.code);
+    if (calls_[call].owner != CodeOwner::kPlatform && is_ordinary_function(code) &&
+        !text_of(code->co_name).starts_with("<")) {
+      found = reinterpret_cast<PyObject*>(code);
+    }
+  }
+  return found;
 }
 
 std::vector<CallKey> CallTree::wrappers() const {

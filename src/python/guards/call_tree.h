@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "python/cpython/frame.h"
-#include "python/guards/source.h"
+#include "python/snapshot/source.h"
 
 namespace stoker::python {
 
@@ -42,6 +42,9 @@ class CallTree {
 
   /// The call and those around it. None for -1.
   std::vector<CallKey> path_to(int call) const;
+  /// The code of the outermost call around this one, itself included, that ran no op and that a
+  /// replay could make in its place. Null if there is none.
+  PyObject* host_call_around(int call) const;
   /// The calls that are the recorded call in all but name: itself, and while it is a wrapper of the
   /// platform's, the call that it leaves its work to.
   std::vector<CallKey> wrappers() const;

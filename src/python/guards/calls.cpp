@@ -12,6 +12,7 @@
 #include "python/guards/caches.h"
 #include "python/guards/native_rule.h"
 #include "python/guards/natives.h"
+#include "python/guards/taped_calls.h"
 
 // NOLINTBEGIN(misc-no-recursion): one level for each wrapper around a callable
 
@@ -127,16 +128,6 @@ bool is_python_callable(PyObject* callable) {
 
 }  // namespace
 
-Continuation note_arithmetic(Reader& reader, Numbers::Operation operation, Operands operands) {
-  if (reader.numbers().derive(operation, operands)) {
-    return {.kind = Continuation::Kind::kDerived};
-  }
-  for (PyObject* operand : operands) {
-    reader.use(operand, Depth::kDeep);
-  }
-  return kNative;
-}
-
 Continuation note_call(Reader& reader, PyObject* callable, Operands arguments, bool is_open) {
   if (PyFunction_Check(callable)) {
     if constexpr (!kFramesKnowTheirFunction) {
@@ -200,6 +191,9 @@ void relay(PyObject*& slot) {
 }
 
 Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
+  if (const std::optional<Continuation> taped = follow_call(reader, site)) {
+    return *taped;
+  }
   PyObject*& slot = site.callable;
   const Operands arguments = site.arguments;
   if (!is_traced(slot)) {
@@ -210,15 +204,6 @@ Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
   }
   PyObject* self = PyMethod_Check(slot) ? PyMethod_GET_SELF(slot) : nullptr;
   PyObject* function = self == nullptr ? slot : PyMethod_GET_FUNCTION(slot);
-  if (reader.schedulers != nullptr && !is_in_custom_op() &&
-      arguments.size() == (self == nullptr ? 1 : 0) && Schedulers::is_step(function)) {
-    PyObject* scheduler = self == nullptr ? arguments[0] : self;
-    if (reader.find(scheduler) != kNoEntry) {
-      reader.schedulers->postpone(reader, function, scheduler);
-      replace(slot, py::cpp_function([](const py::args& /*ignored*/) {}));
-      return kNative;
-    }
-  }
   // What torch.compile has wrapped is better compiled along with the rest.
   if (text_of(reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function))->co_name) ==
       "compile_wrapper") {
@@ -233,9 +218,7 @@ Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
 
 void note_result(Reader& reader, const Continuation& continuation, PyObject*& result) {
   if (continuation.kind == Continuation::Kind::kNumber) {
-    reader.numbers().follow(result);
-  } else if (continuation.kind == Continuation::Kind::kDerived) {
-    reader.numbers().follow_derived(result);
+    reader.tape().read_number(result, /*is_of_floats=*/continuation.subject == Py_True);
   } else if (continuation.kind == Continuation::Kind::kCached) {
     note_cached_result(reader, continuation.subject, result);
   } else if (continuation.kind == Continuation::Kind::kNewClass) {
@@ -249,8 +232,7 @@ void note_unseen_result(Reader& reader, const Continuation& continuation) {
   using enum Continuation::Kind;
   if (continuation.kind == kCached) {
     note_cached_result(reader, continuation.subject, nullptr);
-  } else if (continuation.kind == kPaths || continuation.kind == kDerived ||
-             continuation.kind == kLasting) {
+  } else if (continuation.kind == kPaths || continuation.kind == kLasting) {
     reader.refuse("it has one native function work on what another returns",
                   "Wrap the second in a Python function.");
   }

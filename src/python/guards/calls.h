@@ -19,9 +19,6 @@ namespace stoker::python {
 /// The positional arguments and then the others. For a method, the object comes first.
 using Operands = std::span<PyObject* const>;
 
-/// Notes arithmetic, or a function of one number, on operands that may be anything.
-Continuation note_arithmetic(Reader& reader, Numbers::Operation operation, Operands operands);
-
 /// Notes what the native part of a call is about to read and write, or refuses the recording.
 Continuation note_call(Reader& reader, PyObject* callable, Operands arguments,
                        bool is_open = false);

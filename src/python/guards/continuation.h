@@ -17,10 +17,8 @@ struct Continuation {
     kPaths,
     /// It sets another trace function.
     kDebugs,
-    /// The result is a number read from a tensor.
+    /// The result is a number read from a tensor. `subject` is `True` if that holds floats.
     kNumber,
-    /// The result is computed from such numbers.
-    kDerived,
     /// The result comes out of the `lru_cache` that `subject` describes. See caches.h.
     kCached,
     /// The result existed before the call. `subject` names it.

@@ -8,8 +8,8 @@
 
 #include <optional>
 
-#include "python/guards/refusal.h"
-#include "python/guards/snapshot.h"
+#include "python/snapshot/refusal.h"
+#include "python/snapshot/snapshot.h"
 
 namespace stoker::python {
 

@@ -6,34 +6,17 @@
 
 #include <algorithm>
 #include <array>
-#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "python/cpython/version.h"
 #include "python/guards/native_paths.h"
+#include "python/guards/taped_instructions.h"
 #include "support/check.h"
 
 namespace stoker::python {
 namespace {
-
-struct Instruction {
-  Reader& reader;
-  const Frame& frame;
-  std::span<PyObject*> stack;
-  int argument;
-  int opcode;
-  FrameTrace& frame_trace;
-
-  /// 1 is the top. Null beyond the bottom.
-  PyObject* peek(size_t depth) const {
-    return depth <= stack.size() ? stack[stack.size() - depth] : nullptr;
-  }
-  PyObject* name(int shift = 0) const {
-    return PyTuple_GET_ITEM(frame.code()->co_names, argument >> shift);
-  }
-};
 
 using Note = Continuation (*)(const Instruction&);
 
@@ -63,35 +46,10 @@ Continuation use_counted(const Instruction& it) {
   return kNative;
 }
 
-using Operation = Numbers::Operation;
-
-template <Operation operation, size_t count = 2>
-Continuation calculate(const Instruction& it) {
-  return note_arithmetic(it.reader, operation, it.stack.last(count));
-}
-
-/// The argument numbers 13 operators, as `NB_ADD` to `NB_XOR` do, and then their in-place forms.
-Continuation binary_operator(const Instruction& it) {
-  switch (it.argument % 13) {
-    case 0:
-      return calculate<Operation::kAdd>(it);
-    case 5:
-      return calculate<Operation::kMultiply>(it);
-    case 8:
-      return calculate<Operation::kPower>(it);
-    case 10:
-      return calculate<Operation::kSubtract>(it);
-    case 11:
-      return calculate<Operation::kDivide>(it);
-    default:
-      return use_top<2, Depth::kDeep>(it);
-  }
-}
-
-Continuation compare(const Instruction& it) {
+Continuation compare_objects(const Instruction& it) {
   it.reader.pin_object_with_id(it.peek(1));
   it.reader.pin_object_with_id(it.peek(2));
-  return it.reader.numbers().compare(it.stack.last(2)) ? kNative : use_top<2, Depth::kDeep>(it);
+  return use_top<2, Depth::kDeep>(it);
 }
 
 /// A bit of the argument says whether a format lies above the value.
@@ -176,7 +134,7 @@ Continuation load_name(const Instruction& it) {
 }
 
 Continuation store_global(const Instruction& it) {
-  it.reader.set_global(it.frame.globals(), it.name());
+  it.reader.set_global(it.frame.globals(), it.name(), it.peek(1));
   return kNative;
 }
 
@@ -191,7 +149,7 @@ Continuation store_cell(const Instruction& it) {
   if (std::ranges::count(it.frame.variables(), cell) > 0) {
     it.reader.note_fresh(cell);
   }
-  it.reader.set_cell(cell, it.frame.cell_name(it.argument));
+  it.reader.set_cell(cell, it.frame.cell_name(it.argument), it.peek(1));
   return kNative;
 }
 
@@ -214,6 +172,7 @@ Continuation store_attribute(const Instruction& it) {
 /// Deleting fails where there is nothing, so it reads as well.
 Continuation delete_attribute(const Instruction& it) {
   it.reader.get_attribute(it.peek(1), it.name(), /*directly=*/true);
+  it.reader.tape().shadow().flight().offers.clear();
   it.reader.set_attribute(it.peek(1), it.name(), nullptr);
   return kNative;
 }
@@ -228,6 +187,7 @@ Continuation store_item(const Instruction& it) {
 template <Note load, Note store>
 Continuation remove(const Instruction& it) {
   load(it);
+  it.reader.tape().shadow().flight().offers.clear();
   return store(it);
 }
 
@@ -288,6 +248,14 @@ Continuation call_unpacked(Reader& reader, PyObject*& callable, PyObject*& posit
   }
   const std::span arguments(PySequence_Fast_ITEMS(all.ptr()), all.size());
   const std::vector before(arguments.begin(), arguments.end());
+  Shadow& shadow = reader.tape().shadow();
+  for (Py_ssize_t index = 0; shadow.has_places() && index < std::ssize(arguments); ++index) {
+    const ValueId value =
+        index < count
+            ? shadow.at(positional, Accessor::index(index))
+            : shadow.at(keywords, Accessor::item(PyTuple_GET_ITEM(names.ptr(), index - count)));
+    shadow.put(&arguments[index], {arguments[index], value});
+  }
   const Continuation continuation = note_or_divert_call(reader, {callable, arguments, names.ptr()});
   if (!std::ranges::equal(arguments, before)) {
     Py_DECREF(
@@ -305,9 +273,16 @@ Continuation call_unpacking(const Instruction& it) {
   PyObject*& positional = it.stack.last(1 + with_keywords).front();
   PyObject*& callable = it.stack.last(kUnpackingCallDepth + with_keywords).front();
   PyObject* keywords = with_keywords != 0 && PyDict_Check(it.peek(1)) ? it.peek(1) : nullptr;
+  const bool is_sequence = PyTuple_Check(positional) || PyList_Check(positional);
+  Shadow& shadow = it.reader.tape().shadow();
+  shadow.pin(it.reader.tape().operand_at(positional));
+  if (is_sequence && shadow.has_places()) {
+    shadow.flight().spared = {positional, keywords};
+  }
   it.reader.use(positional, Depth::kItems);
   it.reader.use(keywords, Depth::kItems);
-  if (PyTuple_Check(positional) || PyList_Check(positional)) {
+  shadow.flight().spared.clear();
+  if (is_sequence) {
     return call_unpacked(it.reader, callable, positional, keywords);
   }
   if (!PyFunction_Check(callable) && !PyMethod_Check(callable)) {
@@ -319,14 +294,10 @@ Continuation call_unpacking(const Instruction& it) {
   return continuation.kind == Continuation::Kind::kDirect ? kNative : continuation;
 }
 
-struct InstructionRow {
-  Note note;
-  const char* names;
-};
-
-constexpr InstructionRow kInstructionRows[] = {
+constexpr InstructionRow<Note> kInstructionRows[] = {
     {nothing,
-     "NOP RESUME POP_TOP PUSH_NULL COPY SWAP DUP_TOP DUP_TOP_TWO ROT_TWO ROT_THREE ROT_FOUR ROT_N "
+     "EXTENDED_ARG NOP RESUME POP_TOP PUSH_NULL COPY SWAP DUP_TOP DUP_TOP_TWO ROT_TWO ROT_THREE "
+     "ROT_FOUR ROT_N "
      "LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST STORE_FAST "
      "STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST DELETE_FAST STORE_NAME LOAD_CLOSURE MAKE_CELL "
      "COPY_FREE_VARS SET_FUNCTION_ATTRIBUTE PRECALL IS_OP JUMP_FORWARD JUMP_BACKWARD "
@@ -345,18 +316,14 @@ constexpr InstructionRow kInstructionRows[] = {
     {use_top<1, Depth::kItems>,
      "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND DICT_UPDATE DICT_MERGE "
      "BEFORE_WITH SETUP_WITH"},
-    {binary_operator, "BINARY_OP"},
-    {calculate<Operation::kAdd>, "BINARY_ADD INPLACE_ADD"},
-    {calculate<Operation::kSubtract>, "BINARY_SUBTRACT INPLACE_SUBTRACT"},
-    {calculate<Operation::kMultiply>, "BINARY_MULTIPLY INPLACE_MULTIPLY"},
-    {calculate<Operation::kDivide>, "BINARY_TRUE_DIVIDE INPLACE_TRUE_DIVIDE"},
-    {calculate<Operation::kPower>, "BINARY_POWER INPLACE_POWER"},
-    {calculate<Operation::kNegate, 1>, "UNARY_NEGATIVE"},
-    {compare, "COMPARE_OP"},
+    {compare_objects, "COMPARE_OP"},
     {use_top<1, Depth::kDeep>,
-     "UNARY_POSITIVE UNARY_INVERT SET_ADD SET_UPDATE FORMAT_SIMPLE CONVERT_VALUE CHECK_EXC_MATCH "
+     "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT SET_ADD SET_UPDATE FORMAT_SIMPLE CONVERT_VALUE "
+     "CHECK_EXC_MATCH "
      "JUMP_IF_NOT_EXC_MATCH"},
     {use_top<2, Depth::kDeep>,
+     "BINARY_OP BINARY_ADD BINARY_SUBTRACT BINARY_MULTIPLY BINARY_TRUE_DIVIDE BINARY_POWER "
+     "INPLACE_ADD INPLACE_SUBTRACT INPLACE_MULTIPLY INPLACE_TRUE_DIVIDE INPLACE_POWER "
      "BINARY_MATRIX_MULTIPLY BINARY_FLOOR_DIVIDE BINARY_MODULO BINARY_LSHIFT BINARY_RSHIFT "
      "BINARY_AND BINARY_OR BINARY_XOR INPLACE_MATRIX_MULTIPLY INPLACE_FLOOR_DIVIDE INPLACE_MODULO "
      "INPLACE_LSHIFT INPLACE_RSHIFT INPLACE_AND INPLACE_OR INPLACE_XOR FORMAT_WITH_SPEC MATCH_KEYS "
@@ -399,49 +366,25 @@ constexpr InstructionRow kInstructionRows[] = {
     {call_unpacking, "CALL_FUNCTION_EX"},
 };
 
-struct Table {
-  std::array<Note, 256> notes{};
-  int extended_argument = 0;
-
-  Table() {
-    notes.fill(unknown);
-    const py::dict opcodes = py::module_::import("opcode").attr("opmap");
-    extended_argument = opcodes["EXTENDED_ARG"].cast<int>();
-    for (const InstructionRow& row : kInstructionRows) {
-      std::istringstream names(row.names);
-      for (std::string name; names >> name;) {
-        // Larger numbers belong to instructions that only the compiler uses.
-        if (opcodes.contains(name) && opcodes[name.c_str()].cast<size_t>() < notes.size()) {
-          notes[opcodes[name.c_str()].cast<size_t>()] = row.note;
-        }
-      }
-    }
-  }
-};
-
 }  // namespace
 
 Continuation note_instruction(Reader& reader, const Frame& frame, FrameTrace& frame_trace) {
-  static const Table table;
+  static const std::array notes = by_opcode<Note>(kInstructionRows, unknown);
+  static const int prefix = py::module_::import("opcode").attr("EXTENDED_ARG").cast<int>();
   const uint8_t* bytecode = frame_trace.bytecode;
   int offset = frame.offset();
-  if (kTracesPastPrefixes && bytecode[offset] == table.extended_argument) {
-    return kNative;
-  }
-  while (bytecode[offset] == table.extended_argument) {
+  while (!kTracesPastPrefixes && bytecode[offset] == prefix) {
     offset += 2;
   }
   const int opcode = bytecode[offset];
-  const Note note = table.notes[opcode];
-  if (note == nothing) {
-    return kNative;
-  }
   int argument = bytecode[offset + 1];
-  for (int shift = 8; offset >= 2 && bytecode[offset - 2] == table.extended_argument; shift += 8) {
+  for (int shift = 8; offset >= 2 && bytecode[offset - 2] == prefix; shift += 8) {
     offset -= 2;
     argument |= bytecode[offset + 1] << shift;
   }
-  return note({reader, frame, frame.stack(), argument, opcode, frame_trace});
+  const Instruction instruction{reader, frame, frame.stack(), argument, opcode, frame_trace};
+  const std::optional<Continuation> followed = follow_values(instruction);
+  return followed ? *followed : notes[opcode](instruction);
 }
 
 }  // namespace stoker::python

@@ -7,7 +7,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -127,8 +127,9 @@ Continuation reads_setting(const NativeCall& call) {
 
 Continuation reads_number(const NativeCall& call) {
   reads<Depth::kDeep>(call);
-  return call.size() == 1 && is_tensor(call[0]) ? Continuation{.kind = Continuation::Kind::kNumber}
-                                                : kNative;
+  return call.size() == 1 && is_tensor(call[0])
+             ? Continuation{Continuation::Kind::kNumber, holds_floats(call[0]) ? Py_True : Py_False}
+             : kNative;
 }
 
 Continuation refuses(const NativeCall& call) {

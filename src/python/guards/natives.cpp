@@ -1,8 +1,8 @@
 #include "python/guards/natives.h"
 
 #include "python/cpython/version.h"
-#include "python/guards/tensors.h"
-#include "python/guards/values.h"
+#include "python/snapshot/tensors.h"
+#include "python/snapshot/values.h"
 #include "support/check.h"
 
 namespace stoker::python {

@@ -122,7 +122,7 @@ constexpr auto kRules = std::to_array<PlatformRule>({
     // The lock guards nothing but the module's own tables.
     {"logging", "_acquireLock"},
     {"logging", "_releaseLock"},
-    {"logging", "_log", "it logs a message", kDefer},
+    {"logging", "_log", "it logs a message with its stack or its exception", kDefer},
     {"threading", "Thread.__init__", "it starts another thread", kDefer},
     {"torch._dynamo.eval_frame", "compile_wrapper",
      "it calls something that torch.compile has compiled",

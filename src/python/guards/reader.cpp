@@ -6,25 +6,19 @@
 #include "support/check.h"
 
 namespace stoker::python {
-namespace {
 
-Accessor cell_contents(PyObject* name) {
-  return Accessor::field(name, offsetof(PyCellObject, ob_ref));
-}
-
-}  // namespace
-
-void Reader::run_postponed_steps() {
-  schedulers->ran_early_at = line;
-  for (const py::object& step : schedulers->take()) {
-    step[py::int_(0)](*step[py::int_(1)]);
-  }
+Reader::Reader(Snapshot& snapshot, Fresh& fresh)
+    : snapshot_(snapshot),
+      fresh_(fresh),
+      tape_(snapshot, {line, [this](std::string cause, std::string remedy, bool may_settle) {
+                         refuse({.reason = {location_of(line), cause, std::move(remedy)},
+                                 .subject = cause,
+                                 .may_settle = may_settle});
+                       }}) {
+  tape_.forbid(fresh.values);
 }
 
 EntryId Reader::find(PyObject* object) {
-  if (schedulers != nullptr && schedulers->may_touch(object)) {
-    run_postponed_steps();
-  }
   const EntryId id = snapshot_.find(object);
   if (id != kNoEntry || !recognise) {
     return id;
@@ -66,26 +60,37 @@ void Reader::refuse(HostRefusal refusal) {
   }
 }
 
-void Reader::write(EntryId owner, const Accessor& accessor) {
-  if (schedulers != nullptr && schedulers->may_read(accessor.key)) {
-    run_postponed_steps();
+void Reader::load(PyObject* owner, EntryId id, const Accessor& accessor) {
+  const Operand loaded = tape_.load(owner, id, accessor);
+  std::vector<Operand>& offers = tape_.shadow().flight().offers;
+  for (const Operand& earlier : std::exchange(offers, {})) {
+    tape_.shadow().pin(earlier);
   }
-  const EntryId place = snapshot_.write(owner, accessor);
-  has_written = true;
-  snapshot_[place].touched = line;
-  snapshot_[owner].touched = line;
+  if (loaded.is_value()) {
+    offers.push_back(loaded);
+  }
+}
+
+void Reader::write(PyObject* owner, EntryId id, const Accessor& accessor, PyObject* value) {
+  const EntryId place = id == kNoEntry ? kNoEntry : snapshot_.write(id, accessor);
+  tape_.store(owner, accessor, value, place);
+  if (place != kNoEntry) {
+    has_written = true;
+    snapshot_[place].touched = line;
+    snapshot_[id].touched = line;
+  }
 }
 
 void Reader::get_global(PyObject* globals, PyObject* builtins, PyObject* name) {
   const Accessor place = Accessor::item(name);
-  snapshot_.read(snapshot_.adopt(globals, nullptr), place);
+  load(globals, snapshot_.adopt(globals, nullptr), place);
   if (place.read(globals) == nullptr && PyDict_Check(builtins)) {
     snapshot_.read(snapshot_.adopt(builtins, nullptr), place);
   }
 }
 
-void Reader::set_global(PyObject* globals, PyObject* name) {
-  write(snapshot_.adopt(globals, nullptr), Accessor::item(name));
+void Reader::set_global(PyObject* globals, PyObject* name, PyObject* value) {
+  write(globals, snapshot_.adopt(globals, nullptr), Accessor::item(name), value);
 }
 
 void Reader::get_module(PyObject* name) {
@@ -104,15 +109,13 @@ EntryId Reader::find_cell(PyObject* cell) {
 }
 
 void Reader::get_cell(PyObject* cell, PyObject* name) {
-  if (const EntryId id = find_cell(cell); id != kNoEntry) {
-    snapshot_.read(id, cell_contents(name));
+  if (cell != nullptr && PyCell_Check(cell)) {
+    load(cell, find_cell(cell), cell_contents(name));
   }
 }
 
-void Reader::set_cell(PyObject* cell, PyObject* name) {
-  if (const EntryId id = find_cell(cell); id != kNoEntry) {
-    write(id, cell_contents(name));
-  }
+void Reader::set_cell(PyObject* cell, PyObject* name, PyObject* value) {
+  write(cell, find_cell(cell), cell_contents(name), value);
 }
 
 void Reader::enter_function(PyObject* function) {

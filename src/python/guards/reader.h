@@ -10,10 +10,9 @@
 #include <vector>
 
 #include "python/guards/continuation.h"
-#include "python/guards/numbers.h"
-#include "python/guards/refusal.h"
-#include "python/guards/schedulers.h"
-#include "python/guards/snapshot.h"
+#include "python/snapshot/refusal.h"
+#include "python/snapshot/snapshot.h"
+#include "python/tape/writer.h"
 
 namespace stoker::python {
 
@@ -40,13 +39,11 @@ class Reader {
     /// Of cells, classes and the code of functions. No lasting object can share an address with a
     /// fresh one, so these need not be kept alive.
     std::unordered_set<const void*> addresses;
-    /// Those that it read from tensors and left unchecked.
-    std::vector<PyObject*> numbers;
+    /// The values of its tape that no guard has fixed.
+    std::vector<PyObject*> values;
   };
 
-  Reader(Snapshot& snapshot, Fresh& fresh) : snapshot_(snapshot), fresh_(fresh) {
-    numbers_.forbid(fresh.numbers);
-  }
+  Reader(Snapshot& snapshot, Fresh& fresh);
 
   /// Returns the name of an object that is lasting although this snapshot has no entry for it, and
   /// null for any other.
@@ -64,8 +61,6 @@ class Reader {
   /// Whether a lasting place has been written so far, and whether that was so when such an op ran.
   bool has_written = false;
   bool wrote_before_custom_op = false;
-  /// Null where scheduler steps cannot be postponed until after the call.
-  Schedulers* schedulers = nullptr;
 
   // `directly` is for calls such as `object.__setattr__`, which pass over the class's own special
   // method. A null `value` deletes.
@@ -87,11 +82,11 @@ class Reader {
   EntryId pin_object_with_id(PyObject* number);
 
   void get_global(PyObject* globals, PyObject* builtins, PyObject* name);
-  void set_global(PyObject* globals, PyObject* name);
+  void set_global(PyObject* globals, PyObject* name, PyObject* value);
   /// Modules come from `sys.modules`. Loading one is not followed.
   void get_module(PyObject* name);
   void get_cell(PyObject* cell, PyObject* name);
-  void set_cell(PyObject* cell, PyObject* name);
+  void set_cell(PyObject* cell, PyObject* name, PyObject* value);
   void enter_function(PyObject* function);
   void note_fresh(const void* cell_or_code) { fresh_.addresses.insert(cell_or_code); }
   void note_new_class(PyObject* type);
@@ -111,11 +106,6 @@ class Reader {
   void guard_property_of_aliases(PyObject* tensor, const char* property);
   /// Allows the use of this lasting native object, whose state does not affect the call.
   void ignore_state_of(PyObject* object) { ignored_.insert(object); }
-  /// If `object` is a NumPy array, ops may come to read and write its memory.
-  void note_shared_with_tensor(PyObject* object);
-
-  /// Runs the scheduler steps that were postponed, as the code is about to depend on them.
-  void run_postponed_steps();
 
   /// The entry for a lasting object, or `kNoEntry`.
   EntryId find(PyObject* object);
@@ -129,7 +119,7 @@ class Reader {
   KeepAlive keep;
 
   Snapshot& snapshot() { return snapshot_; }
-  Numbers& numbers() { return numbers_; }
+  TapeWriter& tape() { return tape_; }
   const std::optional<HostRefusal>& refusal() const { return refusal_; }
   /// The first refusal in each of the calls inside, for descent to choose by.
   const std::vector<HostRefusal>& refusals() const { return refusals_; }
@@ -145,7 +135,12 @@ class Reader {
   Continuation get_native_property(PyObject* descriptor, PyObject* object);
   Continuation get_tensor_property(PyObject* descriptor, PyObject* tensor, PyObject* name);
   void guard_property(EntryId owner, PyObject* function, std::string_view name);
-  void write(EntryId owner, const Accessor& accessor);
+  /// The instruction's result is what is in the place, if nothing else takes its place. `id` is the
+  /// entry of `owner`, if it has one.
+  void load(PyObject* owner, EntryId id, const Accessor& accessor);
+  void write(PyObject* owner, EntryId id, const Accessor& accessor, PyObject* value);
+  void get_named_item(PyObject* tuple, PyObject* descriptor);
+  std::optional<Accessor> place_in_fresh(PyObject* container, PyObject* key);
   std::optional<Accessor> place_of_item(EntryId container, PyObject* key);
 
   /// What a `use` has yet to go through.
@@ -158,7 +153,7 @@ class Reader {
 
   Snapshot& snapshot_;
   Fresh& fresh_;
-  Numbers numbers_;
+  TapeWriter tape_;
   std::optional<HostRefusal> refusal_;
   std::vector<HostRefusal> refusals_;
   std::unordered_set<int> refused_calls_;
@@ -169,8 +164,6 @@ class Reader {
   std::unordered_set<PyObject*> in_special_method_;
   std::unordered_set<EntryId> entered_;
   std::unordered_set<PyObject*> ignored_;
-  /// The owners of the memory of arrays that tensors may share.
-  std::unordered_set<PyObject*> shared_with_tensors_;
 };
 
 /// The class's own special method of that name, or null if it has its native base's or none.

@@ -9,7 +9,7 @@
 #include "python/cpython/version.h"
 #include "python/guards/calls.h"
 #include "python/guards/reader.h"
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 // NOLINTBEGIN(misc-no-recursion): see kDeepestWrapping
@@ -192,8 +192,20 @@ void Reader::note_new_class(PyObject* type) {
 }
 
 PyObject* Reader::get_class_attribute(PyTypeObject* type, PyObject* name) {
-  read_from_class(type, Accessor::class_attribute(name));
+  const Accessor place = Accessor::class_attribute(name);
   PyObject* attribute = _PyType_Lookup(type, name);
+  if (attribute == nullptr || !is_constant(attribute)) {
+    read_from_class(type, place);
+  } else if (const EntryId id = adopt_class(type);
+             id != kNoEntry && place.read_own(as_object(type)) == attribute) {
+    load(as_object(type), id, place);
+  } else {
+    // A write to a base is to another place, which would not show in this one.
+    read_from_class(type, place);
+    for (const py::handle base : py::handle(type->tp_mro)) {
+      tape_.shadow().release(base.ptr());
+    }
+  }
   if (attribute == nullptr || !is_mutable(type) || PyFunction_Check(attribute) ||
       Py_TYPE(attribute)->tp_descr_get == nullptr) {
     return attribute;
@@ -213,7 +225,7 @@ PyObject* Reader::get_field(PyObject* object, const char* name) {
 
 Continuation Reader::get_attribute(PyObject* object, PyObject* name, bool directly) {
   static PyObject* const hook = intern("__getattribute__");
-  numbers_.use(object);
+  tape_.use(object);
   PyTypeObject* type = Py_TYPE(object);
   if (type == &PySuper_Type) {
     const py::handle proxy = object;
@@ -229,9 +241,15 @@ Continuation Reader::get_attribute(PyObject* object, PyObject* name, bool direct
     get_missing_attribute(object, name);
     return by_way_of_native_code(method, note_method_call(*this, method, object, {&name, 1}));
   }
-  if (const EntryId id = find_or_adopt(object);
-      id != kNoEntry && (snapshot_[id].object_kind == ObjectKind::kNative ||
-                         snapshot_[id].object_kind == ObjectKind::kTuple)) {
+  // A method reads nothing until it is called.
+  const bool is_method =
+      descriptor != nullptr && !is_data_descriptor(descriptor) && PyCallable_Check(descriptor) != 0;
+  if (descriptor != nullptr && PyTuple_Check(object) && is_data_descriptor(descriptor) &&
+      std::string_view(Py_TYPE(descriptor)->tp_name).ends_with("._tuplegetter")) {
+    get_named_item(object, descriptor);
+  } else if (const EntryId id = find_or_adopt(object);
+             !is_method && (PyTuple_Check(object) ||
+                            (id != kNoEntry && snapshot_[id].object_kind == ObjectKind::kNative))) {
     use(object, Depth::kItems);
   }
   if (is_data_descriptor(descriptor)) {
@@ -246,6 +264,12 @@ Continuation Reader::get_attribute(PyObject* object, PyObject* name, bool direct
              : get_missing_attribute(object, name);
 }
 
+/// `descriptor` is a field of a named tuple.
+void Reader::get_named_item(PyObject* tuple, PyObject* descriptor) {
+  const py::object arguments = py::handle(descriptor).attr("__reduce__")()[py::int_(1)];
+  load(tuple, find(tuple), Accessor::index(arguments[py::int_(0)].cast<Py_ssize_t>()));
+}
+
 /// Returns whether there is one.
 bool Reader::get_own_attribute(PyObject* object, PyObject* name, PyObject* descriptor) {
   if (PyType_Check(object)) {
@@ -253,7 +277,11 @@ bool Reader::get_own_attribute(PyObject* object, PyObject* name, PyObject* descr
   }
   const EntryId id = find(object);
   if (id == kNoEntry || !has_namespace(Py_TYPE(object))) {
-    return has_own_attribute(object, name);
+    const bool has_one = has_own_attribute(object, name);
+    if (has_one && tape_.shadow().has_places()) {
+      load(kNamespace.read(object), kNoEntry, Accessor::item(name));
+    }
+    return has_one;
   }
   if (text_of(name) == "__dict__") {
     snapshot_.read(id, kNamespace);
@@ -267,8 +295,9 @@ bool Reader::get_own_attribute(PyObject* object, PyObject* name, PyObject* descr
   }
   const EntryId names = snapshot_.read(id, kNamespace);
   const Accessor place = Accessor::item(name);
-  snapshot_.read(names, place);
-  return place.read(snapshot_[names].value) != nullptr;
+  const bool has_one = place.read(snapshot_[names].value) != nullptr;
+  has_one ? load(snapshot_[names].value, names, place) : void(snapshot_.read(names, place));
+  return has_one;
 }
 
 Continuation Reader::get_missing_attribute(PyObject* object, PyObject* name) {
@@ -294,9 +323,7 @@ Continuation Reader::get_through(PyObject* descriptor, PyObject* object) {
                : by_way_of_native_code(getter, note_call(*this, getter, {&object, 1}));
   }
   if (const Accessor field = field_of(descriptor); field.kind == Accessor::Kind::kField) {
-    if (const EntryId id = find_or_adopt(object); id != kNoEntry) {
-      snapshot_.read(id, field);
-    }
+    load(object, find_or_adopt(object), field);
     return kDirect;
   }
   return is_getter(descriptor) ? get_native_property(descriptor, object) : kDirect;
@@ -310,6 +337,7 @@ Continuation Reader::get_native_property(PyObject* descriptor, PyObject* object)
     return kDirect;
   }
   if (text == "__dict__" && PyType_Check(object)) {
+    tape_.shadow().release(object);
     if (id != kNoEntry) {
       snapshot_.read_contents(snapshot_.adopt(class_namespace(as_type(object)),
                                               py::str(as_type(object)->tp_name).ptr()));
@@ -324,8 +352,8 @@ Continuation Reader::get_native_property(PyObject* descriptor, PyObject* object)
     return {.kind = Continuation::Kind::kLasting};
   } else if (id == kNoEntry && is_among(text, {"flat", "data", "ctypes"})) {
     use(object, Depth::kItems);  // These lead to the memory of an array.
-  } else if (PyCell_Check(object) && id != kNoEntry) {
-    get_cell(object, name);
+  } else if (PyCell_Check(object)) {
+    load(object, id, cell_contents(name));
   } else if (id != kNoEntry) {
     guard_property(id, descriptor, text);
   }
@@ -392,7 +420,9 @@ Continuation Reader::get_inherited_attribute(PyObject* after_class, PyObject* se
 void Reader::set_attribute(PyObject* object, PyObject* name, PyObject* value, bool directly) {
   static const std::array hooks = {intern("__setattr__"), intern("__delattr__")};
   PyTypeObject* type = Py_TYPE(object);
+  tape_.use(object);
   PyObject* descriptor = get_class_attribute(type, name);
+  tape_.shadow().flight().offers.clear();
   const EntryId id = find_or_adopt(object);
   if (PyObject* method = directly ? nullptr : override_of(type, hooks[value == nullptr ? 1 : 0])) {
     const std::array arguments{name, value};
@@ -407,9 +437,12 @@ void Reader::set_attribute(PyObject* object, PyObject* name, PyObject* value, bo
   if (is_data_descriptor(descriptor)) {
     set_through(descriptor, object, value);
   } else if (id != kNoEntry && PyType_Check(object)) {
-    write(id, Accessor::class_attribute(name));
-  } else if (id != kNoEntry && has_namespace(type)) {
-    write(snapshot_.read(id, kNamespace), Accessor::item(name));
+    write(object, id, Accessor::class_attribute(name), value);
+  } else if (!PyType_Check(object) && has_namespace(type) &&
+             (id != kNoEntry || tape_.shadow().has_places() ||
+              !tape_.shadow().flight().is_idle())) {
+    write(kNamespace.read(object), id == kNoEntry ? id : snapshot_.read(id, kNamespace),
+          Accessor::item(name), value);
   }
 }
 
@@ -427,9 +460,7 @@ void Reader::set_through(PyObject* descriptor, PyObject* object, PyObject* value
   }
   const EntryId id = find_or_adopt(object);
   if (const Accessor field = field_of(descriptor); field.kind == Accessor::Kind::kField) {
-    if (id != kNoEntry) {
-      write(id, field);
-    }
+    write(object, id, field, value);
     return;
   }
   use(value, Depth::kDeep);
@@ -447,6 +478,10 @@ void Reader::set_through(PyObject* descriptor, PyObject* object, PyObject* value
 }
 
 void Reader::use_attributes(PyObject* object) {
+  if (tape_.shadow().has_places() && !PyType_Check(object)) {
+    tape_.shadow().release(object);
+    tape_.shadow().release(has_namespace(Py_TYPE(object)) ? kNamespace.read(object) : nullptr);
+  }
   const EntryId id = find(object);
   if (id == kNoEntry || PyType_Check(object)) {
     return;

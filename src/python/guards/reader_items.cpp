@@ -4,7 +4,7 @@
 
 #include "python/guards/calls.h"
 #include "python/guards/reader.h"
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 
 // NOLINTBEGIN(misc-no-recursion): see kDeepestWrapping
 
@@ -70,14 +70,34 @@ std::optional<Accessor> Reader::place_of_item(EntryId container, PyObject* key) 
   return std::nullopt;
 }
 
+/// The same for a container that the call made, which matters only to shadows. If the place is hard
+/// to tell, they are released.
+std::optional<Accessor> Reader::place_in_fresh(PyObject* container, PyObject* key) {
+  if (!tape_.shadow().has_places() && tape_.shadow().flight().is_idle()) {
+    return std::nullopt;
+  }
+  if (PyDict_Check(container) && is_constant(key) && !PySlice_Check(key)) {
+    return Accessor::item(key);
+  }
+  if ((PyList_Check(container) || PyTuple_Check(container)) && PyLong_CheckExact(key)) {
+    const Py_ssize_t index = PyNumber_AsSsize_t(key, nullptr);
+    if (index >= -Py_SIZE(container)) {
+      return Accessor::index(index < 0 ? index + Py_SIZE(container) : index);
+    }
+  }
+  tape_.shadow().release(container);
+  return std::nullopt;
+}
+
 void Reader::look_up(PyObject* container, PyObject* key) {
   use(key, Depth::kDeep);
   use(container, Depth::kClass);
   const ObjectKind object_kind = kind_of(container);
   const EntryId id = is_container(object_kind) ? find(container) : kNoEntry;
+  tape_.use(container);
   if (const std::optional<Accessor> place =
-          id == kNoEntry ? std::nullopt : place_of_item(id, key)) {
-    snapshot_.read(id, *place);
+          id == kNoEntry ? place_in_fresh(container, key) : place_of_item(id, key)) {
+    load(container, id, *place);
   } else if (id != kNoEntry || object_kind == ObjectKind::kNative) {
     use(container, Depth::kItems);
   }
@@ -129,6 +149,15 @@ void Reader::set_item(PyObject* container, PyObject* key, PyObject* value, bool 
   const EntryId id = is_container(object_kind) ? find(container) : kNoEntry;
   const std::optional<Accessor> place =
       id == kNoEntry || object_kind == ObjectKind::kTuple ? std::nullopt : place_of_item(id, key);
+  if (const auto fresh =
+          id == kNoEntry && is_container(object_kind) && object_kind != ObjectKind::kTuple
+              ? place_in_fresh(container, key)
+              : std::nullopt;
+      fresh && (value != nullptr || object_kind == ObjectKind::kDict)) {
+    tape_.use(container);
+    write(container, id, *fresh, value);
+    return;
+  }
   if (!place) {
     // No write will be replayed, so the value has to stay what it is.
     use(id == kNoEntry ? nullptr : value, Depth::kDeep);
@@ -138,7 +167,7 @@ void Reader::set_item(PyObject* container, PyObject* key, PyObject* value, bool 
   if (object_kind == ObjectKind::kList) {
     snapshot_.read_size(id);
   }
-  write(id, *place);
+  write(container, id, *place, value);
 }
 
 void Reader::test_membership(PyObject* container, PyObject* item) {
@@ -146,6 +175,7 @@ void Reader::test_membership(PyObject* container, PyObject* item) {
   adopt_class(Py_TYPE(container));
   if (PyDict_Check(container) && override_of(Py_TYPE(container), hook) == nullptr) {
     look_up(container, item);
+    tape_.shadow().flight().offers.clear();
     return;
   }
   if (find(container) != kNoEntry) {

@@ -9,22 +9,13 @@
 #include "python/guards/calls.h"
 #include "python/guards/natives.h"
 #include "python/guards/reader.h"
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 // NOLINTBEGIN(misc-no-recursion): see kDeepestWrapping
 
 namespace stoker::python {
 namespace {
-
-bool is_array(PyObject* object) {
-  return std::string_view(native_base(Py_TYPE(object))->tp_name) == "numpy.ndarray";
-}
-
-PyObject* owner_of_memory(PyObject* array) {
-  PyObject* base = py::object(py::handle(array).attr("base")).ptr();
-  return base == Py_None ? array : base;
-}
 
 /// Whether the object shows native code what other objects hold, as iterators and views do.
 bool is_window(PyObject* object) {
@@ -53,11 +44,16 @@ void Reader::use(PyObject* object, Depth depth) {
 }
 
 void Reader::use_once(PyObject* object, Depth depth, Pending& pending) {
+  if (depth == Depth::kClass) {
+    tape_.use_class(tape_.operand_of(object));
+  } else {
+    tape_.use(object);
+  }
   const ObjectKind object_kind =
-      PyTuple_Check(object) && !numbers_.empty() ? ObjectKind::kTuple : kind_of(object);
+      PyTuple_Check(object) && tape_.has_values() ? ObjectKind::kTuple : kind_of(object);
   if (object_kind == ObjectKind::kConstant) {
-    if (depth != Depth::kClass) {
-      numbers_.use(object);
+    if (PySlice_Check(object) && tape_.has_values()) {
+      std::ranges::copy(referents_of(object), std::back_inserter(pending));
     }
     return;
   }
@@ -73,8 +69,6 @@ void Reader::use_once(PyObject* object, Depth depth, Pending& pending) {
     use_container(object, depth, pending);
   } else if (object_kind == ObjectKind::kNative) {
     use_native(object, depth, pending);
-  } else if (schedulers != nullptr && schedulers->may_touch(object)) {
-    run_postponed_steps();
   } else if (depth == Depth::kDeep &&
              PyObject_TypeCheck(object, known_types().simple_namespace) != 0) {
     // Its `==` and its `repr` are native.
@@ -104,6 +98,9 @@ void Reader::use_special_methods(PyObject* object, ObjectKind object_kind, Depth
 }
 
 void Reader::use_container(PyObject* container, Depth depth, Pending& pending) {
+  if (depth > Depth::kLength) {
+    tape_.shadow().release(container);
+  }
   if (const EntryId id = find(container); id != kNoEntry) {
     if (depth == Depth::kLength) {
       snapshot_.read_size(id);
@@ -141,6 +138,15 @@ void Reader::use_container(PyObject* container, Depth depth, Pending& pending) {
 
 void Reader::use_native(PyObject* object, Depth depth, Pending& pending) {
   const EntryId id = find(object);
+  // What an iterator or a view shows may have been stored since it was made.
+  for (std::vector windows{object}; tape_.shadow().has_places() && !windows.empty();) {
+    PyObject* window = windows.back();
+    windows.pop_back();
+    tape_.shadow().release(window);
+    if (is_window(window)) {
+      std::ranges::copy(referents_of(window), std::back_inserter(windows));
+    }
+  }
   if (Py_TYPE(object) == &PyDictProxy_Type) {
     const Accessor mapping = Accessor::field(nullptr, sizeof(PyObject));
     if (id != kNoEntry) {
@@ -158,18 +164,8 @@ void Reader::use_native(PyObject* object, Depth depth, Pending& pending) {
       refuse(concat("it uses ", mention(object), ", ", refusal_text->cause),
              std::string(refusal_text->remedy));
     }
-  } else if (!shared_with_tensors_.empty() && is_array(object) &&
-             shared_with_tensors_.contains(owner_of_memory(object))) {
-    refuse("it uses a NumPy array after making a tensor that may share its memory",
-           "Make the tensor with torch.tensor, which copies.");
   } else if (PySlice_Check(object) || (depth == Depth::kDeep && is_window(object))) {
     std::ranges::copy(referents_of(object), std::back_inserter(pending));
-  }
-}
-
-void Reader::note_shared_with_tensor(PyObject* object) {
-  if (is_array(object)) {
-    shared_with_tensors_.insert(keep(owner_of_memory(object)));
   }
 }
 

@@ -10,7 +10,7 @@
 #include "capture/recording.h"
 #include "capture/weak_tensor.h"
 #include "python/cpython/objects.h"
-#include "python/guards/refusal.h"
+#include "python/snapshot/refusal.h"
 
 namespace stoker::python {
 namespace {

@@ -1,5 +1,6 @@
 #include "python/guards/tracer.h"
 
+#include <c10/util/ScopeExit.h>
 #include <frameobject.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include "capture/recording.h"
 #include "driver/forward/compiled_backward.h"
 #include "python/guards/custom_ops.h"
+#include "python/guards/taped_instructions.h"
 #include "python/guards/warnings.h"
 #include "support/check.h"
 #include "support/redact.h"
@@ -52,7 +54,6 @@ Tracer::Tracer(Reader& reader, KeepAlive& keep, Continuation continuation, Optio
       outer_(innermost),
       previous_(TraceFunction::current()),
       chained_(previous_.function == trace && outer_ != nullptr ? outer_->chained_ : previous_) {
-  custom_op_reader_.schedulers = reader_.schedulers;
   stack_.push_back({.frame = nullptr, .reader = &reader_, .continuation = continuation});
   if (is_inside_trace_function()) {
     reader_.refuse("it was called from a debugger's prompt or a trace function",
@@ -64,6 +65,18 @@ Tracer::Tracer(Reader& reader, KeepAlive& keep, Continuation continuation, Optio
 }
 
 Tracer::~Tracer() { uninstall(); }
+
+bool Tracer::is_in_try() {
+  return std::ranges::any_of(std::span(innermost->stack_).subspan(1), [](const Activation& one) {
+    const Frame frame(one.frame);
+    return owner_of(frame.code()) != CodeOwner::kPlatform && frame.is_in_try();
+  });
+}
+
+bool Tracer::is_retrying() {
+  return innermost != nullptr && innermost->options_.ends_with_log &&
+         !innermost->stack_.back().is_in_taped_call;
+}
 
 int Tracer::running_call() { return innermost == nullptr ? -1 : innermost->stack_.back().call; }
 
@@ -100,6 +113,26 @@ const Tracer::Code& Tracer::code_of(const Frame& frame) {
 }
 
 void Tracer::enter(PyFrameObject* raw) {
+  const bool is_in_taped_call = stack_.back().is_in_taped_call ||
+                                stack_.back().reader->tape().shadow().flight().call != kNoValue;
+  if (is_in_taped_call) {
+    Reader* reader = stack_.back().reader;
+    stack_.push_back(
+        {.frame = raw, .reader = reader, .is_in_taped_call = true, .call = stack_.back().call});
+    if (owner_of(Frame(raw).code()) == CodeOwner::kUser) {
+      reader->tape().distrust_call();
+    }
+    return;
+  }
+  // Also if tracing fails, since `leave` follows.
+  const auto enter_shadow = c10::make_scope_exit([&] {
+    stack_.back().reader->tape().shadow().enter(Frame(raw),
+                                                stack_.back().frame_trace.bytecode != nullptr);
+  });
+  begin_frame(raw);
+}
+
+void Tracer::begin_frame(PyFrameObject* raw) {
   const Activation caller = stack_.back();
   Reader& reader = is_in_custom_op() ? custom_op_reader_ : reader_;
   reader_.ran_custom_ops |= is_in_custom_op();
@@ -114,9 +147,9 @@ void Tracer::enter(PyFrameObject* raw) {
   if (chained_.function == nullptr) {
     frame.report_lines(false);
   }
-  // A rerun that is not recorded is followed to leave out its schedulers' steps.
-  const bool matters =
-      ops_are_recorded() || is_in_custom_op() || driver::is_rerunning() || is_of_custom_op_;
+  // A run that is not recorded is followed to leave out the host calls that have been made.
+  const bool matters = ops_are_recorded() || is_in_custom_op() || driver::is_rerunning() ||
+                       is_of_custom_op_ || options_.ends_with_log;
   if (caller.ignores_callees || !matters || is_signal_handler(raw)) {
     return;
   }
@@ -162,10 +195,6 @@ void Tracer::cover(const Frame& frame) {
   if (frame.code()->co_argcount > 1 && frame.variables()[1] != nullptr) {
     relay(frame.variables()[1]);
   }
-  if (reader_.schedulers != nullptr && reader_.schedulers->may_touch_optimizer(self) &&
-      text_of(frame.code()->co_name) == "step") {
-    reader_.run_postponed_steps();
-  }
 }
 
 /// Leaves the running frames as a debugger expects to find them.
@@ -180,7 +209,8 @@ void Tracer::stop_tracing_frames() {
 
 void Tracer::report_progress() {
   capture::Progress* progress = capture::progress();
-  if (progress == nullptr || options_.calls == nullptr) {
+  const HostLog* log = reader_.tape().options().log;
+  if (progress == nullptr || options_.calls == nullptr || (log != nullptr && log->has_more())) {
     return;
   }
   progress->instructions = instructions_;
@@ -196,19 +226,11 @@ void Tracer::report_progress() {
 
 void Tracer::step(Activation& activation) {
   const Frame frame(activation.frame);
-  activation.is_silent = false;
-  if (activation.continuation.concerns_result() && !frame.stack().empty()) {
-    // From Python 3.13, a null lies above an attribute that is about to be called.
-    const std::span<PyObject*> stack = frame.stack();
-    note_result(*activation.reader, activation.continuation,
-                stack.last(stack.back() == nullptr ? 2 : 1).front());
-  }
   if (activation.owns_line) {
     activation.line = {frame.code(), frame.offset()};
   }
   activation.reader->line = activation.line;
   activation.reader->line.call = activation.call;
-  activation.continuation = {};
   activation.continuation = note_instruction(*activation.reader, frame, activation.frame_trace);
   if (activation.continuation.kind == Continuation::Kind::kDebugs) {
     stop_tracing_frames();
@@ -225,6 +247,9 @@ void Tracer::leave(PyFrameObject* raw) {
                    "A debugger may be in the way. Otherwise, please report this.");
   }
   const int call = stack_.back().call;
+  if (!stack_.back().is_in_taped_call) {
+    stack_.back().reader->tape().shadow().leave();
+  }
   stack_.pop_back();
   if (call != stack_.back().call) {
     options_.calls->leave(call);
@@ -245,8 +270,15 @@ void Tracer::handle(PyFrameObject* frame, int event) {
   }
   const bool is_followed = activation.frame_trace.bytecode != nullptr;
   if (event == PyTrace_OPCODE && is_followed) {
-    // Nothing of this instruction has been noted or diverted yet, so the recording can end here.
-    if (++instructions_ % kInstructionsInAReport == 0) {
+    activation.is_silent = false;
+    activation.reader->line = activation.line;
+    activation.reader->line.call = activation.call;
+    land_instruction(*activation.reader, Frame(frame), std::exchange(activation.continuation, {}));
+    // Nothing of this instruction has been noted or diverted yet, so tracing can end here.
+    if (options_.ends_with_log && !reader_.tape().options().log->has_more()) {
+      stop_tracing_frames();
+      uninstall();
+    } else if (++instructions_ % kInstructionsInAReport == 0) {
       report_progress();
     }
     if (is_installed_) {
@@ -255,6 +287,7 @@ void Tracer::handle(PyFrameObject* frame, int event) {
   } else if (event == PyTrace_EXCEPTION && is_followed) {
     activation.is_silent = false;
     activation.continuation = {};
+    abandon_instruction(*activation.reader);
   } else if (event == PyTrace_RETURN) {
     leave(frame);
   }

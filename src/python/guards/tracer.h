@@ -30,6 +30,8 @@ class Tracer {
     /// Called with the recording's refusal if the recording ends early, for being too long. The
     /// tracer has stopped by then.
     std::function<void(const capture::Refusal&)> after_early_end;
+    /// For a run that is not recorded: tracing stops once the tape's log has been used up.
+    bool ends_with_log = false;
   };
 
   /// `keep` holds the code that the reader's lines refer to. `continuation` is that of the call to
@@ -46,8 +48,15 @@ class Tracer {
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer();
 
+  /// False once it has stopped early.
+  bool is_installed() const { return is_installed_; }
+
   /// The innermost call that this thread's tracer is in, as in `Line`.
   static int running_call();
+  /// Whether code that it traces, other than the platform's, might catch an error.
+  static bool is_in_try();
+  /// Whether it is there to keep host calls from being made again.
+  static bool is_retrying();
 
  private:
   friend bool tracing_works();
@@ -66,6 +75,8 @@ class Tracer {
     /// Until the frame's first instruction or exception is reported.
     bool is_silent = true;
     bool ignores_callees = false;
+    /// Replays run this frame too.
+    bool is_in_taped_call = false;
     /// The line for messages: in this frame if `owns_line`, and otherwise in a caller.
     Line line;
     CodeOwner code_owner = CodeOwner::kPlatform;
@@ -78,6 +89,7 @@ class Tracer {
   const Code& code_of(const Frame& frame);
   void handle(PyFrameObject* frame, int event);
   void enter(PyFrameObject* frame);
+  void begin_frame(PyFrameObject* frame);
   void step(Activation& activation);
   void leave(PyFrameObject* frame);
   void cover(const Frame& frame);

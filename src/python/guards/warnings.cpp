@@ -13,12 +13,14 @@
 
 #include "python/cpython/frame.h"
 #include "python/guards/numbers.h"
-#include "python/guards/values.h"
+#include "python/snapshot/values.h"
 #include "support/check.h"
 #include "support/hash.h"
 
 namespace stoker::python {
 namespace {
+
+thread_local bool is_watch_paused = false;
 
 thread_local WarningWatch* warning_watch = nullptr;
 
@@ -316,11 +318,14 @@ void WarningWatch::note_cache_miss() {
   }
 }
 
+WarningWatch::Pause::Pause() : was_paused_(std::exchange(is_watch_paused, true)) {}
+WarningWatch::Pause::~Pause() { is_watch_paused = was_paused_; }
+
 /// A custom op's warnings are left out, since it gives them again in each replay.
 void WarningWatch::note(WarningEvents::Event event) {
   using enum WarningEvents::Event::Kind;
   std::vector<WarningEvents::Event>& events = warnings_.events_;
-  if (is_in_custom_op() ||
+  if (is_in_custom_op() || is_watch_paused ||
       (event.kind == kReset && !events.empty() && events.back().kind == kReset)) {
     return;
   }

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "python/cpython/objects.h"
-#include "python/guards/refusal.h"
+#include "python/snapshot/refusal.h"
 
 namespace stoker::python {
 
@@ -78,6 +78,18 @@ class WarningEvents {
 /// While one lives, it sees each warning of this thread.
 class WarningWatch {
  public:
+  /// While one lives, code runs that replays run too, so its warnings are left out.
+  class Pause {
+   public:
+    Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    ~Pause();
+
+   private:
+    bool was_paused_;
+  };
+
   /// Records the warnings, and passes them on.
   explicit WarningWatch(KeepAlive& keep);
   /// For a rerun: drops the warnings, unless the call is to catch them.

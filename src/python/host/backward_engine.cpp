@@ -19,7 +19,7 @@
 #include "engine/graph_walk.h"
 #include "python/cpython/frame.h"
 #include "python/cpython/objects.h"
-#include "python/guards/source.h"
+#include "python/snapshot/source.h"
 #include "support/check.h"
 #include "support/torch_version.h"
 

@@ -66,10 +66,27 @@ PythonCall::PythonCall(UserFunction& function, const Arguments& arguments)
     : arguments(arguments), function_(function) {}
 PythonCall::~PythonCall() = default;
 
+/// Runs the user's code, without the host calls that a failed attempt has made.
+py::object PythonCall::retry() {
+  Snapshot snapshot;
+  Reader::Fresh fresh;
+  Reader reader(snapshot, fresh);
+  Variation variation = function_.variation->without_places();
+  add_arguments(snapshot, function_.callable.ptr(), arguments);
+  snapshot.adopt(Invocation(function_.callable.ptr(), arguments).callable, nullptr);
+  reader.tape().start({.variation = &variation, .log = &log});
+  return invoke_traced(reader, reader.keep, function_.callable.ptr(), arguments,
+                       {.ends_with_log = true})
+      .object;
+}
+
+bool PythonCall::is_nested() { return Tracer::is_retrying(); }
+
 void PythonCall::run() {
   try {
     const DeferralScope scope(function_, deferred);
-    result = call_user();
+    log.rewind();
+    result = log.has_more() ? retry() : call_user();
   } catch (...) {
     complete();
     throw;
@@ -87,8 +104,9 @@ uint64_t PythonCall::shapes() {
   return hash;
 }
 
-driver::Preparation PythonCall::prepare() {
-  observer_ = std::make_unique<Observer>(function_, *this);
+driver::Preparation PythonCall::prepare(driver::HostGuard* model) {
+  log.rewind();
+  observer_ = std::make_unique<Observer>(function_, *this, dynamic_cast<Guard*>(model));
   return observer_->prepare();
 }
 
@@ -99,10 +117,7 @@ driver::Observation PythonCall::observe() {
 
 void PythonCall::complete() {
   for (const py::object& work : std::exchange(deferred, {})) {
-    // A scheduler's step may be put off only as far as the end of the call that was traced.
-    PyObject* function = PyTuple_GET_ITEM(work.ptr(), 0);
-    PyFunction_Check(function) && Schedulers::is_step(function) ? run_now(work)
-                                                                : DeferralScope::defer(work);
+    DeferralScope::defer(work);
   }
 }
 

@@ -10,8 +10,10 @@
 #include "driver/host/host.h"
 #include "python/guards/access_paths.h"
 #include "python/guards/call_tree.h"
-#include "python/guards/refusal.h"
-#include "python/host/state_rollback.h"
+#include "python/snapshot/refusal.h"
+#include "python/snapshot/state_rollback.h"
+#include "python/tape/player.h"
+#include "python/tape/variation.h"
 
 namespace stoker::python {
 
@@ -22,6 +24,7 @@ struct UserFunction {
   /// Its code is not traced: it depends on its arguments alone.
   bool pure = false;
   AccessPaths access_paths;
+  std::shared_ptr<Variation> variation = std::make_shared<Variation>();
   std::vector<std::pair<std::string, capture::WeakTensor>> optimizer_state;
   /// Whether `stoker.defer` may put work off until the end of a call. It may not where the user has
   /// marked no such end.
@@ -58,6 +61,7 @@ class DeferralScope {
 py::object invoke(PyObject* callable, const Arguments& arguments);
 
 class Observer;
+struct Memo;
 
 /// One call of a compiled function from Python.
 class PythonCall : public driver::Call {
@@ -69,7 +73,8 @@ class PythonCall : public driver::Call {
 
   void run() override;
   uint64_t shapes() override;
-  driver::Preparation prepare() override;
+  bool is_nested() override;
+  driver::Preparation prepare(driver::HostGuard* model) override;
   driver::Observation observe() override;
   void complete() override;
   capture::Location locate() override;
@@ -91,9 +96,12 @@ class PythonCall : public driver::Call {
   py::object result;
   std::vector<py::object> deferred;
   bool was_observed = false;
-  /// The lasting objects that the guard which last accepted this call needs to deliver it. Another
-  /// thread may run that guard in between.
-  c10::SmallVector<py::object, 4> lasting;
+  /// Of the tape whose guard last accepted this call. Another thread may run that guard in between.
+  TapeValues values;
+  HostLog log;
+  std::shared_ptr<Memo> memo;
+  /// Says why the first tape to fail did.
+  std::string tape_failure;
   /// The caller's modes, for a guard that is checked again in the middle of a replay.
   std::unique_ptr<at::ThreadLocalState> modes;
   /// Rolls back what a custom op changed in a replay, until the next attempt reaches that op.
@@ -104,6 +112,8 @@ class PythonCall : public driver::Call {
   virtual py::object call_user() { return invoke(function_.callable.ptr(), arguments); }
 
  private:
+  py::object retry();
+
   UserFunction& function_;
   std::unique_ptr<Observer> observer_;
 };

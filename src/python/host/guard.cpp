@@ -1,5 +1,6 @@
 #include "python/host/guard.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -17,6 +18,16 @@ PythonCall& as_python(driver::Call& call) {
 
 }  // namespace
 
+Memo::~Memo() {
+  if (Py_IsInitialized() == 0) {
+    std::ranges::for_each(values, &py::object::release);
+    return;
+  }
+  const PyGILState_STATE state = PyGILState_Ensure();
+  values.clear();
+  PyGILState_Release(state);
+}
+
 Guard::~Guard() {
   if (Py_IsInitialized() == 0) {
     std::ignore = parts_.release();
@@ -31,20 +42,45 @@ bool Guard::accepts(driver::Call& any_call, driver::Tensors& arguments) {
   PythonCall& call = as_python(any_call);
   GuardTable& table = parts_->table;
   // The warnings come first, since matching them may run Python code.
-  if ((!parts_->warnings.empty() && !parts_->warnings.hold()) || !table.holds(call.arguments)) {
+  if (parts_->generation != parts_->variation->generation() ||
+      (!parts_->warnings.empty() && !parts_->warnings.hold()) || !table.holds(call.arguments)) {
     return false;
   }
   for (const EntryId id : parts_->arguments) {
     arguments.push_back(THPVariable_Unpack(table.found(id)));
   }
-  call.lasting.clear();
-  for (const EntryId id : parts_->epilogue.lasting) {
-    call.lasting.push_back(borrow(table.found(id)));
-  }
+  call.values.assign(parts_->tape.instructions.size(), py::object());
+  TapePlayer(parts_->tape, table, call.values, call.log).load(0);
   if (parts_->has_custom_ops) {
     call.modes = std::make_unique<at::ThreadLocalState>();
   }
   return refresh_feeds();
+}
+
+driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments,
+                              c10::function_ref<bool()> fit) {
+  PythonCall& call = as_python(any_call);
+  const Tape& tape = parts_->tape;
+  call.log.rewind();
+  call.memo = parts_->forward && tape.varies ? std::make_shared<Memo>() : nullptr;
+  driver::Prologue prologue{.memo = call.memo};
+  if (tape.prologue.empty() && tape.arrays.empty()) {
+    return prologue;
+  }
+  TapePlayer player(tape, parts_->table, call.values, call.log);
+  const ValueId failed = player.run_prologue(call.arguments, arguments, fit);
+  // A host call may have changed an optimizer.
+  prologue.has_failed = failed != kNoValue || (!call.log.empty() && !refresh_feeds());
+  if (failed != kNoValue && call.tape_failure.empty()) {
+    call.tape_failure = player.difference(failed, call.arguments);
+  }
+  prologue.memory = player.memory_of_arrays();
+  return prologue;
+}
+
+Variation Guard::variation(const Arguments& arguments) {
+  return parts_->table.holds(arguments) ? parts_->variation->as_in(parts_->table)
+                                        : parts_->variation->without_places();
 }
 
 bool Guard::Found::operator==(const Found& other) const {
@@ -61,7 +97,7 @@ std::optional<Guard::Found> Guard::find_objects(const PythonCall& call) {
   }
   Found found{.objects = std::vector<py::object>(table.entries().size())};
   for (EntryId id = 0; id < std::ssize(found.objects); ++id) {
-    if (table.entries()[id].expect == Entry::Expect::kStructure) {
+    if (table.entries()[id].expect == Entry::Expect::kStructure && table.entries()[id].stage == 0) {
       found.objects[id] = borrow(table.found(id));
     }
   }
@@ -118,7 +154,7 @@ std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::functi
   if (!before || find_objects(call) == before) {
     return nullptr;
   }
-  auto rollback = std::make_unique<StateRollback>(parts_->table.entries(), call.arguments);
+  auto rollback = std::make_unique<StateRollback>(parts_->table.entries(), call.arguments.list());
   for (EntryId id = 0; id < std::ssize(before->objects); ++id) {
     rollback->restore(id, before->objects[id].ptr());
   }
@@ -151,7 +187,14 @@ std::optional<std::string> Guard::changed_state() {
 }
 
 std::string Guard::why_not(driver::Call& any_call) {
-  const Arguments& arguments = as_python(any_call).arguments;
+  const PythonCall& call = as_python(any_call);
+  const Arguments& arguments = call.arguments;
+  if (!call.tape_failure.empty()) {
+    return call.tape_failure;
+  }
+  if (parts_->generation != parts_->variation->generation()) {
+    return "the function is now recorded in another way";
+  }
   if (std::string reason; !parts_->warnings.hold(&reason)) {
     return reason;
   }
@@ -163,32 +206,26 @@ std::string Guard::why_not(driver::Call& any_call) {
 
 void Guard::deliver(driver::Call& any_call, std::span<at::Tensor> results) {
   PythonCall& call = as_python(any_call);
-  const Epilogue& epilogue = parts_->epilogue;
-  const auto supply = [&](Recipe::Kind kind, int32_t index) -> py::object {
-    if (kind == Recipe::Kind::kLasting) {
-      return call.lasting[index];
+  const Tape& tape = parts_->tape;
+  // Also if a host call raises an error: the results have their autograd nodes by now.
+  const auto remember = c10::make_scope_exit([&] {
+    for (ValueId id = 0; call.memo && !call.was_observed && id < std::ssize(call.values); ++id) {
+      const Tape::Instruction& instruction = tape.instructions[id];
+      const bool is_needed = instruction.op == Tape::Op::kLoad
+                                 ? call.values[id] && is_constant(call.values[id].ptr())
+                                 : instruction.effect != Effect::kNone;
+      call.memo->values.push_back(is_needed ? call.values[id] : py::object());
     }
-    const at::Tensor& tensor = results[index];
-    if (kind == Recipe::Kind::kTensor) {
-      return checked(THPVariable_Wrap(tensor));
-    }
-    return checked(epilogue.is_float[index] ? PyFloat_FromDouble(tensor.item<double>())
-                                            : PyLong_FromLongLong(tensor.item<int64_t>()));
-  };
-  Recipe::Builder builder(epilogue.recipe, supply);
-  call.result = builder.build(epilogue.result);
-  for (const Epilogue::Write& write : epilogue.writes) {
-    write.accessor.write(builder.build(write.owner).ptr(), builder.build(write.value).ptr());
-  }
+  });
+  TapePlayer::Delivery delivery = TapePlayer(tape, parts_->table, call.values, call.log)
+                                      .run_epilogue(results, call.was_observed);
+  call.result = std::move(delivery.result);
   // A recorded call that is delivered has already given its warnings.
   if (!parts_->warnings.empty() && !call.was_observed) {
     parts_->warnings.repeat();
   }
-  if (!epilogue.deferred.empty()) {
-    call.deferred.clear();
-    for (const Recipe::PieceId work : epilogue.deferred) {
-      call.deferred.push_back(builder.build(work));
-    }
+  if (!delivery.deferred.empty()) {
+    call.deferred = std::move(delivery.deferred);
     call.complete();
   }
 }

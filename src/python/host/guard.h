@@ -6,12 +6,12 @@
 #include <vector>
 
 #include "driver/host/host.h"
-#include "python/guards/guard_table.h"
 #include "python/guards/reader.h"
 #include "python/guards/warnings.h"
-#include "python/host/recipe.h"
 #include "python/host/state_paths.h"
 #include "python/optim/optimizers.h"
+#include "python/snapshot/guard_table.h"
+#include "python/tape/variation.h"
 
 namespace stoker::python {
 
@@ -27,25 +27,14 @@ inline driver::Replayability replayability_of(const std::optional<HostRefusal>& 
           .is_harmless = refusal->is_harmless};
 }
 
-/// What a replay does after its program: builds the result, writes Python state and runs deferred
-/// work.
-struct Epilogue {
-  struct Write {
-    /// The owner of the place, as an entry and as a piece.
-    EntryId entry;
-    Recipe::PieceId owner;
-    Accessor accessor;
-    Recipe::PieceId value;
-  };
+/// The values of one replay's tape that a rerun needs. It may be destroyed without the GIL.
+struct Memo {
+  TapeValues values;
 
-  Recipe recipe;
-  Recipe::PieceId result = 0;
-  std::vector<Write> writes;
-  std::vector<Recipe::PieceId> deferred;
-  /// The entries whose objects the recipe's `kLasting` pieces are.
-  std::vector<EntryId> lasting;
-  /// For each of the program's results, whether its `kNumber` piece is a float.
-  std::vector<bool> is_float;
+  Memo() = default;
+  Memo(const Memo&) = delete;
+  Memo& operator=(const Memo&) = delete;
+  ~Memo();
 };
 
 /// What the Python side of a recording leaves behind. Only the destructor may be called without the
@@ -74,7 +63,9 @@ class Guard final : public driver::HostGuard {
     GuardTable table;
     std::vector<EntryId> arguments;
     std::unique_ptr<OptimizerGuard> optimizers;
-    Epilogue epilogue;
+    Tape tape;
+    std::shared_ptr<Variation> variation;
+    int64_t generation = 0;
     std::optional<Forward> forward;
     StatePaths paths;
     /// Whether it calls custom ops that run Python code.
@@ -90,14 +81,18 @@ class Guard final : public driver::HostGuard {
   ~Guard() override;
 
   bool accepts(driver::Call& call, driver::Tensors& arguments) override;
+  driver::Prologue begin(driver::Call& call, driver::Tensors& arguments,
+                         c10::function_ref<bool()> fit) override;
   std::string why_not(driver::Call& call) override;
   std::optional<std::string> changed_state() override;
   std::function<void()> watch_custom_op(driver::Call& call, c10::function_ref<void()> op) override;
   void deliver(driver::Call& call, std::span<at::Tensor> results) override;
 
-  driver::Tensors rerun(std::span<const at::Tensor> arguments) override;
+  driver::Tensors rerun(std::span<const at::Tensor> arguments, const void* memo) override;
   driver::WatchedBackward watch_backward(c10::function_ref<void()> backward) override;
 
+  /// What varied in its recording, for a call with these arguments that it accepts.
+  Variation variation(const Arguments& arguments);
   const Parts& parts() const { return *parts_; }
   int traverse(visitproc visit, void* argument) const;
 
@@ -113,6 +108,8 @@ class Guard final : public driver::HostGuard {
 
   bool refresh_feeds();
   Forward& forward();
+  void restore_inputs(StateRollback& rollback, py::list& values, const TapeValues& memo,
+                      std::span<const at::Tensor> tensors);
   /// Sums up a backward pass that was watched. `state_holds` may be empty, and is called with the
   /// GIL.
   driver::WatchedBackward conclude(std::optional<HostRefusal> refusal, WarningEvents warnings,

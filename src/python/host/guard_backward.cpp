@@ -9,41 +9,57 @@
 #include "capture/interception.h"
 #include "driver/forward/inner_graph.h"
 #include "python/guards/arguments.h"
-#include "python/guards/effects.h"
 #include "python/guards/schedulers.h"
 #include "python/guards/tracer.h"
 #include "python/host/call.h"
 #include "python/host/default_device.h"
 #include "python/host/guard.h"
 #include "python/host/observer.h"
-#include "python/host/state_rollback.h"
+#include "python/snapshot/effects.h"
+#include "python/snapshot/state_rollback.h"
 #include "support/check.h"
 
 namespace stoker::python {
 namespace {
 
-/// Runs a function again, and picks out the tensors that stand where its recipe has its own.
+/// Runs a function again, and picks out the tensors that stand where its tape has its own.
 class Rerun {
  public:
-  explicit Rerun(size_t results) : tensors(results) { reader_.schedulers = &schedulers_; }
+  explicit Rerun(const Tape& tape) : tensors(tape.tensors), tape_(tape) {}
 
   /// Calls the function as its recording did: what it reads from tensors is checked, native hooks
-  /// are relayed, and a scheduler's step is postponed, to the front of `deferred`.
-  py::object trace(PyObject* callable, const Arguments& arguments,
-                   std::vector<py::object>& deferred) {
+  /// are relayed, and `log` stands in for all that the tape has done.
+  py::object trace(PyObject* callable, const Arguments& arguments, Variation& variation,
+                   HostLog& log, std::span<const at::Tensor> given) {
     add_arguments(snapshot_, callable, arguments);
     snapshot_.adopt(Invocation(callable, arguments).callable, nullptr);
-    py::object result = invoke_traced(reader_, reader_.keep, callable, arguments);
-    schedulers_.defer(deferred);
+    TapeWriter& writer = reader_.tape();
+    writer.start({&variation, &log, given});
+    py::object result = invoke_traced(reader_, reader_.keep, callable, arguments).object;
+
+    auto source = writer.item_sources().begin();
+    auto operands = writer.operands_of_calls().begin();
+    for (const Tape::Instruction& instruction : tape_.instructions) {
+      if (instruction.op == Tape::Op::kItem && source != writer.item_sources().end()) {
+        if (instruction.index >= 0) {
+          tensors[instruction.index] = *source;
+        }
+        ++source;
+      } else if (instruction.effect != Effect::kNone &&
+                 operands != writer.operands_of_calls().end()) {
+        for (size_t i = 0; i < std::min(operands->size(), instruction.operands.size()); ++i) {
+          take(instruction.operands[i], PyTuple_GET_ITEM(operands->ptr(), i));
+        }
+        ++operands;
+      }
+    }
     return result;
   }
 
-  void take(const Recipe& recipe, Recipe::PieceId id, PyObject* object) {
-    recipe.match(id, object, [this](int32_t index, PyObject* found) {
+  void take(Recipe::PieceId id, PyObject* object) {
+    tape_.recipe.match(id, object, [this](int32_t index, PyObject* found) {
       if (THPVariable_Check(found)) {
         tensors[index] = THPVariable_Unpack(found);
-      } else if (const at::Tensor* source = reader_.numbers().source_of(found)) {
-        tensors[index] = *source;
       }
     });
   }
@@ -51,18 +67,18 @@ class Rerun {
   /// Adds what the run made, which its backward pass may come across.
   void pass_to_backward(Reader::Fresh& fresh, KeepAlive& keep) {
     fresh.addresses.merge(fresh_.addresses);
-    for (PyObject* number : reader_.numbers().unchecked()) {
-      fresh.numbers.push_back(keep(number));
+    for (PyObject* value : reader_.tape().unpinned_objects()) {
+      fresh.values.push_back(keep(value));
     }
   }
 
   driver::Tensors tensors;
 
  private:
+  const Tape& tape_;
   Snapshot snapshot_;
   Reader::Fresh fresh_;
   Reader reader_{snapshot_, fresh_};
-  Schedulers schedulers_;
 };
 
 /// Whether the entry's tensor is pinned, as after `id`, and can be used in place of `stand_in`.
@@ -108,12 +124,38 @@ Guard::Forward& Guard::forward() {
   return *parts_->forward;
 }
 
-driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors) {
+/// Puts the numbers and the tensors of the replay in their places. `values` has the arguments of
+/// the call, and receives the results of the tape after them.
+void Guard::restore_inputs(StateRollback& rollback, py::list& values, const TapeValues& memo,
+                           std::span<const at::Tensor> tensors) {
+  const Tape& tape = parts_->tape;
+  const std::span<const Entry> entries = parts_->table.entries();
+  size_t argument = parts_->arguments.size();
+  for (ValueId id = 0; id < std::ssize(memo); ++id) {
+    const Tape::Instruction& instruction = tape.instructions[id];
+    if (instruction.op == Tape::Op::kCall && instruction.entry != kNoEntry) {
+      values.append(memo[id] ? memo[id] : py::none());
+    } else if (instruction.op == Tape::Op::kLoad && memo[id]) {
+      rollback.put(instruction.entry, memo[id]);
+    } else if (instruction.op == Tape::Op::kArgument) {
+      const at::Tensor& tensor = tensors[argument++];
+      const EntryId entry = tape.instructions[tape.recipe[instruction.operands[0]].index].entry;
+      if (entry != kNoEntry && entries[entry].object_kind == ObjectKind::kTensor) {
+        rollback.put(entry, checked(THPVariable_Wrap(tensor, entries[entry].type)));
+      }
+    }
+  }
+}
+
+driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors, const void* any_memo) {
   const py::gil_scoped_acquire gil;
   Forward& forward = this->forward();
   GuardTable& table = parts_->table;
-  const Epilogue& epilogue = parts_->epilogue;
+  const Tape& tape = parts_->tape;
   const std::span<const Entry> entries = table.entries();
+  const TapeValues memo =
+      any_memo == nullptr ? TapeValues() : static_cast<const Memo*>(any_memo)->values;
+
   // A tensor may stand in for one of another class, such as a frozen parameter.
   const auto wrap = [&](Recipe::Kind /*kind*/, int32_t index) {
     const Entry& entry = entries[parts_->arguments[index]];
@@ -121,19 +163,20 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors) {
                ? borrow(entry.value)
                : checked(THPVariable_Wrap(tensors[index], entry.type));
   };
-  const py::object values = Recipe::Builder(forward.arguments, wrap).build(0);
-  const Arguments arguments{PySequence_Fast_ITEMS(values.ptr()), forward.positional,
-                            forward.keywords};
+  py::list values = Recipe::Builder(forward.arguments, wrap).build(0);
+  const auto arguments = [&] {
+    return Arguments{.positional = forward.positional, .keywords = forward.keywords}.with(values);
+  };
 
   // The caller puts the thread's modes back.
   install_default_devices(forward.default_devices);
-  StateRollback rollback(entries, arguments);
+  StateRollback rollback(entries, values);
   // Attributes that get rebound are given their tensors of that time.
   const auto restore_tensor = [&](EntryId id) {
     const auto position = std::ranges::find(parts_->arguments, entries[id].same_as);
     const bool is_argument =
         entries[id].object_kind == ObjectKind::kTensor && position != parts_->arguments.end();
-    if (is_argument) {
+    if (is_argument && entries[id].owner != kNoEntry) {
       rollback.put(id, wrap({}, static_cast<int32_t>(position - parts_->arguments.begin())));
     }
     return is_argument;
@@ -141,27 +184,40 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors) {
   for (EntryId id = 0; std::cmp_less(id, entries.size()); ++id) {
     restore_tensor(id);
   }
-  if (!table.holds(arguments)) {
+  if (!table.holds(arguments())) {
     std::vector<PyObject*> recorded(entries.size());
     for (const auto& [object, id] : forward.lasting) {
       recorded[id] = object;
     }
     for (EntryId id = 0; std::cmp_less(id, entries.size()); ++id) {
-      if (!restore_tensor(id)) {
+      if (!restore_tensor(id) && entries[id].stage == 0) {
         rollback.restore(id, recorded[id]);
       }
     }
   }
-  if (!table.holds(arguments)) {
+  restore_inputs(rollback, values, memo, tensors);
+  if (!table.holds(arguments())) {
     throw std::runtime_error(concat(
         "stoker: this backward pass has to run its compiled forward again, but since that ran ",
-        table.difference(arguments), ". Make that change after the backward pass."));
+        table.difference(arguments()), ". Make that change after the backward pass."));
   }
-  std::vector<py::object> owners;
-  for (const Epilogue::Write& write : epilogue.writes) {
-    owners.push_back(borrow(table.found(write.entry)));
-    rollback.cover(owners.back().ptr(), write.accessor);
+
+  HostLog log(Effect::kReadsData);
+  std::vector<std::pair<const Tape::Instruction*, py::object>> stores;
+  for (ValueId id = 0; id < std::ssize(tape.instructions); ++id) {
+    const Tape::Instruction& instruction = tape.instructions[id];
+    if (instruction.op == Tape::Op::kStore) {
+      if (PyObject* owner = rollback.look_up(instruction.entry)) {
+        stores.emplace_back(&instruction, borrow(owner));
+        rollback.cover(owner, instruction.accessor);
+      }
+    } else if (instruction.effect != Effect::kNone) {
+      const py::object result =
+          instruction.entry == kNoEntry ? memo[id] : borrow(rollback.look_up(instruction.entry));
+      log.add({.result = result ? result : py::none()});
+    }
   }
+  log.rewind();
 
   std::vector<py::object> deferred;
   const DeferralScope scope(deferred);
@@ -170,21 +226,22 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors) {
   if (!parts_->warnings.empty()) {
     given_by_the_replay.emplace(scratch, parts_->warnings);
   }
-  Rerun rerun(epilogue.is_float.size());
-  const bool is_traced = !forward.pure && (ops_are_recorded() || !epilogue.deferred.empty());
-  const py::object result = is_traced ? rerun.trace(forward.callable, arguments, deferred)
-                                      : invoke(forward.callable, arguments);
+  Rerun rerun(tape);
+  Variation variation = parts_->variation->as_in(table);
+  const bool is_traced = !forward.pure && (ops_are_recorded() || tape.varies);
+  const py::object result = is_traced ? rerun.trace(forward.callable, arguments(), variation, log,
+                                                    tensors.subspan(parts_->arguments.size()))
+                                      : invoke(forward.callable, arguments());
   if (ops_are_recorded()) {
     rerun.pass_to_backward(forward.fresh, parts_->keep);
   }
 
-  rerun.take(epilogue.recipe, epilogue.result, result.ptr());
-  for (size_t index = 0; index < owners.size(); ++index) {
-    const Epilogue::Write& write = epilogue.writes[index];
-    rerun.take(epilogue.recipe, write.value, write.accessor.read(owners[index].ptr()));
+  rerun.take(tape.result, result.ptr());
+  for (const auto& [store, owner] : stores) {
+    rerun.take(store->operands[1], store->accessor.read(owner.ptr()));
   }
-  for (size_t index = 0; index < std::min(deferred.size(), epilogue.deferred.size()); ++index) {
-    rerun.take(epilogue.recipe, epilogue.deferred[index], deferred[index].ptr());
+  for (size_t index = 0; index < std::min(deferred.size(), tape.deferred.size()); ++index) {
+    rerun.take(tape.deferred[index], deferred[index].ptr());
   }
   return std::move(rerun.tensors);
 }
@@ -242,6 +299,9 @@ driver::WatchedBackward Guard::watch_backward(c10::function_ref<void()> backward
     run();
   }
 
+  if (reader.tape().has_used_forbidden()) {
+    parts_->variation->forbid_all();
+  }
   const Effects effects = find_effects(snapshot);
   if (!effects.writes.empty() || !deferred.empty()) {
     reader.line = deferred.empty() ? snapshot[effects.writes.front().owner].touched : Line();

@@ -7,8 +7,9 @@
 
 #include "capture/recording.h"
 #include "python/guards/arguments.h"
-#include "python/guards/tensors.h"
+#include "python/guards/taped_calls.h"
 #include "python/host/default_device.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 #include "support/hash.h"
 
@@ -22,41 +23,64 @@ void append_state(std::vector<driver::NamedTensor>& list,
   }
 }
 
-/// Whether a replay, which makes plain tensors, can stand in for this fresh one.
-bool is_plain(PyObject* tensor) {
-  PyObject** names = _PyObject_GetDictPtr(tensor);
-  return Py_TYPE(tensor) == as_type(THPVariableClass) &&
-         (names == nullptr || *names == nullptr || PyDict_GET_SIZE(*names) == 0);
-}
-
-/// For the write that was last added to `epilogue`. None if it leaves the place as it was: whether
+/// None if it leaves the place as it was: whether
 /// there is such a write depends on which of two equal objects was there.
 std::optional<driver::HostEffect> effect_of(const Snapshot& snapshot, const HostWrite& write,
-                                            const Epilogue& epilogue) {
+                                            uint64_t value) {
   const EntryId place = snapshot.place(write.owner, write.accessor);
   if (place != kNoEntry && (snapshot[place].expect != Entry::Expect::kAnything || !write.value) &&
+      !snapshot[place].holds_value && !snapshot[place].varies &&
       same_value(snapshot[place].value, write.value.ptr())) {
     return std::nullopt;
   }
   const EntryId id = place == kNoEntry ? write.owner : place;
-  return {{concat("writes to `", snapshot.name(id), '`'),
-           epilogue.recipe.hash(epilogue.writes.back().value), location_of(snapshot[id].touched)}};
+  return {
+      {concat("writes to `", snapshot.name(id), '`'), value, location_of(snapshot[id].touched)}};
 }
 
 }  // namespace
 
-py::object invoke_traced(Reader& reader, KeepAlive& keep, PyObject* callable,
-                         const Arguments& arguments, Tracer::Options options) {
+Returned invoke_traced(Reader& reader, KeepAlive& keep, PyObject* callable, const Arguments& given,
+                       Tracer::Options options) {
   const DynamoPause pause;
   if (!is_inside_trace_function() && !tracing_works()) {
     reader.refuse("stoker cannot follow the instructions of this Python interpreter",
                   "Use a version of CPython that the manual lists.");
   }
+  const py::list values = given.list();
+  const Arguments arguments = given.with(values);
   const auto [function, rest] = Invocation(callable, arguments);
+  const std::span slots(PySequence_Fast_ITEMS(values.ptr()), values.size());
+  TapeWriter& tape = reader.tape();
+  for (EntryId id = 0; tape.follows_state() && id < reader.snapshot().size(); ++id) {
+    if (const Accessor place = reader.snapshot()[id].accessor;
+        place.kind == Accessor::Kind::kArgument && reader.snapshot()[id].stage == 0) {
+      tape.shadow().put(&slots[place.number],
+                        tape.adopt(slots[place.number], tape.load_argument(id)));
+    }
+  }
+  PyObject* callee = function;
+  pass_arguments(reader, {callee, slots.last(rest.size()), rest.keywords});
   const Continuation continuation =
       note_call(reader, function, {rest.values, static_cast<size_t>(rest.size())});
-  Tracer tracer(reader, keep, continuation, std::move(options));
-  return invoke(callable, arguments);
+  Returned returned;
+  {
+    const Tracer tracer(reader, keep, continuation, std::move(options));
+    returned.object = invoke(callable, arguments);
+    if (!tracer.is_installed()) {
+      return returned;
+    }
+  }
+  tape.shadow().flight().takes_offers = continuation.kind == Continuation::Kind::kDirect;
+  returned.value = tape.shadow().land({}, returned.object.ptr()).value;
+  return returned;
+}
+
+Observer::Observer(UserFunction& function, PythonCall& call, Guard* model)
+    : function_(function),
+      call_(call),
+      variation_(model == nullptr ? function.variation
+                                  : std::make_shared<Variation>(model->variation(call.arguments))) {
 }
 
 /// Names start from the module or the `self` that is being called.
@@ -88,6 +112,8 @@ driver::Preparation Observer::prepare() {
   for (const EntryId id : snapshot_.arguments()) {
     known.arguments.push_back(THPVariable_Unpack(snapshot_[id].value));
   }
+  reader_.tape().start(
+      {.variation = function_.pure ? nullptr : variation_.get(), .log = &call_.log});
 
   py::tuple values(arguments.size());
   for (Py_ssize_t position = 0; position < arguments.size(); ++position) {
@@ -113,7 +139,6 @@ void Observer::end_early(OptimizerScope& optimizers, const capture::Refusal& ref
   has_ended_early_ = true;
   optimizers.finish();
   warnings_.reset();
-  reader_.run_postponed_steps();
   // A change that may settle is no obstacle yet.
   std::vector<HostRefusal> refusals = reader_.refusals();
   std::erase_if(refusals, std::mem_fn(&HostRefusal::may_settle));
@@ -131,75 +156,38 @@ std::unique_ptr<OptimizerGuard> Observer::run() {
     call_.result = invoke(callable, arguments);
     return nullptr;
   }
-  reader_.schedulers = &schedulers_;
-  // Also if the code throws.
-  const auto defer_schedulers = c10::make_scope_exit([this] { schedulers_.defer(call_.deferred); });
   OptimizerScope optimizers(reader_);
   const auto end_descent = c10::make_scope_exit([this] { descent_.reset(); });
-  call_.result = invoke_traced(
+  Returned returned = invoke_traced(
       reader_, scratch_, callable, arguments,
       {.covers = [&](PyFrameObject* frame) { return optimizers.covers(frame); },
        .calls = &calls_,
        .after_early_end = [&](const capture::Refusal& why) { end_early(optimizers, why); }});
-  if (has_ended_early_) {
-    return nullptr;
-  }
-  if (schedulers_.ran_early_at) {
-    reader_.line = *schedulers_.ran_early_at;
-    reader_.refuse(
-        "it goes back to a scheduler, its optimizer or what it reads after stepping it",
-        "Step the scheduler last, and read rates outside the function or through stoker.defer.");
-  }
-  return optimizers.finish();
+  call_.result = std::move(returned.object);
+  result_ = returned.value;
+  return has_ended_early_ ? nullptr : optimizers.finish();
 }
 
-Epilogue Observer::write_epilogue(std::span<const HostWrite> writes, KeepAlive& keep,
-                                  driver::Observation& seen) {
-  Epilogue epilogue;
-  const auto add_result = [&](Recipe::Kind kind, const at::Tensor& tensor, bool is_float) {
-    seen.results.push_back(tensor);
-    epilogue.is_float.push_back(is_float);
-    return Recipe::Piece{.kind = kind, .index = static_cast<int32_t>(seen.results.size() - 1)};
-  };
-  const auto leaf = [&](PyObject* object) -> std::optional<Recipe::Piece> {
-    if (const at::Tensor* source = reader_.numbers().source_of(object)) {
-      return add_result(Recipe::Kind::kNumber, *source, PyFloat_Check(object));
-    }
-    if (const EntryId id = snapshot_.find(object); id != kNoEntry) {
-      epilogue.lasting.push_back(id);
-      call_.lasting.push_back(borrow(object));
-      return {{.kind = Recipe::Kind::kLasting,
-               .index = static_cast<int32_t>(epilogue.lasting.size() - 1)}};
-    }
-    if (!is_tensor(object)) {
-      return std::nullopt;
-    }
-    if (!is_plain(object)) {
-      throw Recipe::Unbuildable("a tensor with a class or attributes of its own");
-    }
-    return add_result(Recipe::Kind::kTensor, THPVariable_Unpack(object), false);
-  };
-
-  call_.lasting.clear();
-  Recipe::Writer writer(epilogue.recipe, keep, leaf);
+void Observer::write_epilogue(std::span<const HostWrite> writes, driver::Observation& seen) {
+  TapeWriter& writer = reader_.tape();
+  const Tape& tape = writer.tape();
+  reader_.line = {};
   std::string action = "it returns";
   try {
-    epilogue.result = writer.write(call_.result.ptr());
+    writer.add_result({call_.result.ptr(), result_});
     // A first call writes more than later ones, as it fills caches.
-    seen.result_shape = epilogue.recipe.hash(epilogue.result);
+    seen.result_shape = tape.recipe.hash(tape.result);
     action = "it defers work on";
     for (const py::object& work : call_.deferred) {
-      epilogue.deferred.push_back(writer.write(work.ptr()));
-      seen.effects.push_back({concat("defers work (number ", epilogue.deferred.size(), ")"),
-                              epilogue.recipe.hash(epilogue.deferred.back())});
+      writer.add_deferred(work.ptr());
+      seen.effects.push_back({concat("defers work (number ", tape.deferred.size(), ")"),
+                              tape.recipe.hash(tape.deferred.back())});
     }
     for (const HostWrite& write : writes) {
       action = concat("it leaves in ", reader_.mention(snapshot_[write.owner].value));
       reader_.line = snapshot_[write.owner].touched;
-      keep(write.accessor.key);
-      epilogue.writes.push_back({write.owner, writer.write(snapshot_[write.owner].value),
-                                 write.accessor, writer.write(write.value.ptr())});
-      if (const auto effect = effect_of(snapshot_, write, epilogue)) {
+      if (const auto effect =
+              effect_of(snapshot_, write, tape.recipe.hash(writer.add_store(write)))) {
         seen.effects.push_back(*effect);
       }
     }
@@ -207,13 +195,47 @@ Epilogue Observer::write_epilogue(std::span<const HostWrite> writes, KeepAlive& 
     reader_.refuse(concat(action, " ", error.what(), ", which a replay cannot make"),
                    "Use tensors, numbers, strings, containers and plain objects.");
   }
-  return epilogue;
+  for (const Tape::Instruction& instruction : tape.instructions) {
+    if (instruction.effect > Effect::kReadsData) {
+      seen.effects.push_back({concat("makes a host call (number ", seen.effects.size() + 1, ")"),
+                              instruction.operands.size(), location_of(instruction.line)});
+    }
+  }
+}
+
+/// Why the recording cannot stand for later calls, as far as the function's own code goes.
+std::optional<HostRefusal> Observer::judge(const Effects& effects, GuardTable& table) {
+  const std::optional<HostRefusal>& traced = reader_.refusal();
+  if (traced || !effects.refusals.empty()) {
+    return traced ? *traced : effects.refusals.front();
+  }
+  if (!function_.pure && !table.holds_again(call_.arguments)) {
+    return refusal_of_failed_recheck(snapshot_, table, call_.arguments);
+  }
+  return std::nullopt;
+}
+
+/// What stood in this recording's way may go on the next one's tape.
+void Observer::learn(const Effects& effects, std::optional<HostRefusal>& refusal) {
+  for (const EntryId id : effects.varying) {
+    variation_->note_change(snapshot_, id);
+  }
+  const int64_t generation = variation_->generation();
+  for (const HostRefusal& obstacle : reader_.refusals()) {
+    if (PyObject* code =
+            obstacle.may_settle ? nullptr : calls_.host_call_around(obstacle.reason.where.call)) {
+      variation_->add_host_call(code);
+    }
+  }
+  if (refusal && variation_->generation() != generation) {
+    refusal->may_settle = true;
+  }
 }
 
 Guard::Forward Observer::describe_forward(KeepAlive& keep) {
   keep(arguments_keep_.list());
-  for (PyObject* number : reader_.numbers().unchecked()) {
-    fresh_.numbers.push_back(keep(number));
+  for (PyObject* value : reader_.tape().unpinned_objects()) {
+    fresh_.values.push_back(keep(value));
   }
   Guard::Forward forward{.callable = keep(function_.callable),
                          .pure = function_.pure,
@@ -250,19 +272,23 @@ driver::Observation Observer::observe() {
   warnings_.reset();
   const Effects effects = function_.pure ? Effects() : find_effects(snapshot_);
 
+  write_epilogue(effects.writes, seen);
+  const auto is_differentiable = [](const Entry& entry) {
+    return entry.object_kind == ObjectKind::kTensor && has_history(entry.value);
+  };
+  const bool has_backward =
+      c10::GradMode::is_enabled() &&
+      (std::ranges::any_of(reader_.tape().tensors(), &at::Tensor::requires_grad) ||
+       std::ranges::any_of(snapshot_.entries(), is_differentiable));
+  Tape tape = reader_.tape().finish(has_backward);
+  keep(reader_.tape().keep().list());
+  seen.results.assign(reader_.tape().tensors().begin(), reader_.tape().tensors().end());
+  call_.values = reader_.tape().recorded_values();
+
   GuardTable table(snapshot_, call_.arguments, keep);
-  std::optional<HostRefusal> refusal = reader_.refusal();
-  if (!refusal && !effects.refusals.empty()) {
-    refusal = effects.refusals.front();
-  }
-  if (!refusal && !function_.pure && !table.holds_again(call_.arguments)) {
-    refusal = refusal_of_failed_recheck(snapshot_, table, call_.arguments);
-  }
-  reader_.line = {};
-  Epilogue epilogue = write_epilogue(effects.writes, keep, seen);
-  if (reader_.refusal() && (!refusal || refusal->is_harmless)) {
-    refusal = reader_.refusal();
-  }
+  std::optional<HostRefusal> refusal = judge(effects, table);
+  learn(effects, refusal);
+  seen.has_learnt = variation_->lessons() != first_lessons_;
   if (warnings.refusal() && (!refusal || refusal->is_harmless)) {
     refusal = warnings.refusal();
   }
@@ -286,14 +312,8 @@ driver::Observation Observer::observe() {
   }
 
   std::optional<Guard::Forward> forward;
-  if (c10::GradMode::is_enabled()) {
-    const auto is_differentiable = [](const Entry& entry) {
-      return entry.object_kind == ObjectKind::kTensor && has_history(entry.value);
-    };
-    if (std::ranges::any_of(seen.results, &at::Tensor::requires_grad) ||
-        std::ranges::any_of(snapshot_.entries(), is_differentiable)) {
-      forward = describe_forward(keep);
-    }
+  if (has_backward) {
+    forward = describe_forward(keep);
   }
   const auto arguments = snapshot_.arguments();
   StatePaths paths(snapshot_, keep);
@@ -308,7 +328,9 @@ driver::Observation Observer::observe() {
                                                   std::move(table),
                                                   {arguments.begin(), arguments.end()},
                                                   std::move(optimizers),
-                                                  std::move(epilogue),
+                                                  std::move(tape),
+                                                  function_.variation,
+                                                  function_.variation->generation(),
                                                   std::move(forward),
                                                   std::move(paths),
                                                   reader_.ran_custom_ops,

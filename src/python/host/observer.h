@@ -2,22 +2,29 @@
 
 #include <optional>
 
-#include "python/guards/effects.h"
 #include "python/guards/tracer.h"
 #include "python/host/call.h"
 #include "python/host/guard.h"
+#include "python/snapshot/effects.h"
 
 namespace stoker::python {
 
+/// What a traced call has returned, and the value of the tape that it is.
+struct Returned {
+  py::object object;
+  ValueId value = kNoValue;
+};
+
 /// Calls the user's function, with `reader` told of all that it does. See `Tracer`.
-py::object invoke_traced(Reader& reader, KeepAlive& keep, PyObject* callable,
-                         const Arguments& arguments, Tracer::Options options = {});
+Returned invoke_traced(Reader& reader, KeepAlive& keep, PyObject* callable,
+                       const Arguments& arguments, Tracer::Options options = {});
 
 /// The Python side of one recording: runs the user's code under a tracer, and makes a guard of what
 /// it read, changed and returned.
 class Observer {
  public:
-  Observer(UserFunction& function, PythonCall& call) : function_(function), call_(call) {}
+  /// See `driver::Call::prepare`.
+  Observer(UserFunction& function, PythonCall& call, Guard* model);
 
   driver::Preparation prepare();
   driver::Observation observe();
@@ -25,8 +32,9 @@ class Observer {
  private:
   void add_callable();
   std::unique_ptr<OptimizerGuard> run();
-  Epilogue write_epilogue(std::span<const HostWrite> writes, KeepAlive& keep,
-                          driver::Observation& seen);
+  void write_epilogue(std::span<const HostWrite> writes, driver::Observation& seen);
+  std::optional<HostRefusal> judge(const Effects& effects, GuardTable& table);
+  void learn(const Effects& effects, std::optional<HostRefusal>& refusal);
   Guard::Forward describe_forward(KeepAlive& keep);
   void end_early(OptimizerScope& optimizers, const capture::Refusal& refusal);
 
@@ -35,7 +43,10 @@ class Observer {
   Snapshot snapshot_;
   Reader::Fresh fresh_;
   Reader reader_{snapshot_, fresh_};
-  Schedulers schedulers_;
+  /// The function's own, unless the recording follows a model.
+  std::shared_ptr<Variation> variation_;
+  int64_t first_lessons_ = variation_->lessons();
+  ValueId result_ = kNoValue;
   KeepAlive scratch_;
   /// Written before the call, which may change its arguments.
   Recipe arguments_recipe_;

@@ -7,8 +7,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "python/cpython/frame.h"
-#include "python/guards/values.h"
 #include "python/host/call.h"
+#include "python/snapshot/values.h"
 #include "support/hash.h"
 
 namespace stoker::python {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "python/guards/guard_table.h"
+#include "python/snapshot/guard_table.h"
 #include "support/check.h"
 
 namespace stoker::python {

@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "python/guards/snapshot.h"
+#include "python/snapshot/snapshot.h"
 
 namespace stoker::python {
 

@@ -10,7 +10,7 @@
 
 #include "capture/recording.h"
 #include "python/cpython/objects.h"
-#include "python/guards/accessor.h"
+#include "python/snapshot/accessor.h"
 #include "support/check.h"
 
 namespace stoker::python {

@@ -255,8 +255,6 @@ class OptimizerScope::Impl {
     py::object result;
     {
       const capture::Pause pause;
-      // A closure may have stepped a scheduler, which has to take effect now.
-      reader_.find(py::object(arguments[0]).ptr());
       making_state_ = true;
       result = py::reinterpret_steal<py::object>(PyObject_CallObject(stock.ptr(), arguments.ptr()));
       making_state_ = false;

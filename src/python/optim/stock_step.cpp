@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "optim/stock_check.h"
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 namespace stoker::python {

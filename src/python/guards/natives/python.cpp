@@ -6,13 +6,11 @@
 #include "python/guards/caches.h"
 #include "python/guards/native_paths.h"
 #include "python/guards/native_rule.h"
-#include "python/guards/tensors.h"
 #include "python/guards/warnings.h"
+#include "python/snapshot/tensors.h"
 
 namespace stoker::python {
 namespace {
-
-using Operation = Numbers::Operation;
 
 template <bool directly>
 Continuation gets_attribute(const NativeCall& call) {
@@ -25,6 +23,7 @@ Continuation tests_attribute(const NativeCall& call) {
   if (continuation.kind == Continuation::Kind::kCached) {
     note_unseen_result(call.reader, continuation);
   }
+  call.reader.tape().shadow().flight().offers.clear();
   return continuation.kind == Continuation::Kind::kDirect ? kDirect : kNative;
 }
 
@@ -92,9 +91,19 @@ Continuation sets_item(const NativeCall& call) {
   return kDirect;
 }
 
-Continuation updates_item(const NativeCall& call) {
+Continuation removes_item(const NativeCall& call) {
   looks_up(call);
-  return sets_item<true>(call);
+  call.reader.set_item(call[0], call[1], nullptr, /*directly=*/true);
+  return kDirect;
+}
+
+Continuation sets_default(const NativeCall& call) {
+  looks_up(call);
+  const bool is_known = is_constant(call[1]) || is_tensor(call[1]);
+  if (!is_known) {
+    call.reader.use(call[0], Depth::kItems);
+  }
+  return is_known && PyDict_Contains(call[0], call[1]) == 1 ? kDirect : sets_item<true>(call);
 }
 
 Continuation tests_membership(const NativeCall& call) {
@@ -143,22 +152,6 @@ Continuation tests_class(const NativeCall& call) {
   call.reader.use(call[0], Depth::kClass);
   call.reader.use(call[1], Depth::kDeep);
   return kNative;
-}
-
-template <Operation operation>
-Continuation calculates(const NativeCall& call) {
-  return call.size() == 1 && !call.is_open ? note_arithmetic(call.reader, operation, call.operands)
-                                           : reads<Depth::kDeep>(call);
-}
-
-Continuation makes_float(const NativeCall& call) {
-  return call.size() == 1 && is_tensor(call[0]) ? reads_number(call)
-                                                : calculates<Operation::kFloat>(call);
-}
-
-template <bool (Numbers::*question)(Operands)>
-Continuation asks(const NativeCall& call) {
-  return (call.reader.numbers().*question)(call.operands) ? kNative : calls_back(call);
 }
 
 template <Accessor::Kind kind>
@@ -391,7 +384,7 @@ constexpr Row kPythonFunctions[] = {
     {{lists_names, 1}, "", "__dir__"},
 
     {kReadsAll, "builtins",
-     "all any ascii bin bytearray bytes chr compile complex dict divmod enumerate "
+     "abs all any ascii bin bytearray bytes chr compile complex dict divmod enumerate "
      "format frozenset globals hash hex locals mappingproxy oct ord pow range repr reversed round set "
      "slice str sum zip"},
     {kReadsClasses, "builtins",
@@ -409,11 +402,8 @@ constexpr Row kPythonFunctions[] = {
     {{lists_names, 1}, "builtins", "dir"},
     {{advances, 1}, "builtins", "next"},
     {{iterates, 0, {.positions = 0b1, .operands = 2}}, "builtins", "iter"},
-    {{reads_number}, "builtins", "int"},
-    {{makes_float}, "builtins", "float"},
-    {{calculates<Operation::kAbs>}, "builtins", "abs"},
-    {{asks<&Numbers::compare>, 0, kKey}, "builtins", "max min"},
-    {{calls_back, 0, kKey}, "builtins", "sorted list.sort"},
+    {{reads_number}, "builtins", "float int"},
+    {{calls_back, 0, kKey}, "builtins", "max min sorted list.sort"},
     {{calls_back, 0, kFirst}, "builtins", "filter map"},
     {{constructs, 1}, "builtins", "type.__call__"},
     {{calls_first, 1}, "builtins", "function.__call__ method.__call__ method_descriptor.__call__ wrapper_descriptor.__call__ "
@@ -445,8 +435,9 @@ constexpr Row kPythonFunctions[] = {
     {kReadsAll, "builtins.dict collections.OrderedDict collections.defaultdict",
      "__copy__ clear copy fromkeys items keys move_to_end popitem update values"},
     {{looks_up, 2}, "builtins.dict collections.OrderedDict collections.defaultdict", "get"},
-    {{updates_item, 2}, "builtins.dict collections.OrderedDict collections.defaultdict",
-     "__delitem__ pop setdefault"},
+    {{removes_item, 2}, "builtins.dict collections.OrderedDict collections.defaultdict",
+     "__delitem__ pop"},
+    {{sets_default, 2}, "builtins.dict collections.OrderedDict collections.defaultdict", "setdefault"},
     {kReadsAll, "builtins.mappingproxy", "copy get items keys values"},
     {kReadsAll, "builtins.dict_keys builtins.dict_items", "isdisjoint"},
     {kReadsAll, "builtins.generator builtins.coroutine", "close send throw"},
@@ -487,11 +478,7 @@ constexpr Row kPythonFunctions[] = {
      "acos acosh asin asinh atan atan2 atanh cbrt ceil comb copysign cos cosh degrees dist erf erfc "
      "exp2 expm1 fabs factorial floor fma fmod frexp fsum gamma gcd hypot isclose isqrt lcm ldexp "
      "lgamma log10 log1p log2 modf nextafter perm pow prod radians remainder sin sinh sumprod tan "
-     "tanh trunc ulp"},
-    {{calculates<Operation::kExp>}, "math", "exp"},
-    {{calculates<Operation::kLog>}, "math", "log"},
-    {{calculates<Operation::kSqrt>}, "math", "sqrt"},
-    {{asks<&Numbers::classify>}, "math", "isfinite isinf isnan"},
+     "tanh trunc ulp exp log sqrt isfinite isinf isnan"},
     {kReadsAll, "cmath", "cos exp isclose isfinite isinf isnan log phase polar rect sin sqrt tan tanh"},
 
     {kReadsAll, "re.Pattern", "findall finditer fullmatch match search split"},

@@ -6,8 +6,8 @@
 
 #include "python/guards/native_rule.h"
 #include "python/guards/natives.h"
-#include "python/guards/refusal.h"
-#include "python/guards/values.h"
+#include "python/snapshot/refusal.h"
+#include "python/snapshot/values.h"
 
 namespace stoker::python {
 namespace {

@@ -11,7 +11,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include "capture/recording.h"
 #include "python/guards/native_rule.h"
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -39,11 +39,24 @@ Continuation makes_list(const NativeCall& call) {
   return kNative;
 }
 
+Continuation reads_classes_of_items(const NativeCall& call) {
+  for (PyObject* operand : call.operands) {
+    const bool is_sequence = PyTuple_CheckExact(operand) || PyList_CheckExact(operand);
+    call.reader.use(operand, is_sequence ? Depth::kItems : Depth::kDeep);
+    for (const py::handle item : is_sequence ? members_of(operand) : py::list()) {
+      call.reader.use(item.ptr(), Depth::kClass);
+    }
+  }
+  return kNative;
+}
+
 /// The tensor may share the memory of an array among the operands.
 Continuation wraps_array(const NativeCall& call) {
   reads<Depth::kDeep>(call);
   for (PyObject* operand : call.operands) {
-    call.reader.note_shared_with_tensor(operand);
+    if (is_array(operand)) {
+      call.reader.tape().note_shared_array(operand);
+    }
   }
   return kNative;
 }
@@ -253,6 +266,7 @@ Continuation calls_script(const NativeCall& call) {
 /// The ops whose functions read more than the recorder sees.
 constexpr std::pair<std::string_view, Rule> kIrregularOps[] = {
     {"item", {reads_number}},
+    {"result_type", kReadsClasses},
     {"storage_offset", {reads_position<kOffset>, 1}},
     {"sym_storage_offset", {reads_position<kOffset>, 1}},
     {"as_strided", {takes_offset<4>, 1}},
@@ -319,9 +333,9 @@ constexpr Row kTorchFunctions[] = {
      "_set_fwd_grad_enabled _set_grad_enabled autocast_decrement_nesting autocast_increment_nesting "
      "clear_autocast_cache get_default_dtype is_autocast_cpu_enabled is_autocast_enabled "
      "is_grad_enabled is_inference_mode_enabled set_autocast_cpu_enabled set_autocast_enabled"},
-    {kReadsAll, kTop,
-     "_disabled_torch_dispatch_impl _has_torch_function _has_torch_function_unary "
-     "_has_torch_function_variadic"},
+    {kReadsAll, kTop, "_disabled_torch_dispatch_impl"},
+    {{reads_classes_of_items}, kTop, "_has_torch_function"},
+    {kReadsClasses, kTop, "_has_torch_function_unary _has_torch_function_variadic"},
     {{calls_back}, kTop, "_disabled_torch_function_impl"},
     // These return the same value for the life of the process.
     {kReadsAll, kTop,

@@ -1,14 +1,14 @@
 // Uses three of CPython's private functions, which Python 3.10 to 3.13 all export.
 
-#include "python/guards/accessor.h"
+#include "python/snapshot/accessor.h"
 
 #include <structmember.h>
 
 #include <utility>
 
 #include "python/cpython/version.h"
-#include "python/guards/tensors.h"
-#include "python/guards/values.h"
+#include "python/snapshot/tensors.h"
+#include "python/snapshot/values.h"
 #include "support/check.h"
 
 namespace stoker::python {

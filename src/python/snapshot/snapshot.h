@@ -13,17 +13,20 @@
 // "The same" is structural wherever all reads of an object can be seen: another dictionary, config
 // or closure is accepted if it has the same type, agrees in the places that were read, and is
 // shared among places as the first one was. Other objects are *pinned*: only the object itself is
-// accepted.
+// accepted. A constant that *varies* is accepted by its type, and its value goes to the tape. So is
+// an array. See Note [The tape].
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "python/guards/accessor.h"
-#include "python/guards/source.h"
-#include "python/guards/values.h"
+#include "python/snapshot/accessor.h"
+#include "python/snapshot/source.h"
+#include "python/snapshot/values.h"
 
 namespace stoker::python {
 
@@ -60,7 +63,26 @@ struct Entry {
   /// Whether every item was read.
   bool whole = false;
 
+  /// 0 for what a call begins with, and n for what it reaches through the nth result of the tape.
+  int stage = 0;
+  /// Whether the tape has loaded the constant, or looks into the container anew on each replay.
+  bool varies = false;
+  /// A container that the tape was not allowed to look into.
+  bool is_forbidden = false;
+  /// How many host calls had been made when the code last relied on the guard, or -1.
+  int last_use = -1;
+
   bool written = false;
+  /// Whether a write since the last host call has stored a value of the tape.
+  bool holds_value = false;
+  /// What the tape had stored in the place by the last host call, unless it was written since.
+  std::optional<PyObject*> stored;
+  /// Whether a replay has to store in the place, as it did before a host call.
+  bool was_stored = false;
+  /// A container that one of the call's writes went to.
+  bool has_writes = false;
+  /// A container that the tape has changed, so that no guard can be on its contents from here on.
+  bool is_on_tape = false;
   /// An item that was written while it was missing, after an earlier write. Its key moves to the
   /// end.
   bool reinserted = false;
@@ -86,18 +108,36 @@ class Snapshot {
   EntryId find(PyObject* object) const;
   /// As `find`, for an object that is known to be lasting. If it is new it becomes a root.
   EntryId adopt(PyObject* object, PyObject* name);
+  /// Returns the entry of the place, as the next does.
   EntryId add_argument(Py_ssize_t position, PyObject* name, PyObject* value);
+  /// Begins a stage with what a call on the tape has returned.
+  EntryId add_result(PyObject* name, PyObject* value);
+  /// Is told of each tensor that is reached through such a result, which is an argument.
+  std::function<void(EntryId)> on_result_tensor;
+  /// Is told of a container whose contents the code reads after the tape has changed them.
+  std::function<void(EntryId)> on_stale_read;
 
   /// Notes that the code reads the place. Returns the entry that stands for the object there, or
   /// `kNoEntry` if that is a constant, nothing, or something that the call itself put there.
   EntryId read(EntryId owner, const Accessor& accessor);
+  /// The entry for a place, which is made if need be. What `read` would make is guarded.
+  EntryId enter(EntryId owner, const Accessor& accessor);
   /// Notes that the code is about to write the place, and returns its entry.
   EntryId write(EntryId owner, const Accessor& accessor);
   void read_size(EntryId container);
   /// Reads the length, the order and every item, but does not look into the items.
   void read_contents(EntryId container);
 
+  /// From now on only the recorded object, or an equal constant, is accepted.
   void pin(EntryId id);
+  /// Guards a place that was written before it was read, as if it had been read first.
+  void expect_value(EntryId id);
+  void note_host_call() { ++host_calls_; }
+  int host_calls() const { return host_calls_; }
+  int stages() const { return stages_; }
+  /// Holds the object for as long as the snapshot lives.
+  PyObject* keep(py::handle object) { return keep_(object); }
+  void set_argument_count(Py_ssize_t count) { argument_count_ = count; }
   /// Lets a tensor be another one on each call. See Note [Arguments and state].
   void make_argument(EntryId tensor);
 
@@ -124,9 +164,12 @@ class Snapshot {
   };
 
   EntryId append(EntryId owner, const Accessor& accessor, PyObject* value);
-  void expect_value(EntryId id);
+  void note_use(EntryId container);
 
   KeepAlive keep_;
+  Py_ssize_t argument_count_ = 0;
+  int stages_ = 0;
+  int host_calls_ = 0;
   std::vector<Entry> entries_;
   std::vector<EntryId> arguments_;
   std::unordered_map<PyObject*, EntryId> objects_;

@@ -1,10 +1,10 @@
-#include "python/host/state_rollback.h"
+#include "python/snapshot/state_rollback.h"
 
 #include <algorithm>
 #include <ranges>
 #include <utility>
 
-#include "python/guards/guard_table.h"
+#include "python/snapshot/guard_table.h"
 
 namespace stoker::python {
 namespace {
@@ -105,13 +105,13 @@ void StateRollback::cover_contents(PyObject* container) {
       });
 }
 
-/// What is in an entry's place now, or null if the way there has changed.
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the way is long
 PyObject* StateRollback::look_up(EntryId id) const {
   const Entry& entry = entries_[id];
   if (entry.owner == kNoEntry) {
-    return entry.accessor.kind == Kind::kRoot ? entry.value
-                                              : arguments_.values[entry.accessor.number];
+    return entry.accessor.kind == Kind::kRoot
+               ? entry.value
+               : Accessor::index(entry.accessor.number).read(arguments_.ptr());
   }
   PyObject* owner = look_up(entry.owner);
   return owner != nullptr && Py_TYPE(owner) == entries_[entry.owner].type
@@ -140,6 +140,10 @@ void StateRollback::put(EntryId id, py::object value) {
     const py::list items = keys_or_items(owner);
     items[entry.accessor.number] = value;
     value = instantiate(Py_TYPE(owner), items);
+  }
+  if (const Accessor& root = entries_[id].accessor;
+      root.kind == Kind::kArgument && value && root.number < std::ssize(arguments_)) {
+    arguments_[root.number] = value;
   }
 }
 

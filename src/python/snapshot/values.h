@@ -42,6 +42,12 @@ bool is_constant(PyObject* object);
 inline bool is_number(PyObject* object) {
   return object != nullptr && (PyLong_CheckExact(object) || PyFloat_CheckExact(object));
 }
+/// One of NumPy's floats or integers.
+bool is_numpy_real(PyObject* object);
+/// Exactly a NumPy array.
+inline bool is_array(PyObject* object) {
+  return std::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray";
+}
 /// Whether no program could tell `other` from `constant` but with `is`: 1 differs from 1.0, 0.0
 /// from -0.0, and a NaN equals itself.
 bool same_constant(PyObject* constant, PyObject* other);

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "python/guards/accessor.h"
+#include "python/snapshot/accessor.h"
 
 namespace stoker::python {
 
@@ -23,10 +23,9 @@ class Recipe {
   enum class Kind : uint8_t {
     /// `object` itself, which may be null.
     kConstant,
-    // The next three are number `index` of their kind among what the caller supplies.
+    // The next two are number `index` of their kind among what the caller supplies.
     kTensor,
-    kNumber,
-    kLasting,
+    kValue,
     /// An instance of the class `object`, with `items` and then `places` put in.
     kInstance,
     /// What calling `object` with `items` returns, with `places` put in.
@@ -68,9 +67,14 @@ class Recipe {
    public:
     /// Says what to do with an object, or leaves it to be taken apart.
     using Leaf = std::function<std::optional<Piece>(PyObject*)>;
-    Writer(Recipe& recipe, KeepAlive& keep, Leaf leaf)
-        : recipe_(recipe), keep_(keep), leaf_(std::move(leaf)) {}
+    /// The `kValue` in a place of an object, where the object there would not tell.
+    using ValueAt = std::function<std::optional<int32_t>(PyObject*, const Accessor&)>;
+    Writer(Recipe& recipe, KeepAlive& keep, Leaf leaf, ValueAt value_at = nullptr)
+        : recipe_(recipe), keep_(keep), leaf_(std::move(leaf)), value_at_(std::move(value_at)) {}
     PieceId write(PyObject* object);
+    bool has_written(PyObject* object) const { return written_.contains(object); }
+    /// For `object`, which is in that place of `owner`.
+    PieceId write(PyObject* object, PyObject* owner, const Accessor& accessor);
 
    private:
     Piece take_apart(PyObject* object);
@@ -81,17 +85,23 @@ class Recipe {
     Recipe& recipe_;
     KeepAlive& keep_;
     Leaf leaf_;
+    ValueAt value_at_;
     /// Holds what has been written, so that no address comes up twice.
     KeepAlive seen_;
     std::unordered_map<PyObject*, PieceId> written_;
     int depth_ = 0;
   };
 
+  PieceId add_value(int32_t index);
+  const Piece& operator[](PieceId id) const { return pieces_[id]; }
+  /// Reports each `kTensor` and `kValue` that a piece holds, in order.
+  void visit_leaves(PieceId id, c10::function_ref<void(const Piece&)> report) const;
+
   /// Whether an instance of the class can be made by filling it in.
   static bool can_rebuild(PyTypeObject* type);
 
   /// The reverse of building: goes through an object that has the shape of a piece, and reports
-  /// what stands in the place of each `kTensor` and `kNumber`, with its index.
+  /// what stands in the place of each `kTensor`, with its index.
   void match(PieceId id, PyObject* object,
              c10::function_ref<void(int32_t, PyObject*)> report) const;
 

@@ -1,4 +1,4 @@
-#include "python/guards/snapshot.h"
+#include "python/snapshot/snapshot.h"
 
 #include <c10/util/hash.h>
 
@@ -13,9 +13,11 @@ namespace {
 using Kind = Accessor::Kind;
 using Expect = Entry::Expect;
 
-bool is_pinned(ObjectKind object_kind) {
-  return object_kind == ObjectKind::kTensor || object_kind == ObjectKind::kClass ||
-         object_kind == ObjectKind::kModule || object_kind == ObjectKind::kNative;
+bool is_pinned(const Entry& entry) {
+  const ObjectKind object_kind = entry.object_kind;
+  return (object_kind == ObjectKind::kTensor && entry.stage == 0) ||
+         (object_kind == ObjectKind::kNative && !is_array(entry.value)) ||
+         object_kind == ObjectKind::kClass || object_kind == ObjectKind::kModule;
 }
 
 std::string joined(const std::string& owner, std::string_view attribute) {
@@ -112,6 +114,7 @@ EntryId Snapshot::append(EntryId owner, const Accessor& accessor, PyObject* valu
   keep_(accessor.key);
   entries_.push_back({.owner = owner, .accessor = accessor, .value = keep_(value)});
   if (owner != kNoEntry) {
+    entries_[id].stage = entries_[owner].stage;
     places_.emplace(Place{owner, accessor}, id);
   }
   return id;
@@ -131,7 +134,11 @@ void Snapshot::expect_value(EntryId id) {  // NOLINT(misc-no-recursion): for bou
   }
   entry.same_as = objects_.try_emplace(entry.value, id).first->second;
   if (entry.same_as == id) {
-    entry.expect = is_pinned(entry.object_kind) ? Expect::kIdentity : Expect::kStructure;
+    entry.expect = is_pinned(entry) ? Expect::kIdentity : Expect::kStructure;
+    if (entry.stage > 0 && entry.object_kind == ObjectKind::kTensor) {
+      entry.is_argument = true;
+      on_result_tensor(id);
+    }
     // The interpreter takes bound methods apart without an instruction that says so.
     if (PyMethod_Check(entry.value)) {
       static PyObject* const function = intern("__func__");
@@ -159,19 +166,45 @@ EntryId Snapshot::adopt(PyObject* object, PyObject* name) {
 EntryId Snapshot::add_argument(Py_ssize_t position, PyObject* name, PyObject* value) {
   const EntryId id = append(kNoEntry, {Kind::kArgument, name, position}, value);
   expect_value(id);
-  return entries_[id].same_as;
+  return id;
 }
 
-EntryId Snapshot::read(EntryId owner, const Accessor& accessor) {  // NOLINT(misc-no-recursion)
+EntryId Snapshot::add_result(PyObject* name, PyObject* value) {
+  const EntryId id = append(kNoEntry, {Kind::kArgument, name, argument_count_ + stages_}, value);
+  entries_[id].stage = ++stages_;
+  expect_value(id);
+  return id;
+}
+
+void Snapshot::note_use(EntryId container) {
+  if (entries_[container].is_on_tape) {
+    on_stale_read(container);
+  }
+}
+
+EntryId Snapshot::enter(EntryId owner, const Accessor& accessor) {  // NOLINT(misc-no-recursion)
+  note_use(owner);
   EntryId id = place(owner, accessor);
   if (id == kNoEntry) {
     id = append(owner, accessor, accessor.read(entries_[owner].value));
     expect_value(id);
   }
-  return entries_[id].same_as;
+  return id;
+}
+
+EntryId Snapshot::read(EntryId owner, const Accessor& accessor) {  // NOLINT(misc-no-recursion)
+  const EntryId id = enter(owner, accessor);
+  Entry& entry = entries_[id];
+  entry.last_use = host_calls_;
+  if (entry.varies && entry.object_kind == ObjectKind::kConstant && !entry.written) {
+    pin(id);
+  }
+  return entry.same_as;
 }
 
 EntryId Snapshot::write(EntryId owner, const Accessor& accessor) {
+  note_use(owner);
+  entries_[owner].has_writes = true;
   PyObject* object = entries_[owner].value;
   if (accessor.kind == Kind::kItem && !keys_before_.contains(owner)) {
     keys_before_.emplace(owner, keep_(members_of(object)));
@@ -184,11 +217,14 @@ EntryId Snapshot::write(EntryId owner, const Accessor& accessor) {
   entry.reinserted = entry.reinserted || (entry.written && accessor.kind == Kind::kItem &&
                                           accessor.read(object) == nullptr);
   entry.written = true;
+  entry.stored.reset();
   return id;
 }
 
 void Snapshot::read_size(EntryId container) {
+  note_use(container);
   Entry& entry = entries_[container];
+  entry.last_use = host_calls_;
   if (entry.size >= 0) {
     return;
   }
@@ -202,7 +238,9 @@ void Snapshot::read_size(EntryId container) {
 }
 
 void Snapshot::read_contents(EntryId container) {
-  if (entries_[container].whole) {
+  // The items are read again after a host call, which may have changed them.
+  if (entries_[container].whole && entries_[container].last_use == host_calls_) {
+    note_use(container);
     return;
   }
   read_size(container);
@@ -216,7 +254,9 @@ void Snapshot::read_contents(EntryId container) {
     return;
   }
   PyObject* before = keys_before(container);
-  entry.members = before != nullptr ? before : keep_(members_of(entry.value));
+  if (entry.members == nullptr) {
+    entry.members = before != nullptr ? before : keep_(members_of(entry.value));
+  }
   for (const py::handle member : py::handle(entry.members)) {
     if (!is_constant(member.ptr())) {
       adopt(member.ptr(), nullptr);
@@ -229,7 +269,8 @@ void Snapshot::read_contents(EntryId container) {
 
 void Snapshot::pin(EntryId id) {
   if (entries_[id].expect == Expect::kStructure) {
-    entries_[id].expect = Expect::kIdentity;
+    entries_[id].expect =
+        entries_[id].object_kind == ObjectKind::kConstant ? Expect::kEqual : Expect::kIdentity;
   }
 }
 

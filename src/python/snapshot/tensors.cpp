@@ -1,4 +1,4 @@
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 
 #include <torch/csrc/autograd/python_hook.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -60,6 +60,8 @@ PyObject* accumulator_hooks(PyObject* tensor, bool after) {
                : table_among<PyFunctionPreHook>(node->pre_hooks(), "PyFunctionPreHookE");
 }
 
+bool holds_floats(PyObject* tensor) { return THPVariable_Unpack(tensor).is_floating_point(); }
+
 bool has_history(PyObject* tensor) { return engine::has_history(THPVariable_Unpack(tensor)); }
 
 bool share_storage(PyObject* first, PyObject* second) {
@@ -73,6 +75,11 @@ bool note_generator_restored(PyObject* generator, PyObject* state) {
          capture::note_generator_restored(py::handle(generator).cast<at::Generator>(),
                                           THPVariable_Unpack(state));
 }
+
+void check_contents(PyObject* tensor) { capture::check_contents(THPVariable_Unpack(tensor)); }
+
+bool ops_are_recorded() { return capture::is_recording(); }
+bool is_in_custom_op() { return capture::is_in_recorded_op(); }
 
 bool is_torch_value_type(PyTypeObject* type) {
   static const std::array types = {imported("torch", "dtype"),         imported("torch", "device"),

@@ -1,10 +1,10 @@
-#include "python/guards/values.h"
+#include "python/snapshot/values.h"
 
 #include <algorithm>
 #include <bit>
 #include <span>
 
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 #include "support/redact.h"
 
 namespace stoker::python {
@@ -121,6 +121,12 @@ bool same_constant(PyObject* constant, PyObject* other) {  // NOLINT(misc-no-rec
   const int equal = PyObject_RichCompareBool(constant, other, Py_EQ);
   check(equal);
   return equal != 0;
+}
+
+bool is_numpy_real(PyObject* object) {
+  const std::string_view name = Py_TYPE(object)->tp_name;
+  return name == "numpy.float32" || name == "numpy.float64" || name == "numpy.int32" ||
+         name == "numpy.int64";
 }
 
 bool same_value(PyObject* first, PyObject* second) {

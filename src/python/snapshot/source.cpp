@@ -1,4 +1,4 @@
-#include "python/guards/source.h"
+#include "python/snapshot/source.h"
 
 #include <frameobject.h>
 
@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "python/guards/values.h"
+#include "python/snapshot/values.h"
 
 namespace stoker::python {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "python/guards/guard_table.h"
-#include "python/guards/refusal.h"
+#include "python/snapshot/guard_table.h"
+#include "python/snapshot/refusal.h"
 
 namespace stoker::python {
 
@@ -19,6 +19,8 @@ struct Effects {
   std::vector<HostWrite> writes;
   /// The first few changes that repeating `writes` would not reproduce.
   std::vector<HostRefusal> refusals;
+  /// The numbers and the containers that have changed, and so are better left to the tape.
+  std::vector<EntryId> varying;
 };
 
 /// Compares each place with what it held before the call. What the call changed and then changed

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "python/guards/snapshot.h"
+#include "python/snapshot/snapshot.h"
 
 namespace stoker::python {
 
@@ -23,6 +23,8 @@ class GuardTable {
   GuardTable(const Snapshot& snapshot, const Arguments& arguments, KeepAlive& keep);
 
   bool holds(const Arguments& arguments) { return walk(arguments, false); }
+  /// After `holds`, and after the earlier stages: checks the stage that begins at `root`.
+  bool holds_for_result(EntryId root, PyObject* result);
   /// Whether the state that the recorded call left would pass, with fresh arguments like its own.
   bool holds_again(const Arguments& arguments) { return walk(arguments, true); }
 
@@ -41,6 +43,7 @@ class GuardTable {
   /// An object whose contents have to be checked.
   struct Visit {
     EntryId id;
+    int stage = 0;
     /// Its places, as a range of `parts_`.
     uint32_t first = 0;
     uint32_t last = 0;
@@ -72,11 +75,12 @@ class GuardTable {
   bool object_holds(Visit& visit);
   bool shape_holds(EntryId id);
   bool place_holds(EntryId id, PyObject* value);
-  bool sharing_holds();
+  bool sharing_holds(int stage);
   bool fail(Fault fault, EntryId id, EntryId other = kNoEntry);
 
   std::vector<Entry> entries_;
   std::vector<PyObject*> found_;
+  /// By stage.
   std::vector<Visit> visits_;
   std::vector<Part> parts_;
   std::vector<EntryId> arguments_;

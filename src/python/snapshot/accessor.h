@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -14,7 +15,8 @@ struct Accessor {
   enum class Kind : uint8_t {
     /// No owner: the object is held directly, and `key` names it.
     kRoot,
-    /// No owner: argument `number` of the call, named `key`.
+    /// No owner: argument `number` of the call, named `key`. What the tape gives follows the call's
+    /// own arguments.
     kArgument,
     /// The item `key` of a dictionary, whose hash is `number`.
     kItem,
@@ -67,6 +69,11 @@ std::string_view label_of_query(PyObject* question);
 
 inline PyObject*& field_at(PyObject* owner, Py_ssize_t offset) {
   return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(owner) + offset);
+}
+
+/// The contents of a cell, whose variable is called `name`.
+inline Accessor cell_contents(PyObject* name) {
+  return Accessor::field(name, offsetof(PyCellObject, ob_ref));
 }
 
 /// The access that a member descriptor performs, if it yields an object. Otherwise a `kRoot`.

@@ -1,10 +1,12 @@
-#include "python/host/recipe.h"
+#include "python/snapshot/recipe.h"
 
 #include <algorithm>
 #include <cstddef>
+#include <ranges>
 #include <tuple>
+#include <unordered_set>
 
-#include "python/guards/values.h"
+#include "python/snapshot/values.h"
 #include "support/check.h"
 #include "support/hash.h"
 
@@ -144,6 +146,33 @@ Recipe::PieceId Recipe::Writer::write(PyObject* object) {
   return id;
 }
 
+Recipe::PieceId Recipe::Writer::write(PyObject* object, PyObject* owner, const Accessor& accessor) {
+  const std::optional<int32_t> value = value_at_ ? value_at_(owner, accessor) : std::nullopt;
+  return value ? recipe_.add_value(*value) : write(object);
+}
+
+Recipe::PieceId Recipe::add_value(int32_t index) {
+  pieces_.push_back({.kind = Kind::kValue, .index = index});
+  return static_cast<PieceId>(pieces_.size() - 1);
+}
+
+void Recipe::visit_leaves(PieceId id, c10::function_ref<void(const Piece&)> report) const {
+  std::unordered_set<PieceId> seen;
+  for (std::vector<PieceId> pending{id}; !pending.empty();) {
+    const Piece& piece = pieces_[pending.back()];
+    const bool is_new = seen.insert(pending.back()).second;
+    pending.pop_back();
+    if (is_new && (piece.kind == Kind::kTensor || piece.kind == Kind::kValue)) {
+      report(piece);
+    } else if (is_new) {
+      for (const auto& place : std::views::reverse(piece.places)) {
+        pending.push_back(place.second);
+      }
+      pending.insert(pending.end(), piece.items.rbegin(), piece.items.rend());
+    }
+  }
+}
+
 Recipe::Piece Recipe::Writer::call(PyObject* callable, std::initializer_list<PyObject*> arguments) {
   Piece piece{.kind = Kind::kCall, .object = callable};
   for (PyObject* argument : arguments) {
@@ -160,7 +189,7 @@ void Recipe::Writer::add_places(Piece& piece, PyObject* object, std::vector<Acce
     PyObject* value = accessor.read(object);
     if (value != nullptr && (accessor.kind != Accessor::Kind::kNamespace || size_of(value) > 0)) {
       keep_(accessor.key);
-      piece.places.emplace_back(accessor, write(value));
+      piece.places.emplace_back(accessor, write(value, object, accessor));
     }
   }
 }
@@ -178,6 +207,9 @@ std::optional<Recipe::Piece> Recipe::Writer::take_apart_callable(PyObject* objec
       return Piece{.object = object};
     }
     return call(get_attribute, {self, py::object(callable.attr("__name__")).ptr()});
+  }
+  if (Py_TYPE(object) == &PyMethodDescr_Type || Py_TYPE(object) == &PyWrapperDescr_Type) {
+    return Piece{.object = object};
   }
   if (Py_TYPE(object) == known_types().partial) {
     Piece piece = call(as_object(Py_TYPE(object)), {py::object(callable.attr("func")).ptr()});
@@ -198,7 +230,7 @@ std::optional<Recipe::Piece> Recipe::Writer::take_apart_callable(PyObject* objec
 }
 
 Recipe::Piece Recipe::Writer::take_apart(PyObject* object) {
-  // A tuple of constants may hold a number that the call read from a tensor.
+  // A tuple of constants may hold a value of the tape.
   const ObjectKind object_kind = PyTuple_CheckExact(object) ? ObjectKind::kTuple : kind_of(object);
   if (object_kind == ObjectKind::kConstant || object_kind == ObjectKind::kClass ||
       object_kind == ObjectKind::kModule || PyCode_Check(object)) {
@@ -212,11 +244,18 @@ Recipe::Piece Recipe::Writer::take_apart(PyObject* object) {
     throw Unbuildable(describe(object));
   }
   Piece piece{.kind = Kind::kInstance, .object = as_object(type)};
-  for (PyObject* item : items_of(object)) {
-    piece.items.push_back(write(item));
+  const std::vector<PyObject*> items = items_of(object);
+  for (size_t index = 0; index < items.size(); ++index) {
+    if (!PyDict_Check(object)) {
+      piece.items.push_back(write(items[index], object, Accessor::index(std::ssize(piece.items))));
+    } else if (index % 2 == 1 && is_constant(items[index - 1])) {
+      piece.items.push_back(write(items[index], object, Accessor::item(items[index - 1])));
+    } else {
+      piece.items.push_back(write(items[index]));
+    }
   }
   if (type == &PyCell_Type) {
-    add_places(piece, object, {Accessor::field(nullptr, offsetof(PyCellObject, ob_ref))});
+    add_places(piece, object, {cell_contents(nullptr)});
   } else {
     // The members of a tuple, as in `torch.return_types`, are its items.
     add_places(piece, object,
@@ -237,7 +276,7 @@ void Recipe::match(PieceId id, PyObject* object,
       continue;
     }
     seen[id] = true;
-    if (piece.kind == Kind::kTensor || piece.kind == Kind::kNumber) {
+    if (piece.kind == Kind::kTensor) {
       report(piece.index, object);
     } else if (piece.kind == Kind::kInstance && as_object(Py_TYPE(object)) == piece.object) {
       const std::vector<PyObject*> items = items_of(object);
@@ -265,7 +304,7 @@ uint64_t Recipe::hash(PieceId id) const {
   for (size_t next = 0; next < order.size(); ++next) {
     const Piece& piece = pieces_[order[next]];
     hasher.add(piece.kind, hash_of_constant(piece.object),
-               piece.kind == Kind::kLasting ? 0 : piece.index, piece.items.size());
+               piece.kind == Kind::kValue ? 0 : piece.index, piece.items.size());
     std::ranges::for_each(piece.items, refer_to);
     std::ranges::for_each(piece.places, refer_to, [](const auto& place) { return place.second; });
   }

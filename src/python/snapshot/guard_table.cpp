@@ -1,10 +1,10 @@
-#include "python/guards/guard_table.h"
+#include "python/snapshot/guard_table.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "python/cpython/version.h"
-#include "python/guards/tensors.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -78,7 +78,9 @@ void GuardTable::plan(const Snapshot& snapshot) {
   for (EntryId id = 0; id < snapshot.size(); ++id) {
     const Entry& entry = entries_[id];
     if (entry.accessor.kind == Kind::kArgument) {
-      arguments_.push_back(id);
+      if (entry.stage == 0) {
+        arguments_.push_back(id);
+      }
     } else if (entry.owner != kNoEntry && entry.expect != Expect::kAnything) {
       parts[entry.owner].push_back(id);
     }
@@ -103,6 +105,7 @@ void GuardTable::plan(const Snapshot& snapshot) {
           parts[id], [&](EntryId part) { return entries_[part].accessor.kind == kind; });
     };
     Visit visit{.id = id,
+                .stage = entry.stage,
                 .first = static_cast<uint32_t>(parts_.size()),
                 .last = static_cast<uint32_t>(parts_.size() + parts[id].size()),
                 .has_shape = entry.size >= 0,
@@ -122,6 +125,7 @@ void GuardTable::plan(const Snapshot& snapshot) {
     }
     visits_.push_back(visit);
   }
+  std::ranges::stable_sort(visits_, {}, &Visit::stage);
 }
 
 void GuardTable::pin(EntryId id, PyObject* object, KeepAlive& keep) {
@@ -159,7 +163,8 @@ bool GuardTable::place_holds(EntryId id, PyObject* value) {
     holds = value == entry.value || same_constant(entry.value, value);
   } else if (entry.expect == Expect::kStructure) {
     holds = value != nullptr && Py_TYPE(value) == entry.type;
-    if (value != before && must_stay_distinct(entry) &&
+    // What a result holds may have turned up in an earlier stage.
+    if ((value != before || entry.stage > 0) && must_stay_distinct(entry) &&
         std::ranges::find(moved_, id) == moved_.end()) {
       moved_.push_back(id);
     }
@@ -209,24 +214,26 @@ bool GuardTable::object_holds(Visit& visit) {
   return true;
 }
 
-bool GuardTable::sharing_holds() {
+bool GuardTable::sharing_holds(int stage) {
   for (const EntryId id : aliases_) {
-    if (found_[id] != found_[entries_[id].same_as]) {
-      return fail(Fault::kSplit, id, entries_[id].same_as);
+    if (const EntryId first = entries_[id].same_as;
+        found_[id] != found_[first] &&
+        std::max(entries_[id].stage, entries_[first].stage) == stage) {
+      return fail(Fault::kSplit, id, first);
     }
   }
   for (const EntryId id : moved_) {
     // An object with one reference is in one place.
-    if (Py_REFCNT(found_[id]) == 1) {
+    if (entries_[id].stage != stage || Py_REFCNT(found_[id]) == 1) {
       continue;
     }
     for (const EntryId other : distinct_) {
-      if (found_[other] == found_[id] && other != id) {
+      if (found_[other] == found_[id] && other != id && entries_[other].stage <= stage) {
         return fail(Fault::kMerged, id, other);
       }
     }
   }
-  moved_.clear();
+  std::erase_if(moved_, [&](EntryId id) { return entries_[id].stage == stage; });
   return true;
 }
 
@@ -241,11 +248,23 @@ bool GuardTable::walk(const Arguments& arguments, bool skip_transient) {
     }
   }
   for (Visit& visit : visits_) {
+    if (visit.stage > 0) {
+      break;
+    }
     if (!(skip_transient && entries_[visit.id].transient) && !object_holds(visit)) {
       return false;
     }
   }
-  return sharing_holds();
+  return sharing_holds(0);
+}
+
+bool GuardTable::holds_for_result(EntryId root, PyObject* result) {
+  const CollectorPause pause;
+  const int stage = entries_[root].stage;
+  return place_holds(root, result) &&
+         std::ranges::all_of(std::ranges::equal_range(visits_, stage, {}, &Visit::stage),
+                             [this](Visit& visit) { return object_holds(visit); }) &&
+         sharing_holds(stage);
 }
 
 std::string GuardTable::difference(const Arguments& arguments) const {
@@ -276,7 +295,7 @@ std::string GuardTable::difference(const Arguments& arguments) const {
   if (now != nullptr && Py_TYPE(now) == entry.type && !is_constant(now) && !PyType_Check(now)) {
     return concat(name, " is another ", entry.type->tp_name, " than it was");
   }
-  const bool has_value = entry.type == nullptr || entry.object_kind == ObjectKind::kConstant ||
+  const bool has_value = entry.type == nullptr || entry.expect == Expect::kEqual ||
                          entry.object_kind == ObjectKind::kClass;
   return concat(name, " changed",
                 has_value ? describe_change(entry.accessor, entry.value, now)

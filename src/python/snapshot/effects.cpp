@@ -1,4 +1,4 @@
-#include "python/guards/effects.h"
+#include "python/snapshot/effects.h"
 
 #include <set>
 
@@ -16,11 +16,11 @@ HostRefusal refusal_of_change(const Snapshot& snapshot, EntryId id, const std::s
        place = snapshot[place].owner) {
     line = snapshot[place].touched;
   }
-  return {.reason = {location_of(line), concat("it changes Python state on each call: ", change),
-                     "Keep that state in a tensor, change it outside the function, or hand the "
-                     "change to stoker.defer."},
-          .subject = id == kNoEntry ? change : snapshot.name(id),
-          .may_settle = true};
+  return {
+      .reason = {location_of(line), concat("it relies on Python state that it changes: ", change),
+                 "Keep that state in a tensor, or change it outside the function."},
+      .subject = id == kNoEntry ? change : snapshot.name(id),
+      .may_settle = true};
 }
 
 class Finder {
@@ -29,8 +29,11 @@ class Finder {
 
   Effects find() && {
     for (EntryId id = 0; id < snapshot_.size(); ++id) {
-      compare_size(id);
-      if (snapshot_[id].owner != kNoEntry) {
+      if (!snapshot_[id].is_on_tape) {
+        compare_size(id);
+      }
+      if (const EntryId owner = snapshot_[id].owner;
+          owner != kNoEntry && !snapshot_[owner].is_on_tape) {
         compare_place(id);
       }
     }
@@ -42,8 +45,13 @@ class Finder {
 
  private:
   void refuse(EntryId id, const std::string& change) {
+    const Entry& entry = snapshot_[id];
+    // A window of recent values shows as items that have moved.
+    const bool has_moved = entry.accessor.kind == Kind::kIndex && !entry.written;
+    effects_.varying.push_back(has_moved ? entry.owner : id);
     if (constexpr size_t kMostRefusals = 64; effects_.refusals.size() < kMostRefusals) {
       effects_.refusals.push_back(refusal_of_change(snapshot_, id, change));
+      effects_.refusals.back().may_go_on_tape = entry.accessor.kind != Kind::kQuery;
     }
   }
 
@@ -62,9 +70,12 @@ class Finder {
   }
 
   static bool needs_write(const Entry& entry, PyObject* now) {
-    // A place that was not read may hold anything before a replay. A number that is only equal to
-    // the old one may have come from a tensor.
-    return entry.expect == Expect::kAnything || entry.reinserted ||
+    if (entry.stored) {
+      return *entry.stored != now;
+    }
+    // A place that was not read may hold anything before a replay, and one that varies too.
+    return entry.expect == Expect::kAnything || entry.reinserted || entry.holds_value ||
+           entry.was_stored || (entry.written && entry.varies) ||
            !(entry.accessor.kind == Kind::kQuery ? same_value(entry.value, now)
                                                  : entry.value == now);
   }
@@ -76,8 +87,12 @@ class Finder {
     if (!needs_write(entry, now)) {
       return;
     }
-    if (kind == Kind::kQuery || (entry.expect == Expect::kEqual && is_number(entry.value) &&
-                                 is_number(now) && !same_value(entry.value, now))) {
+    const auto is_numeric = [](PyObject* object) {
+      return object != nullptr && is_constant(object) && PyNumber_Check(object) != 0 &&
+             !PyBool_Check(object);
+    };
+    if (kind == Kind::kQuery || (entry.expect == Expect::kEqual && is_numeric(entry.value) &&
+                                 is_numeric(now) && !same_value(entry.value, now))) {
       refuse(id, concat("`", snapshot_.name(id), "` changed",
                         describe_change(entry.accessor, entry.value, now)));
     } else if (kind == Kind::kItem && now != nullptr) {

@@ -1,0 +1,75 @@
+"""The Python code that the tape needs. See Note [The tape]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FrameType, FunctionType
+from typing import Any, ParamSpec
+
+from stoker import _C
+
+_P = ParamSpec("_P")
+
+
+def defer(function: Callable[_P, object], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+    """Calls the function once the compiled call that is under way has ended, on every call.
+
+    Outside one, calls it now.
+    """
+    _C.defer(function, args, kwargs)
+
+
+# It must stay on one line, which becomes the user's.
+_CALL = (lambda function, /, *args, **kwargs: function(*args, **kwargs)).__code__
+
+
+def caller_at(frame: FrameType) -> Callable[..., Any]:
+    """A function that calls its first argument, as if from the line that the frame is at."""
+    source = frame.f_code
+    code = _CALL.replace(
+        co_filename=source.co_filename, co_name=source.co_name, co_firstlineno=frame.f_lineno
+    )
+    return FunctionType(code, frame.f_globals)
+
+
+def restorer(generator: Any) -> Callable[[], object]:
+    """What puts a generator of Python's or of NumPy's back as it is now."""
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())
+    if hasattr(generator, "get_state"):
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+
+
+def grown(length: int, growth: int, limit: int | None) -> int:
+    return length + growth if limit is None else min(length + growth, limit)
+
+
+def copy_of_array(array: Any) -> Any:
+    return array.copy("K")
+
+
+def total(items: Iterable[Any], /, start: Any = 0) -> Any:
+    """`sum`, in instructions that can be followed."""
+    for item in items:
+        start = start + item
+    return start
+
+
+class Logged:
+    """Takes the place of a callable or an operand, and gives what it gave in an earlier attempt."""
+
+    __slots__ = ("_outcome",)
+
+    def __init__(self, outcome: Callable[[], Any]) -> None:
+        self._outcome = outcome
+
+    def _give(self, *args: Any, **kwargs: Any) -> Any:
+        return object.__getattribute__(self, "_outcome")()
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
+_OTHERS = "call getattribute getitem setitem lt le eq ne gt ge neg pos invert format str repr"
+for _name in (*_BINARY, *(f"i{name}" for name in _BINARY), *_OTHERS.split()):
+    setattr(Logged, f"__{_name}__", Logged._give)

@@ -1,0 +1,861 @@
+#include "python/guards/taped_instructions.h"
+
+#include <algorithm>
+
+#include "python/cpython/version.h"
+#include "python/guards/taped_calls.h"
+#include "python/snapshot/tensors.h"
+#include "support/check.h"
+
+namespace stoker::python {
+namespace {
+
+using Followed = std::optional<Continuation>;
+using ir::ScalarOp;
+
+/// An array that is unpacked or looped over becomes one value for each row.
+constexpr Py_ssize_t kMostRows = 1024;
+
+Shadow& shadow_of(const Instruction& it) { return it.reader.tape().shadow(); }
+Operand operand_at(const Instruction& it, int depth) {
+  return it.reader.tape().operand_at(it.slot(depth));
+}
+/// The same, and the slot's shadow is now the caller's to see to.
+Operand take_at(const Instruction& it, int depth) {
+  const Operand operand = operand_at(it, depth);
+  shadow_of(it).take(&it.slot(depth));
+  return operand;
+}
+PyObject* builtin(const char* module, const char* name) {
+  return PyDict_GetItemString(PyModule_GetDict(py::module_::import(module).ptr()), name);
+}
+
+// Moves.
+
+Followed no_values(const Instruction& /*instruction*/) { return std::nullopt; }
+
+void copy_shadow(Shadow& shadow, PyObject*& from, PyObject*& to) {
+  shadow.put(&to, {from, shadow.at(&from)});
+}
+
+PyObject*& variable(const Instruction& it, int index) { return it.frame.variables().data()[index]; }
+
+Followed load_fast(const Instruction& it) {
+  copy_shadow(shadow_of(it), variable(it, it.argument), it.slot(0));
+  return std::nullopt;
+}
+
+Followed load_fast_and_clear(const Instruction& it) {
+  shadow_of(it).put(&it.slot(0), shadow_of(it).take(&variable(it, it.argument)));
+  return std::nullopt;
+}
+
+Followed store_fast(const Instruction& it) {
+  shadow_of(it).put(&variable(it, it.argument), shadow_of(it).take(&it.slot(1)));
+  return std::nullopt;
+}
+
+Followed delete_fast(const Instruction& it) {
+  shadow_of(it).take(&variable(it, it.argument));
+  return std::nullopt;
+}
+
+/// Python 3.13 joins two instructions on variables into one.
+template <bool stores_first, bool stores_second>
+Followed access_two(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  int depth = 0;
+  for (const auto& [index, stores] :
+       {std::pair(it.argument >> 4, stores_first), std::pair(it.argument & 15, stores_second)}) {
+    PyObject*& local = variable(it, index);
+    if (stores) {
+      shadow.put(&local, shadow.take(&it.slot(++depth)));
+    } else {
+      const Operand held = shadow.take(&local);
+      shadow.put(&local, held);
+      shadow.put(&it.slot(depth--), held);
+    }
+  }
+  return std::nullopt;
+}
+
+Followed pop_top(const Instruction& it) {
+  shadow_of(it).take(&it.slot(1));
+  return std::nullopt;
+}
+
+/// `count` 0 stands for the instruction's argument, in this and the next two.
+template <int count>
+Followed copy_to_top(const Instruction& it) {
+  copy_shadow(shadow_of(it), it.slot(count == 0 ? it.argument : count), it.slot(0));
+  return std::nullopt;
+}
+
+Followed copy_two_to_top(const Instruction& it) {
+  copy_shadow(shadow_of(it), it.slot(2), it.slot(0));
+  copy_shadow(shadow_of(it), it.slot(1), it.slot(-1));
+  return std::nullopt;
+}
+
+void swap_shadows(Shadow& shadow, PyObject*& first, PyObject*& second) {
+  const Operand was_first = shadow.take(&first);
+  shadow.put(&first, shadow.take(&second));
+  shadow.put(&second, was_first);
+}
+
+Followed swap_with_top(const Instruction& it) {
+  swap_shadows(shadow_of(it), it.slot(1), it.slot(it.argument));
+  return std::nullopt;
+}
+
+template <int count>
+Followed rotate(const Instruction& it) {
+  for (int depth = 1; depth < (count == 0 ? it.argument : count); ++depth) {
+    swap_shadows(shadow_of(it), it.slot(depth), it.slot(depth + 1));
+  }
+  return std::nullopt;
+}
+
+Followed return_top(const Instruction& it) {
+  const Operand result = shadow_of(it).take(&it.slot(1));
+  it.frame_trace.caller.kind == Continuation::Kind::kDirect ? shadow_of(it).hand_back(result)
+                                                            : shadow_of(it).pin(result);
+  return std::nullopt;
+}
+
+// Containers that the call makes.
+
+Followed build_sequence(const Instruction& it) {
+  for (int index = 0; index < it.argument && shadow_of(it).has_slots(); ++index) {
+    if (const Operand item = shadow_of(it).take(&it.slot(it.argument - index)); item.is_value()) {
+      shadow_of(it).flight().items.emplace_back(Accessor::index(index), item);
+    }
+  }
+  return std::nullopt;
+}
+
+/// A later item with the same key takes the place of an earlier one.
+void add_item(Shadow& shadow, PyObject* key, const Operand& item) {
+  if (!is_constant(key) || PySlice_Check(key)) {
+    shadow.pin(item);
+    return;
+  }
+  const Accessor place = Accessor::item(key);
+  std::erase_if(shadow.flight().items, [&](const auto& one) { return one.first == place; });
+  if (item.is_value()) {
+    shadow.flight().items.emplace_back(place, item);
+  }
+}
+
+Followed build_map(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  for (int depth = shadow.has_slots() ? 2 * it.argument : 0; depth > 0; depth -= 2) {
+    add_item(shadow, it.reader.keep(it.slot(depth)), shadow.take(&it.slot(depth - 1)));
+  }
+  return std::nullopt;
+}
+
+Followed build_map_of_known_keys(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  for (int index = shadow.has_slots() ? 0 : it.argument; index < it.argument; ++index) {
+    add_item(shadow, PyTuple_GET_ITEM(it.slot(1), index),
+             shadow.take(&it.slot(it.argument + 1 - index)));
+  }
+  return std::nullopt;
+}
+
+Followed append_to_list(const Instruction& it) {
+  PyObject* list = it.slot(it.argument + 1);
+  shadow_of(it).put(list, Accessor::index(Py_SIZE(list)), shadow_of(it).take(&it.slot(1)));
+  return std::nullopt;
+}
+
+Followed add_to_map(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  if (PyObject* key = it.slot(2); is_constant(key) && !PySlice_Check(key)) {
+    shadow.put(it.slot(it.argument + 2), Accessor::item(key), shadow.take(&it.slot(1)));
+  }
+  return std::nullopt;
+}
+
+Followed extend_list(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  PyObject* list = it.slot(it.argument + 1);
+  if (PyObject* source = it.slot(1); PyList_CheckExact(source) || PyTuple_CheckExact(source)) {
+    shadow.flight().spared.push_back(source);
+    const auto places = shadow.places_of(source);
+    for (const auto& [place, item] : std::vector(places.begin(), places.end())) {
+      shadow.put(list, Accessor::index(Py_SIZE(list) + place.number), item);
+    }
+  }
+  return std::nullopt;
+}
+
+Followed update_map(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  PyObject* map = it.slot(it.argument + 1);
+  PyObject* source = it.slot(1);
+  if (!PyDict_CheckExact(source) || !shadow.has_places()) {
+    shadow.release(map);
+    return std::nullopt;
+  }
+  shadow.flight().spared.push_back(source);
+  for (const py::handle key : members_of(source)) {
+    if (is_constant(key.ptr())) {
+      const Accessor place = Accessor::item(key.ptr());
+      shadow.put(map, place, {place.read(source), shadow.at(source, place)});
+    }
+  }
+  return std::nullopt;
+}
+
+Followed list_to_tuple(const Instruction& it) {
+  std::ranges::copy(shadow_of(it).places_of(it.slot(1)),
+                    std::back_inserter(shadow_of(it).flight().items));
+  return std::nullopt;
+}
+
+/// A function's defaults are read where no instruction sees it.
+Followed release_top(const Instruction& it) {
+  constexpr size_t kMostParts = 6;
+  for (PyObject* part : it.stack.last(std::min(it.stack.size(), kMostParts))) {
+    shadow_of(it).release(part);
+  }
+  return std::nullopt;
+}
+
+/// Replaces a value that has items, or a lasting sequence, with a tuple of its items as values.
+void expose_items(const Instruction& it) {
+  TapeWriter& tape = it.reader.tape();
+  const Operand whole = operand_at(it, 1);
+  const bool is_sequence = PyList_CheckExact(whole.object) || PyTuple_CheckExact(whole.object);
+  const bool has_rows =
+      is_array(whole.object) && py::handle(whole.object).attr("ndim").cast<int>() > 0;
+  const EntryId id = is_sequence && !whole.is_value() ? it.reader.find(whole.object) : kNoEntry;
+  if (!(whole.is_value() ? is_sequence || has_rows : id != kNoEntry) ||
+      PyObject_Length(whole.object) > kMostRows) {
+    return;
+  }
+  if (id != kNoEntry) {
+    it.reader.snapshot().read_size(id);
+  } else if (!tape.has_static_shape(whole)) {
+    tape.shadow().pin(tape.compute({.operands = {{builtin("builtins", "len")}, whole}}));
+  }
+  py::tuple items(PyObject_Length(whole.object));
+  for (Py_ssize_t index = 0; index < std::ssize(items); ++index) {
+    const Accessor place = Accessor::index(index);
+    const Operand item = id != kNoEntry
+                             ? tape.load(whole.object, id, place)
+                             : tape.compute({.operands = {{builtin("operator", "getitem")},
+                                                          whole,
+                                                          {it.reader.keep(py::int_(index))}}});
+    PyObject*& slot = PySequence_Fast_ITEMS(items.ptr())[index];
+    slot = Py_NewRef(id != kNoEntry ? place.read(whole.object) : item.object);
+    tape.shadow().put(items.ptr(), place,
+                      tape.needs_shadow(item) ? tape.adopt(slot, item) : Operand());
+  }
+  tape.shadow().take(&it.slot(1));
+  Py_DECREF(it.reader.keep(std::exchange(it.slot(1), items.release().ptr())));
+}
+
+Followed unpack(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  if (it.reader.tape().follows_state() || operand_at(it, 1).is_value()) {
+    expose_items(it);
+  }
+  // The first item ends up on top.
+  if (PyObject* items = it.slot(1);
+      (PyTuple_Check(items) || PyList_CheckExact(items)) && Py_SIZE(items) == it.argument &&
+      Py_TYPE(items)->tp_iter == native_base(Py_TYPE(items))->tp_iter &&
+      shadow.at(&it.slot(1)) == kNoValue) {
+    shadow.flight().spared.push_back(items);
+    shadow.flight().pushes = 0;
+    for (const auto& [place, item] : shadow.places_of(items)) {
+      if (place.kind == Accessor::Kind::kIndex && place.number < it.argument) {
+        shadow.put(&it.slot(2 - it.argument + static_cast<int>(place.number)), item);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Followed iterate(const Instruction& it) {
+  const EntryId id = PyList_CheckExact(it.slot(1)) ? it.reader.find(it.slot(1)) : kNoEntry;
+  if (operand_at(it, 1).is_value() || (id != kNoEntry && it.reader.snapshot()[id].stage > 0 &&
+                                       it.reader.snapshot()[id].owner == kNoEntry)) {
+    expose_items(it);
+  }
+  return std::nullopt;
+}
+
+// Tests.
+
+Followed test_for_none(const Instruction& it) {
+  it.reader.tape().use_class(take_at(it, 1));
+  return std::nullopt;
+}
+
+Followed test_identity(const Instruction& it) {
+  for (const int depth : {1, 2}) {
+    const Operand operand = take_at(it, depth);
+    // Arrays are values by their identity, and the guards know which are the same.
+    const bool asks_for_class = it.slot(3 - depth) == Py_None || !is_constant(it.slot(3 - depth)) ||
+                                !is_constant(operand.object);
+    asks_for_class ? it.reader.tape().use_class(operand) : shadow_of(it).pin(operand);
+  }
+  return std::nullopt;
+}
+
+/// Guards whether the top of the stack is true, if it is a value or a live container.
+std::optional<bool> pin_truth(const Instruction& it) {
+  TapeWriter& tape = it.reader.tape();
+  Operand tested = operand_at(it, 1);
+  if (!tested.is_value() && tape.is_live(tested.object)) {
+    tested = tape.compute(tape.length_of(tested.object));
+  }
+  if (!tested.is_value() || is_array(tested.object)) {
+    return std::nullopt;
+  }
+  if (!PyBool_Check(tested.object)) {
+    tested = tape.compute(
+        {.operands = {{builtin("operator", "truth")}, tested}, .scalar = ScalarOp::Truth});
+  }
+  tape.shadow().pin(tested);
+  return tested.object == Py_True;
+}
+
+Followed test_truth(const Instruction& it) {
+  if (!pin_truth(it)) {
+    return std::nullopt;
+  }
+  shadow_of(it).take(&it.slot(1));
+  return kNative;
+}
+
+template <bool keeps_if>
+Followed test_truth_and_keep(const Instruction& it) {
+  const std::optional<bool> truth = pin_truth(it);
+  if (truth && *truth != keeps_if) {
+    shadow_of(it).take(&it.slot(1));
+  }
+  return truth ? Followed(kNative) : std::nullopt;
+}
+
+// Operators.
+
+struct Operator {
+  /// As in the module `operator`, without a final underscore.
+  const char* name;
+  std::optional<ScalarOp> scalar;
+  /// The op of a tensor and a number, and of a number and a tensor.
+  const char* op = nullptr;
+  const char* reflected_op = nullptr;
+};
+
+/// In the order of `NB_ADD` to `NB_XOR`.
+constexpr auto kBinaryOperators = std::to_array<Operator>({
+    {"add", ScalarOp::Add, "aten::add", "aten::add"},
+    {"and"},
+    {"floordiv", ScalarOp::FloorDiv},
+    {"lshift"},
+    {"matmul"},
+    {"mul", ScalarOp::Mul, "aten::mul", "aten::mul"},
+    {"mod", ScalarOp::Mod},
+    {"or"},
+    {"pow", ScalarOp::Pow},
+    {"rshift"},
+    {"sub", ScalarOp::Sub, "aten::sub"},
+    {"truediv", ScalarOp::Div, "aten::div"},
+    {"xor"},
+});
+
+/// In the order of `Py_LT` to `Py_GE`.
+constexpr auto kComparisons = std::to_array<Operator>({
+    {"lt", ScalarOp::Lt, "aten::lt", "aten::gt"},
+    {"le", ScalarOp::Le, "aten::le", "aten::ge"},
+    {"eq", ScalarOp::Eq, "aten::eq", "aten::eq"},
+    {"ne", ScalarOp::Ne, "aten::ne", "aten::ne"},
+    {"gt", ScalarOp::Gt, "aten::gt", "aten::lt"},
+    {"ge", ScalarOp::Ge, "aten::ge", "aten::le"},
+});
+
+PyObject* special(const char* form, const char* name) {
+  return builtin("operator", concat("__", form, name, "__").c_str());
+}
+
+/// One operand is a value, and the other a tensor or an instance of a Python class.
+Followed hand_to_operand(const Instruction& it, const Operator& what, bool in_place,
+                         bool is_reflected) {
+  Shadow& shadow = shadow_of(it);
+  const Operand number = take_at(it, is_reflected ? 2 : 1);
+  PyObject* other = it.slot(is_reflected ? 1 : 2);
+  const auto method = [&](const char* form) {
+    return _PyType_Lookup(Py_TYPE(other), py::str(concat("__", form, what.name, "__")).ptr());
+  };
+  const bool compares = what.scalar >= ScalarOp::Lt;
+  PyObject* found = is_reflected && !compares ? method("r") : in_place ? method("i") : nullptr;
+  found = found != nullptr || (is_reflected && !compares) ? found : method("");
+  const char* op = is_reflected ? what.reflected_op : what.op;
+  if (found != nullptr && PyFunction_Check(found) && !(is_reflected && compares) &&
+      (is_number(number.object) || !is_reflected || is_tensor(other))) {
+    shadow.flight().spared.push_back(number.object);
+    if (it.reader.tape().needs_shadow(number)) {
+      shadow.flight().passed.push_back({number, 1});
+    }
+  } else if (op != nullptr && is_tensor(other)) {
+    const OpArgument argument{number, 1};
+    lend_to_op(it.reader, concat(op, in_place && !is_reflected ? "_" : ""), {&argument, 1});
+  } else {
+    shadow.pin(number);
+  }
+  return std::nullopt;
+}
+
+Followed apply_operator(const Instruction& it, const Operator& what, bool in_place) {
+  TapeWriter& tape = it.reader.tape();
+  const std::array operands{operand_at(it, 2), operand_at(it, 1)};
+  const auto [left, right] = operands;
+  const bool formats = what.scalar == ScalarOp::Mod && PyUnicode_CheckExact(left.object);
+  if (!left.is_value() && !right.is_value() && !formats) {
+    return std::nullopt;
+  }
+  const bool has_array = is_array(left.object) || is_array(right.object);
+  const auto is_plain = [&](const Operand& one) {
+    return one.is_value() || has_array || formats || !is_container(kind_of(one.object));
+  };
+  const Survey survey = Survey::of(tape, operands);
+  const bool writes = in_place && !is_constant(left.object);
+  if (!survey.is_data || !std::ranges::all_of(operands, is_plain) ||
+      (writes && !is_array(left.object))) {
+    if (left.is_value() != right.is_value() && !has_array && !formats &&
+        is_constant((left.is_value() ? left : right).object)) {
+      return hand_to_operand(it, what, in_place, left.is_value());
+    }
+    shadow_of(it).pin(take_at(it, 1));
+    shadow_of(it).pin(take_at(it, 2));
+    return std::nullopt;
+  }
+  if (!survey.varies) {
+    return std::nullopt;
+  }
+  const auto is_real = [](PyObject* one) { return PyFloat_Check(one) || PyLong_Check(one); };
+  return begin_taped_call(
+      it.reader,
+      {.operands = {{special(writes ? "i" : "", what.name)}, take_at(it, 2), take_at(it, 1)},
+       .effect = writes ? Effect::kWritesArray : Effect::kNone,
+       .scalar = is_real(left.object) && is_real(right.object) ? what.scalar : std::nullopt,
+       .written = writes ? left.object : nullptr},
+      it.slot(2));
+}
+
+/// The argument numbers the operators, and then their in-place forms.
+Followed binary_operator(const Instruction& it) {
+  return apply_operator(it, kBinaryOperators[it.argument % kBinaryOperators.size()],
+                        std::cmp_greater_equal(it.argument, kBinaryOperators.size()));
+}
+
+template <int number, bool in_place = false>
+Followed fixed_operator(const Instruction& it) {
+  return apply_operator(it, kBinaryOperators[number], in_place);
+}
+
+Followed compare(const Instruction& it) {
+  // From Python 3.13 the instruction may also test its result, which an array does not allow.
+  const bool tests_array = kComparisonsMayTest && (it.argument & 16) != 0 &&
+                           (!is_number(it.slot(1)) || !is_number(it.slot(2)));
+  return tests_array ? std::nullopt
+                     : apply_operator(it, kComparisons[it.argument >> kComparisonFlagBits], false);
+}
+
+Followed apply_to_top(const Instruction& it, const char* name, std::optional<ScalarOp> scalar) {
+  if (!operand_at(it, 1).is_value()) {
+    return std::nullopt;
+  }
+  const bool is_real = PyFloat_Check(it.slot(1)) || PyLong_Check(it.slot(1));
+  return begin_taped_call(it.reader,
+                          {.operands = {{special("", name)}, take_at(it, 1)},
+                           .scalar = is_real ? scalar : std::nullopt},
+                          it.slot(1));
+}
+
+Followed negate(const Instruction& it) { return apply_to_top(it, "neg", ScalarOp::Neg); }
+Followed invert(const Instruction& it) { return apply_to_top(it, "invert", std::nullopt); }
+Followed deny(const Instruction& it) {
+  return is_constant(it.slot(1)) ? apply_to_top(it, "not", ScalarOp::Not) : test_truth(it);
+}
+
+Followed intrinsic(const Instruction& it) {
+  constexpr int kListToTuple = 6;
+  return it.argument == kListToTuple ? list_to_tuple(it) : std::nullopt;
+}
+
+// Attributes and items.
+
+template <int shift>
+Followed load_from_value(const Instruction& it) {
+  TapeWriter& tape = it.reader.tape();
+  const Operand owner = tape.operand_of(it.slot(1));
+  if (!owner.is_value() || !(is_array(owner.object) || is_constant(owner.object))) {
+    return std::nullopt;
+  }
+  PyObject* attribute = _PyType_Lookup(Py_TYPE(owner.object), it.name(shift));
+  if (attribute != nullptr && Py_TYPE(attribute) == &PyMethodDescr_Type) {
+    return kDirect;  // Its call has the value as an operand.
+  }
+  const std::string_view name = text_of(it.name(shift));
+  const bool describes = name == "shape" || name == "dtype" || name == "ndim" || name == "size";
+  if (describes && tape.has_static_shape(owner)) {
+    return kDirect;
+  }
+  if (!describes && name != "T" && name != "real" && name != "imag" && name != "nbytes") {
+    return std::nullopt;
+  }
+  return begin_taped_call(it.reader,
+                          {.operands = {{builtin("builtins", "getattr")}, owner, {it.name(shift)}},
+                           .may_pass_through = true},
+                          it.slot(1));
+}
+
+/// The top `count` slots are to become a slice.
+Followed build_slice(const Instruction& it) {
+  TapedCall call{.operands = {{as_object(&PySlice_Type)}}};
+  for (int depth = it.argument; depth > 0; --depth) {
+    call.operands.push_back(operand_at(it, depth));
+  }
+  const auto bounds = std::span(call.operands).subspan(1);
+  if (std::ranges::none_of(bounds, &Operand::is_value) ||
+      !std::ranges::all_of(bounds, is_constant, &Operand::object)) {
+    return std::nullopt;
+  }
+  for (int depth = it.argument; depth > 0; --depth) {
+    take_at(it, depth);
+  }
+  return begin_taped_call(it.reader, std::move(call), it.slot(1));
+}
+
+/// Whether a replay should look the key up anew in a container that is no value.
+bool picks_anew(TapeWriter& tape, PyObject* container, const Operand& key, bool key_varies) {
+  const bool is_live = tape.is_live(container);
+  const bool is_plain = PyList_CheckExact(container) || PyTuple_CheckExact(container) ||
+                        PyDict_CheckExact(container) || Py_TYPE(container) == known_types().deque;
+  if (!is_plain || !(is_live || key_varies) || !is_constant(key.object) ||
+      !(is_live || tape.may_change(container) || is_constant(container))) {
+    return false;
+  }
+  const auto item = py::reinterpret_steal<py::object>(PyObject_GetItem(container, key.object));
+  clear_error_of(PyExc_Exception);
+  if (!item || is_parameter(item.ptr()) || PyUnicode_Check(item.ptr())) {
+    return false;
+  }
+  // What ops may work on has to be there before the program runs.
+  return is_constant(item.ptr()) || PySlice_Check(key.object) ||
+         (!tape.has_changed(container) &&
+          (is_tensor(item.ptr()) || is_array(item.ptr()) || is_container(kind_of(item.ptr()))));
+}
+
+/// A tensor takes an array as an index by making a tensor of it.
+void convert_index(TapeWriter& tape, PyObject*& slot) {
+  const Operand index = tape.operand_of(slot);
+  if (index.is_value() && is_array(slot) && !tape.is_late({&index, 1})) {
+    const Operand tensor = tape.compute({.operands = {{builtin("torch", "tensor")}, index}});
+    Py_DECREF(std::exchange(slot, Py_NewRef(tensor.object)));
+  }
+}
+
+/// The container is in the slot at `depth`. With `stored`, the instruction assigns that to the
+/// item.
+Followed access_item(const Instruction& it, int depth, const Operand& key, const Operand* stored) {
+  TapeWriter& tape = it.reader.tape();
+  const Operand container = operand_at(it, depth);
+  const bool is_of_array = is_array(container.object);
+  if (!container.is_value() && !is_of_array && !key.is_value() &&
+      !PyList_CheckExact(container.object) && Py_TYPE(container.object) != known_types().deque &&
+      !tape.has_changed(container.object)) {
+    return std::nullopt;
+  }
+  const Survey of_key = Survey::of(tape, {&key, 1});
+  TapedCall call{.operands = {{builtin("operator", stored == nullptr ? "getitem" : "setitem")},
+                              container,
+                              key},
+                 .may_pass_through = true};
+  bool is_taped = container.is_value() || (is_of_array && of_key.varies);
+  if (stored == nullptr) {
+    call.picks_items = !is_of_array;
+    is_taped = is_taped || picks_anew(tape, container.object, key, of_key.varies);
+  } else if (is_of_array) {
+    const Survey of_stored = Survey::of(tape, {stored, 1}, /*allows_tensors=*/true);
+    is_taped = of_stored.is_data && (is_taped || of_stored.varies);
+    call.effect = Effect::kWritesArray;
+  } else {
+    is_taped = (PyList_CheckExact(container.object) || PyDict_CheckExact(container.object)) &&
+               (key.is_value() || tape.has_changed(container.object)) && !container.is_value() &&
+               !PySlice_Check(key.object) && tape.may_change(container.object);
+    call.effect = Effect::kChangesContainer;
+  }
+  if (!is_taped || !of_key.is_data || (is_of_array && !tape.follows_state())) {
+    return std::nullopt;
+  }
+  if (stored != nullptr) {
+    call.operands.push_back(*stored);
+    call.written = container.object;
+  }
+  for (int operand = 1; operand <= depth + (stored == nullptr ? 0 : 1); ++operand) {
+    take_at(it, operand);
+  }
+  return begin_taped_call(it.reader, std::move(call), it.slot(depth));
+}
+
+/// The key of an instruction that is not taped may still go to a Python method.
+void pass_key(const Instruction& it, const char* method) {
+  PyObject* found = override_of(Py_TYPE(it.slot(2)), py::str(method).ptr());
+  const Operand key = shadow_of(it).take(&it.slot(1));
+  if (key.is_value() && found != nullptr && PyFunction_Check(found)) {
+    shadow_of(it).flight().passed.push_back({key, 1});
+  } else {
+    shadow_of(it).pin(key);
+  }
+}
+
+Followed load_subscript(const Instruction& it) {
+  if (is_tensor(it.slot(2))) {
+    convert_index(it.reader.tape(), it.slot(1));
+  }
+  const Followed followed = access_item(it, 2, operand_at(it, 1), nullptr);
+  if (!followed && shadow_of(it).has_slots()) {
+    pass_key(it, "__getitem__");
+  }
+  return followed;
+}
+
+void pass_stored(const Instruction& it, int depth, Py_ssize_t position) {
+  if (const Operand stored = shadow_of(it).take(&it.slot(depth)); stored.is_value()) {
+    shadow_of(it).flight().passed.push_back(
+        {.operand = stored, .position = position, .may_be_stored = true});
+  }
+}
+
+Followed store_subscript(const Instruction& it) {
+  const Operand stored = operand_at(it, 3);
+  const Followed followed = access_item(it, 2, operand_at(it, 1), &stored);
+  if (!followed && shadow_of(it).has_slots()) {
+    pass_key(it, "__setitem__");
+    pass_stored(it, 3, 2);
+  }
+  return followed;
+}
+
+/// From Python 3.12, the bounds of a simple slice lie on the stack, above the container.
+template <bool stores>
+Followed access_slice(const Instruction& it) {
+  TapeWriter& tape = it.reader.tape();
+  const std::array bounds{operand_at(it, 2), operand_at(it, 1)};
+  Operand key{it.reader.keep(checked(PySlice_New(bounds[0].object, bounds[1].object, nullptr)))};
+  if (std::ranges::any_of(bounds, &Operand::is_value) && is_constant(key.object)) {
+    key = tape.compute({.operands = {{as_object(&PySlice_Type)}, bounds[0], bounds[1]}});
+  }
+  const Operand stored = stores ? operand_at(it, 4) : Operand();
+  return access_item(it, 3, key, stores ? &stored : nullptr);
+}
+
+Followed store_in_attribute(const Instruction& it) {
+  static PyObject* const hook = intern("__setattr__");
+  if (shadow_of(it).has_slots()) {
+    PyTypeObject* type = Py_TYPE(it.slot(1));
+    PyObject* descriptor = _PyType_Lookup(type, it.name());
+    const bool is_property = descriptor != nullptr && Py_TYPE(descriptor) == &PyProperty_Type;
+    pass_stored(it, 2, override_of(type, hook) != nullptr ? 2 : is_property ? 1 : -1);
+  }
+  return std::nullopt;
+}
+
+Followed store_in_variable(const Instruction& it) {
+  pass_stored(it, 1, -1);
+  return std::nullopt;
+}
+
+// Text.
+
+/// The top `count` slots are to be the arguments of `pattern.format`.
+Followed format_top(const Instruction& it, int count, const std::string& pattern) {
+  static PyObject* const format = _PyType_Lookup(&PyUnicode_Type, intern("format"));
+  TapedCall call{.operands = {{format}, {}}};
+  for (int depth = count; depth > 0; --depth) {
+    call.operands.push_back(operand_at(it, depth));
+  }
+  if (const Survey survey = Survey::of(it.reader.tape(), std::span(call.operands).subspan(2));
+      !survey.is_data || !survey.varies) {
+    return std::nullopt;
+  }
+  call.operands[1] = {it.reader.keep(py::str(pattern))};
+  for (int depth = count; depth > 0; --depth) {
+    take_at(it, depth);
+  }
+  return begin_taped_call(it.reader, std::move(call), it.slot(count));
+}
+
+constexpr std::array kConversions{"", "!s", "!r", "!a"};
+
+Followed format_operand(const Instruction& it) {
+  const bool has_format = (it.argument & 4) != 0;
+  return format_top(it, has_format ? 2 : 1,
+                    concat('{', kConversions[it.argument & 3], has_format ? ":{}}" : "}"));
+}
+
+Followed convert_operand(const Instruction& it) {
+  return format_top(it, 1, concat('{', kConversions[it.argument & 3], '}'));
+}
+
+template <int count>
+Followed format_plainly(const Instruction& it) {
+  return format_top(it, count, count == 1 ? "{}" : "{:{}}");
+}
+
+Followed join_strings(const Instruction& it) {
+  std::string pattern;
+  for (int part = 0; part < it.argument; ++part) {
+    pattern += "{}";
+  }
+  return format_top(it, it.argument, pattern);
+}
+
+struct Follower {
+  Followed (*follow)(const Instruction&) = no_values;
+  /// See `Shadow::Flight`.
+  int pushes = 1;
+  /// Whether it has nothing to do in a frame with no shadows.
+  bool only_moves = false;
+};
+
+// clang-format off
+constexpr InstructionRow<Follower> kFollowers[] = {
+    {{no_values, 0, true},
+     "NOP RESUME PRECALL KW_NAMES EXTENDED_ARG JUMP_FORWARD JUMP_BACKWARD JUMP_ABSOLUTE "
+     "JUMP_BACKWARD_NO_INTERRUPT DELETE_ATTR DELETE_SUBSCR DELETE_DEREF DELETE_GLOBAL MAKE_CELL "
+     "SETUP_FINALLY POP_BLOCK POP_EXCEPT END_FOR SET_ADD SET_UPDATE FOR_ITER"},
+    {{load_fast, 0, true}, "LOAD_FAST LOAD_FAST_CHECK"},
+    {{load_fast_and_clear, 0, true}, "LOAD_FAST_AND_CLEAR"},
+    {{store_fast, 0, true}, "STORE_FAST"},
+    {{delete_fast, 0, true}, "DELETE_FAST"},
+    {{access_two<false, false>, 0, true}, "LOAD_FAST_LOAD_FAST"},
+    {{access_two<true, false>, 0, true}, "STORE_FAST_LOAD_FAST"},
+    {{access_two<true, true>, 0, true}, "STORE_FAST_STORE_FAST"},
+    {{pop_top, 0, true}, "POP_TOP"},
+    {{copy_to_top<0>, 0, true}, "COPY"},
+    {{copy_to_top<1>, 0, true}, "DUP_TOP"},
+    {{copy_two_to_top, 0, true}, "DUP_TOP_TWO"},
+    {{swap_with_top, 0, true}, "SWAP"},
+    {{rotate<2>, 0, true}, "ROT_TWO"},
+    {{rotate<3>, 0, true}, "ROT_THREE"},
+    {{rotate<4>, 0, true}, "ROT_FOUR"},
+    {{rotate<0>, 0, true}, "ROT_N"},
+    {{return_top, 0, true}, "RETURN_VALUE"},
+    {{store_in_variable, 0, true}, "STORE_DEREF STORE_GLOBAL"},
+    {{store_in_attribute, 0, true}, "STORE_ATTR"},
+
+    {{build_sequence, 1, true}, "BUILD_TUPLE BUILD_LIST"},
+    {{build_map, 1, true}, "BUILD_MAP"},
+    {{build_map_of_known_keys, 1, true}, "BUILD_CONST_KEY_MAP"},
+    {{append_to_list, 0, true}, "LIST_APPEND"},
+    {{add_to_map, 0}, "MAP_ADD"},
+    {{extend_list, 0}, "LIST_EXTEND"},
+    {{update_map, 0}, "DICT_MERGE DICT_UPDATE"},
+    {{list_to_tuple}, "LIST_TO_TUPLE"},
+    {{intrinsic}, "CALL_INTRINSIC_1"},
+    {{release_top}, "MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE"},
+    {{unpack}, "UNPACK_SEQUENCE"},
+    {{iterate}, "GET_ITER"},
+
+    {{test_for_none, 0},
+     "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE "
+     "POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE"},
+    {{test_identity}, "IS_OP"},
+    {{test_truth, 0},
+     "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE "
+     "POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE"},
+    {{test_truth}, "TO_BOOL"},
+    {{test_truth_and_keep<true>, 0}, "JUMP_IF_TRUE_OR_POP"},
+    {{test_truth_and_keep<false>, 0}, "JUMP_IF_FALSE_OR_POP"},
+
+    {{binary_operator}, "BINARY_OP"},
+    {{fixed_operator<0>}, "BINARY_ADD"}, {{fixed_operator<0, true>}, "INPLACE_ADD"},
+    {{fixed_operator<1>}, "BINARY_AND"}, {{fixed_operator<1, true>}, "INPLACE_AND"},
+    {{fixed_operator<2>}, "BINARY_FLOOR_DIVIDE"}, {{fixed_operator<2, true>}, "INPLACE_FLOOR_DIVIDE"},
+    {{fixed_operator<4>}, "BINARY_MATRIX_MULTIPLY"},
+    {{fixed_operator<5>}, "BINARY_MULTIPLY"}, {{fixed_operator<5, true>}, "INPLACE_MULTIPLY"},
+    {{fixed_operator<6>}, "BINARY_MODULO"}, {{fixed_operator<6, true>}, "INPLACE_MODULO"},
+    {{fixed_operator<7>}, "BINARY_OR"}, {{fixed_operator<7, true>}, "INPLACE_OR"},
+    {{fixed_operator<8>}, "BINARY_POWER"}, {{fixed_operator<8, true>}, "INPLACE_POWER"},
+    {{fixed_operator<10>}, "BINARY_SUBTRACT"}, {{fixed_operator<10, true>}, "INPLACE_SUBTRACT"},
+    {{fixed_operator<11>}, "BINARY_TRUE_DIVIDE"}, {{fixed_operator<11, true>}, "INPLACE_TRUE_DIVIDE"},
+    {{compare}, "COMPARE_OP"},
+    {{negate}, "UNARY_NEGATIVE"},
+    {{invert}, "UNARY_INVERT"},
+    {{deny}, "UNARY_NOT"},
+
+    {{load_from_value<kLoadAttributeFlagBits>}, "LOAD_ATTR"},
+    {{load_from_value<0>}, "LOAD_METHOD"},
+    {{build_slice}, "BUILD_SLICE"},
+    {{load_subscript}, "BINARY_SUBSCR"},
+    {{store_subscript, 0}, "STORE_SUBSCR"},
+    {{access_slice<false>}, "BINARY_SLICE"},
+    {{access_slice<true>, 0}, "STORE_SLICE"},
+
+    {{format_operand}, "FORMAT_VALUE"},
+    {{convert_operand}, "CONVERT_VALUE"},
+    {{format_plainly<1>}, "FORMAT_SIMPLE"},
+    {{format_plainly<2>}, "FORMAT_WITH_SPEC"},
+    {{join_strings}, "BUILD_STRING"},
+};
+// clang-format on
+
+}  // namespace
+
+std::optional<Continuation> follow_values(const Instruction& instruction) {
+  static const std::array followers = by_opcode<Follower>(kFollowers, {});
+  const Follower& follower = followers[instruction.opcode];
+  Shadow& shadow = shadow_of(instruction);
+  shadow.flight().pushes = follower.pushes;
+  return follower.only_moves && !shadow.has_slots() ? std::nullopt : follower.follow(instruction);
+}
+
+void land_instruction(Reader& reader, const Frame& frame, const Continuation& continuation) {
+  TapeWriter& tape = reader.tape();
+  Shadow& shadow = tape.shadow();
+  Shadow::Flight& flight = shadow.flight();
+  if (flight.is_idle() && !shadow.has_slots() && !continuation.concerns_result()) {
+    flight.takes_offers = true;
+    return;
+  }
+  // From Python 3.13, a null lies above an attribute that is about to be called.
+  const std::span<PyObject*> stack = frame.stack();
+  PyObject** result =
+      stack.empty() ? nullptr
+                    : &stack.last(stack.back() == nullptr && stack.size() > 1 ? 2 : 1).front();
+  Operand value;
+  if (flight.call != kNoValue) {
+    flight.scope.reset();
+    value = tape.end_call(flight.call, flight.pushes == 0 ? nullptr : result);
+  }
+  flight.takes_offers &= continuation.kind == Continuation::Kind::kDirect;
+  if (const Operand offer = shadow.land(stack, result == nullptr ? nullptr : *result);
+      offer.is_value()) {
+    value = tape.adopt(*result, offer);
+  }
+  if (value.is_value()) {
+    shadow.put(result, value);
+  }
+  if (continuation.concerns_result() && result != nullptr) {
+    note_result(reader, continuation, *result);
+  }
+}
+
+void abandon_instruction(Reader& reader) {
+  Shadow& shadow = reader.tape().shadow();
+  shadow.flight().scope.reset();
+  if (const ValueId call = shadow.flight().call; call != kNoValue) {
+    reader.tape().fail_call(call);
+  }
+  shadow.abandon();
+}
+
+}  // namespace stoker::python

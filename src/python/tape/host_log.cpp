@@ -1,0 +1,50 @@
+#include "python/tape/host_log.h"
+
+#include <algorithm>
+
+#include "python/cpython/frame.h"
+
+namespace stoker::python {
+
+py::object HostLog::Call::outcome() const {
+  if (error) {
+    PyErr_SetObject(as_object(Py_TYPE(error.ptr())), error.ptr());
+    throw py::error_already_set();
+  }
+  return effect == Effect::kDraws && is_array(result.ptr()) ? result.attr("copy")("K") : result;
+}
+
+void HostLog::rewind() {
+  // Reading the clock again does no harm, unless a call with an effect has followed.
+  while (least_ == Effect::kReadsClock && !calls_.empty() && calls_.back().effect == least_) {
+    calls_.pop_back();
+  }
+  next_ = 0;
+  for (const auto& [generator, restore] : std::exchange(generators_, {})) {
+    const DynamoPause pause;
+    restore();
+  }
+}
+
+HostLog::Call* HostLog::take(Effect effect) {
+  if (effect < least_ || !has_more()) {
+    return nullptr;
+  }
+  Call& call = calls_[next_++];
+  call.rollback.reset();
+  return &call;
+}
+
+HostLog::Call& HostLog::add(Call call) {
+  next_ = calls_.size() + 1;
+  return calls_.emplace_back(std::move(call));
+}
+
+void HostLog::save(PyObject* generator) {
+  static const py::handle restorer = imported("stoker._tape", "restorer");
+  if (std::ranges::none_of(generators_, [&](auto& one) { return one.first.ptr() == generator; })) {
+    generators_.emplace_back(borrow(generator), restorer(py::handle(generator)));
+  }
+}
+
+}  // namespace stoker::python
