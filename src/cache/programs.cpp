@@ -10,8 +10,8 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "ir/arguments.h"
 #include "ir/hash.h"
-#include "ir/opaque.h"
 #include "ir/parse.h"
 #include "support/check.h"
 

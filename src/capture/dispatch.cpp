@@ -11,6 +11,7 @@
 #include "capture/interception.h"
 #include "capture/native_backward.h"
 #include "capture/recording.h"
+#include "capture/runtime_scalars.h"
 #include "capture/schema.h"
 #include "capture/thread_watch.h"
 #include "support/check.h"
@@ -218,7 +219,7 @@ void pass_down(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   } else if (is_custom(op)) {
     carry_custom_op(op, keys, stack);
   } else {
-    carry_to_fake(op, keys, stack);
+    call_with_scalars(op, keys, *stack, [&] { carry_to_fake(op, keys, stack); });
   }
 }
 

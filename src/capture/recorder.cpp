@@ -15,6 +15,7 @@
 #include "capture/overlap.h"
 #include "capture/recording.h"
 #include "capture/results.h"
+#include "capture/runtime_scalars.h"
 #include "capture/schema.h"
 #include "engine/nodes.h"
 #include "ir/layout.h"
@@ -111,7 +112,8 @@ Trace inherit_from(const Trace& forward) {
           .streams = forward.streams,
           .generator_states = forward.generator_states,
           .derived = forward.derived,
-          .node_lines = forward.node_lines};
+          .node_lines = forward.node_lines,
+          .saved_scalars = forward.saved_scalars};
 }
 
 }  // namespace
@@ -235,6 +237,11 @@ void Recorder::note_allocation(size_t bytes) {
 bool Recorder::is_own(const at::Tensor& tensor) {
   return tensor._is_zerotensor() || trace_.derived.contains(tensor.unsafeGetTensorImpl()) ||
          (memory_.knows(tensor) && memory_.is_made(memory_.region_of(tensor)));
+}
+
+bool Recorder::is_runtime_scalar(const at::Tensor& wrapped) {
+  return memory_.knows(wrapped) &&
+         (memory_.is_made(memory_.region_of(wrapped)) || roots_.find(wrapped));
 }
 
 Kind Recorder::admit_operands(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
@@ -446,8 +453,13 @@ void Recorder::watch_writes(const c10::OperatorHandle& op, std::span<const at::T
 bool Recorder::record_arguments(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                                 std::vector<at::Tensor>& operands, Event& event,
                                 ir::CallSpec& spec) {
+  const std::vector<c10::IValue> with_scalars = with_scalars_wrapped(op, arguments);
+  arguments = with_scalars.empty() ? arguments : with_scalars;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const auto operand = [&](const at::Tensor& tensor) {
+    const auto operand = [&](const at::Tensor& tensor) -> std::optional<int> {
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && !is_runtime_scalar(tensor)) {
+        return std::nullopt;
+      }
       const int index = static_cast<int>(operands.size());
       operands.push_back(tensor);
       if (mutates_argument(op, arguments, i)) {
@@ -529,7 +541,7 @@ bool Recorder::record_returns(c10::ArrayRef<c10::IValue> returns, Event& event,
         (value.isTensor() && !value.toTensor().defined())) {
       spec.returns.push_back({.kind = Ignored});
     } else if (!value.isTensor()) {
-      const auto expected = to_argument(value, [](const at::Tensor&) { return 0; });
+      const auto expected = to_argument(value, [](const at::Tensor&) { return std::optional(0); });
       spec.returns.push_back({.kind = Expected, .expected = expected.value_or(ir::Argument{})});
       if (!expected) {
         refuse({.cause = concat(spec.name, " returns a value of type ", value.tagKind()),

@@ -41,6 +41,10 @@ class Recorder {
   const std::optional<Refusal>& refusal() const { return trace_.refusal; }
 
   RootTracker& roots() { return roots_; }
+  SavedScalars& saved_scalars() { return trace_.saved_scalars; }
+  /// Whether a wrapped number is an argument of the call, or lies in memory that the call made. Any
+  /// other is a constant. See Note [Run-time scalars].
+  bool is_runtime_scalar(const at::Tensor& wrapped);
   /// From now on, seeding the device's generator is noticed. An op there does this too.
   void watch_device(ir::Device device);
 

@@ -164,6 +164,8 @@ void refuse_escapes(Trace& trace) {
       is_result[result.region.buffer] = true;
     }
   }
+  // No node is left to use them.
+  trace.saved_scalars.clear();
   for (const Event& event : trace.events) {
     for (const Region& region : event.fresh) {
       if (!is_result[region.buffer] && !trace.buffers[region.buffer].storage.expired()) {

@@ -167,8 +167,8 @@ ir::Effect effect_of(const c10::OperatorHandle& op) {
                                                            : ir::Effect::Check;
 }
 
-std::optional<ir::Argument> to_argument(const c10::IValue& value,
-                                        c10::function_ref<int(const at::Tensor&)> operand) {
+std::optional<ir::Argument> to_argument(
+    const c10::IValue& value, c10::function_ref<std::optional<int>(const at::Tensor&)> operand) {
   if (value.isNone() || value.isGenerator()) {
     return ir::Argument{};
   }
@@ -177,11 +177,12 @@ std::optional<ir::Argument> to_argument(const c10::IValue& value,
     if (!tensor.defined()) {
       return ir::Argument{};
     }
-    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-      const NoInterception no_interception;
-      return number_argument(tensor.item());
+    if (const std::optional<int> index = operand(tensor)) {
+      return ir::Argument{ir::Argument::Operand{
+          .index = *index, .is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number()}};
     }
-    return ir::Argument{ir::Argument::Operand{operand(tensor)}};
+    const NoInterception no_interception;
+    return number_argument(tensor.item());
   }
   if (value.isDouble() || value.isInt() || value.isBool() || value.isComplexDouble()) {
     return number_argument(value.toScalar());

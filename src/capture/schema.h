@@ -58,7 +58,8 @@ bool draws_from_hidden_state(const c10::OperatorHandle& op, c10::ArrayRef<c10::I
 ir::Effect effect_of(const c10::OperatorHandle& op);
 
 /// The IR's form of a value, with `operand` numbering the tensors in it. None if it has no form.
-std::optional<ir::Argument> to_argument(const c10::IValue& value,
-                                        c10::function_ref<int(const at::Tensor&)> operand);
+/// A wrapped number that `operand` does not number is a constant.
+std::optional<ir::Argument> to_argument(
+    const c10::IValue& value, c10::function_ref<std::optional<int>(const at::Tensor&)> operand);
 
 }  // namespace stoker::capture

@@ -11,6 +11,7 @@
 #include <stoker/ir/graph.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -20,6 +21,7 @@
 #include "capture/call_nodes.h"
 #include "capture/facts.h"
 #include "capture/refusal.h"
+#include "capture/scalar_rules.h"
 #include "capture/weak_tensor.h"
 #include "capture/work.h"
 #include "runtime/warning_log.h"
@@ -162,6 +164,10 @@ struct Overwrite {
   torch::autograd::Edge base_before;
 };
 
+/// What autograd's nodes will do with the run-time scalars that they saved, by each node's thread
+/// and sequence number. These tensors are the recording's own, so it may hold them.
+using SavedScalars = std::map<std::pair<uint64_t, uint64_t>, std::vector<PendingUse>>;
+
 struct Trace {
   Modes modes;
   std::vector<Buffer> buffers;
@@ -208,6 +214,7 @@ struct Trace {
   std::unordered_map<const c10::TensorImpl*, WeakTensor> derived;
   /// The user's line that made each autograd node, by sequence number.
   std::unordered_map<uint64_t, Location> node_lines;
+  SavedScalars saved_scalars;
 
   void refuse(Refusal reason, bool is_transient = false) {
     if (!refusal) {

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "ir/opaque.h"
+#include "ir/arguments.h"
 #include "ir/rules.h"
 #include "ir/traits.h"
 #include "support/check.h"

@@ -14,7 +14,7 @@ static void hash_append(Hasher& h, const Window& x) { h.add(x.offset, x.strides)
 static void hash_append(Hasher& h, const Reduction& x) { h.add(x.combine, x.axes); }
 static void hash_append(Hasher& h, const Along& x) { h.add(x.axis, x.combine); }
 static void hash_append(Hasher& h, const Message& x) { h.add(x.text); }
-static void hash_append(Hasher& h, const Argument::Operand& x) { h.add(x.index); }
+static void hash_append(Hasher& h, const Argument::Operand& x) { h.add(x.index, x.is_number); }
 static void hash_append(Hasher& h, const Argument::Opaque& x) { h.add(x.identity); }
 static void hash_append(Hasher& h, const Argument& x) { h.add(x.value); }
 static void hash_append(Hasher& h, const Return& x) { h.add(x.kind, x.expected); }

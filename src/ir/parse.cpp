@@ -126,6 +126,10 @@ class Parser {
     if (in_.accept("$")) {
       return {Argument::Operand{small_integer()}};
     }
+    if (in_.accept("number")) {
+      in_.expect("$");
+      return {Argument::Operand{.index = small_integer(), .is_number = true}};
+    }
     if (in_.accept("none")) {
       return {};
     }

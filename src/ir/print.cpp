@@ -101,7 +101,9 @@ class Printer {
   void leaf(double number) { real(number); }
   void leaf(const std::string& text) { put(quote(text)); }
   void leaf(Device device) { (*this)(device.is_cpu() ? "" : "on ", c10::Device(device).str()); }
-  void leaf(Argument::Operand operand) { (*this)("$", operand.index); }
+  void leaf(Argument::Operand operand) {
+    (*this)(operand.is_number ? "number $" : "$", operand.index);
+  }
   void leaf(const Argument::Opaque& /*opaque*/) { put("opaque"); }
   void leaf(const Argument::List& items) { list("[", items, ", ", "]"); }
   void leaf(std::complex<double> number) {

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "ir/arguments.h"
 #include "ir/bits.h"
 #include "ir/layout.h"
 #include "ir/number.h"
@@ -369,6 +370,18 @@ class Site {
       if (!well_formed(argument, tensors)) {
         return "an argument names no operand, or nests too deeply";
       }
+    }
+    const auto is_no_scalar = [&](const Argument& argument) {
+      const auto* operand = std::get_if<Argument::Operand>(&argument.value);
+      if (operand == nullptr || !operand->is_number) {
+        return false;
+      }
+      const Type& type = in(operand->index);
+      return type.rank() != 0 || (type.dtype != DType::F64 && type.dtype != DType::I64) ||
+             std::ranges::count(spec.mutated, operand->index) > 0;
+    };
+    if (any_leaf(spec.arguments, is_no_scalar)) {
+      return "a number must be an f64[] or an i64[] that the call does not mutate";
     }
     for (const Type& result : spec.results) {
       if (fault_in(result) != nullptr || !result.is_dense()) {

@@ -4,6 +4,8 @@
 #include <array>
 #include <initializer_list>
 
+#include "ir/arguments.h"
+
 namespace stoker::ir {
 namespace {
 
@@ -289,7 +291,9 @@ bool has_trait(std::string_view op, Trait trait) {
 }
 
 bool cannot_fail(const CallSpec& call) {
-  return has_trait(call.name, CannotFail) || has_trait(call.name + '.' + call.overload, CannotFail);
+  return (has_trait(call.name, CannotFail) ||
+          has_trait(call.name + '.' + call.overload, CannotFail)) &&
+         !any_leaf(call.arguments, is_runtime_scalar);
 }
 
 std::vector<std::string_view> ops_with(Trait trait) {

@@ -120,6 +120,7 @@ bool has_trait(std::string_view op, Trait trait);
 
 inline bool is_custom_op(std::string_view op) { return !has_trait(op, Trait::Builtin); }
 
+/// A call with a run-time scalar always can: the recording has tried only one value.
 bool cannot_fail(const CallSpec& call);
 
 /// The rows that have the trait, as they are written.

@@ -44,7 +44,10 @@ class Boxer {
   c10::IValue operator()(std::complex<double> z) const { return number(c10::complex<double>(z)); }
   c10::IValue operator()(const std::string& text) const { return text; }
   c10::IValue operator()(ir::Device device) const { return c10::Device(device); }
-  c10::IValue operator()(Argument::Operand operand) const { return operands_[operand.index]; }
+  c10::IValue operator()(Argument::Operand operand) const {
+    const at::Tensor& tensor = operands_[operand.index];
+    return operand.is_number ? number(tensor.item()) : tensor;
+  }
   c10::IValue operator()(const Argument::Opaque& opaque) const {
     return *static_cast<const c10::IValue*>(opaque.ivalue.get());
   }

@@ -17,6 +17,9 @@ struct Argument {
   /// The node's operand at this position.
   struct Operand {
     int index;
+    /// The operand is a run-time scalar: an f64[] or i64[] whose element the op takes as it would a
+    /// number written in this place.
+    bool is_number = false;
     bool operator==(const Operand&) const = default;
   };
   /// An object with no portable form, such as a process group; `ivalue` points to a `c10::IValue`.

@@ -34,49 +34,57 @@ std::optional<T> argument(const ir::CallSpec& spec, size_t position) {
 
 }  // namespace
 
-std::optional<Draw> Draw::of(const ir::CallSpec& spec, jit::KernelBatch& kernels) {
+std::optional<Draw> Draw::of(const ir::CallSpec& spec, std::span<const ir::Type> operands,
+                             jit::KernelBatch& kernels) {
   if (spec.randomness != ir::Randomness::State) {
     return std::nullopt;
   }
   const int64_t count = argument<int64_t>(spec, 0).value_or(0);
-  const double p = argument<double>(spec, 1).value_or(-1);
+  const std::optional<double> p = argument<double>(spec, 1);
+  const bool has_p = p ? operands.size() == 1
+                       : argument<ir::Argument::Operand>(spec, 1) ==
+                                 ir::Argument::Operand{.index = 0, .is_number = true} &&
+                             operands.size() == 2 && operands[0].dtype == ir::DType::F64;
   const auto gives = [&](ir::DType dtype, int64_t size) {
     return count > 0 &&
            spec.results == std::vector{ir::Type::contiguous(dtype, {size}),
                                        ir::Type::contiguous(ir::DType::U8, {kStateBytes})};
   };
-  if (spec.name == runtime::kDrawWords && gives(ir::DType::I32, count)) {
-    return Draw{count, std::nullopt, add_twist(kernels), add_temper(kernels)};
+  if (spec.name == runtime::kDrawWords && operands.size() == 1 && gives(ir::DType::I32, count)) {
+    return Draw{count, false, p, add_twist(kernels), add_temper(kernels)};
   }
-  if (spec.name == runtime::kDrawCoins && p >= 0 && p <= 1 &&
-      gives(ir::DType::U8, ir::packed_bytes(count))) {
-    const auto bound = static_cast<uint64_t>(std::ceil(p * 0x1p53));
-    return Draw{count, bound, add_twist(kernels), add_flip(kernels)};
+  if (spec.name == runtime::kDrawCoins && has_p && gives(ir::DType::U8, ir::packed_bytes(count))) {
+    return Draw{count, true, p, add_twist(kernels), add_flip(kernels)};
   }
   return std::nullopt;
 }
 
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the kernels fill the rest of the words.
-Drawing::Drawing(const Draw& draw, const void* state, void* result, void* next_state)
+Drawing::Drawing(const Draw& draw, std::span<void* const> pointers)
     : draw_(draw),
-      state_(state),
-      result_(static_cast<std::byte*>(result)),
-      next_state_(next_state) {
+      state_(pointers.last<3>()[0]),
+      result_(static_cast<std::byte*>(pointers.last<3>()[1])),
+      next_state_(pointers.back()) {
+  if (draw.flips) {
+    // A draw may run ahead of the check on its probability.
+    const double p = draw.p ? *draw.p : *static_cast<const double*>(pointers[0]);
+    bound_ = p > 0 ? static_cast<uint64_t>(std::ceil(std::min(p, 1.0) * 0x1p53)) : 0;
+  }
   Engine engine;
-  std::memcpy(&engine, state, sizeof engine);
+  std::memcpy(&engine, state_, sizeof engine);
   used_ = kBlock + 1 - std::clamp<int64_t>(engine.left, 1, kBlock);
   std::ranges::copy(engine.words, words_.begin());
 }
 
 bool Drawing::advance() {
   static_assert(kSliceWords % (2 * kCoinGroup) == 0);
-  const int64_t words_each = draw_.bound ? 2 : 1;
+  const int64_t words_each = draw_.flips ? 2 : 1;
   const int64_t count = std::min(draw_.count - done_, kSliceWords / words_each);
   const int64_t end = used_ + (count * words_each);
   const int64_t last_block = (end - 1) / kBlock * kBlock;
   draw_.twist.as<Twist>()(words_.data(), last_block);
-  if (draw_.bound) {
-    draw_.store.as<Flip>()(&words_[used_], count, result_ + (done_ / 8), *draw_.bound);
+  if (draw_.flips) {
+    draw_.store.as<Flip>()(&words_[used_], count, result_ + (done_ / 8), bound_);
   } else {
     draw_.store.as<Temper>()(&words_[used_], count, result_ + (done_ * sizeof(uint32_t)));
   }
@@ -90,7 +98,7 @@ bool Drawing::advance() {
 }
 
 void Drawing::finish() const {
-  if (draw_.bound) {
+  if (draw_.flips) {
     // The last group had more coin flips than were asked for.
     std::byte* const last = result_ + (done_ / 8);
     *last &= static_cast<std::byte>((1 << (done_ % 8)) - 1);

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 
 #include "cpu/random/kernels.h"
 
@@ -13,11 +14,14 @@ namespace stoker::cpu::random {
 
 struct Draw {
   /// None for a call that is no draw, or not as the lowering makes one.
-  static std::optional<Draw> of(const ir::CallSpec& spec, jit::KernelBatch& kernels);
+  static std::optional<Draw> of(const ir::CallSpec& spec, std::span<const ir::Type> operands,
+                                jit::KernelBatch& kernels);
 
   int64_t count;
-  /// Set for Bernoulli samples (coin flips). See `Flip`.
-  std::optional<uint64_t> bound;
+  /// Whether it gives Bernoulli samples (coin flips).
+  bool flips;
+  /// Their probability, unless that is the call's first operand.
+  std::optional<double> p;
   jit::Kernel twist;
   /// A `Flip` or a `Temper`.
   jit::Kernel store;
@@ -26,8 +30,9 @@ struct Draw {
 /// A draw in progress. It runs a slice at a time, so that any thread can suspend and resume it.
 class Drawing {
  public:
-  /// The states are as torch's `get_state` gives them.
-  Drawing(const Draw& draw, const void* state, void* result, void* next_state);
+  /// `pointers` are the call's operands and results. The states are as torch's `get_state` gives
+  /// them.
+  Drawing(const Draw& draw, std::span<void* const> pointers);
 
   /// Takes about a microsecond. Returns true once the result and the next state are complete.
   bool advance();
@@ -41,6 +46,8 @@ class Drawing {
   const void* state_;
   std::byte* result_;
   void* next_state_;
+  /// See `Flip`.
+  uint64_t bound_ = 0;
   /// In elements.
   int64_t done_ = 0;
   /// The words of the first block that have been used.

@@ -27,12 +27,11 @@ bool DrawQueue::is_urgent() const {
 void DrawQueue::advance() {
   if (!drawing_) {
     const Command& command = plan_.stages[plan_.draws[done_].own].commands.front();
-    const auto address = [&](size_t access) {
-      const Address& location = command.addresses[access];
-      return bases_[location.base] + location.offset;
-    };
-    drawing_.emplace(std::any_cast<const random::Draw&>(command.step->routine()->draw), address(0),
-                     address(1), address(2));
+    c10::SmallVector<void*, 4> pointers;
+    for (const Address& address : command.addresses) {
+      pointers.push_back(bases_[address.base] + address.offset);
+    }
+    drawing_.emplace(std::any_cast<const random::Draw&>(command.step->routine()->draw), pointers);
   }
   if (drawing_->advance()) {
     drawing_.reset();

@@ -26,8 +26,7 @@ loops::Routine Routines::check(const ir::Node& check) {
 }
 
 loops::Routine Routines::call(const ir::Node& call, const std::vector<ir::Type>& operand_types) {
-  if (const auto draw = random::Draw::of(call.call(), kernels_);
-      draw && operand_types.size() == 1) {
+  if (const auto draw = random::Draw::of(call.call(), operand_types, kernels_)) {
     return {.kind = loops::Routine::Kind::Native, .name = call.call().name, .draw = *draw};
   }
   if (auto native = products::native_call(call.call(), operand_types, kernels_)) {

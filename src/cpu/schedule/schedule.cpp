@@ -36,7 +36,7 @@ std::vector<Schedule::LiveRange> find_lives(const std::vector<Chain>& chains,
   return live_ranges;
 }
 
-/// A draw may start once its generator state is computed and the draws before it are done. It may
+/// A draw may start once its operands are computed and the draws before it are done. It may
 /// always run beside the stages since the last draw, and before those as far as `kBytesAhead`
 /// allows.
 void schedule_draws(const loops::LoweredGraph& lowered, const Machine& machine,
@@ -60,14 +60,17 @@ void schedule_draws(const loops::LoweredGraph& lowered, const Machine& machine,
         }
         continue;
       }
-      const std::span results = std::span(step.accesses).subspan(1);
+      const std::span results = std::span(step.accesses).last<2>();
       bytes_ahead += bytes.emplace_back(lowered.buffers[results[0].buffer].bytes +
                                         lowered.buffers[results[1].buffer].bytes);
       for (; bytes_ahead > kBytesAhead && first_ahead < schedule.draws.size(); ++first_ahead) {
         bytes_ahead -= bytes[first_ahead];
         earliest = std::max(earliest, schedule.draws[first_ahead].own + 1);
       }
-      earliest = machine.threads > 1 ? std::max(earliest, ready[step.accesses[0].buffer]) : c;
+      for (const loops::Access& operand :
+           std::span(step.accesses).first(step.accesses.size() - 2)) {
+        earliest = machine.threads > 1 ? std::max(earliest, ready[operand.buffer]) : c;
+      }
       schedule.draws.push_back({earliest, c});
       for (const loops::Access& result : results) {
         schedule.live_ranges[result.buffer].first = earliest;

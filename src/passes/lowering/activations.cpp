@@ -42,17 +42,32 @@ Expr mish_backward(Expr grad, Expr x) {
   return grad * fma(x * sigmoid(x), fma(-gate, gate, 1), gate);
 }
 
-Expr elu(Expr x, double alpha, double scale, double input_scale) {
+Expr elu(Expr x, InRange<Number> alpha, InRange<Number> scale, InRange<Number> input_scale) {
   return where(x < 0, expm1(x * input_scale) * (alpha * scale), x * scale);
 }
 
-Expr elu_backward(Expr grad, double alpha, double scale, double input_scale, bool is_result,
-                  Expr x) {
+/// A result tells on which side of zero the input was, unless the slope is negative.
+void require_invertible(Number slope) {
+  require(slope, [](auto s) { return s >= 0; }, "the slope of an in-place activation is negative");
+}
+
+Expr elu_backward(Expr grad, InRange<Number> alpha, InRange<Number> scale,
+                  InRange<Number> input_scale, bool is_result, Expr x) {
+  if (is_result) {
+    require_invertible(alpha);
+  }
   const Expr slope = is_result ? x + alpha * scale : exp(x * input_scale) * (alpha * scale);
   return where(x <= 0, grad * input_scale * slope, grad * scale);
 }
 
-Expr softplus(Expr x, double beta, double threshold) {
+Expr leaky_relu_backward(Expr grad, Expr x, InRange<Number> slope, bool is_result) {
+  if (is_result) {
+    require_invertible(slope);
+  }
+  return where(x > 0, grad, grad * slope);
+}
+
+Expr softplus(Expr x, InRange<Number> beta, InRange<Number> threshold) {
   return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta);
 }
 
@@ -60,12 +75,14 @@ Expr softplus(Expr x, double beta, double threshold) {
 // Some of ATen's backwards compute a sigmoid as odds / (odds + 1). That reaches 0 and 1 later than
 // `sigmoid` does, so their rules take the same form.
 
-Expr softplus_backward(Expr grad, Expr x, double beta, double threshold) {
+Expr softplus_backward(Expr grad, Expr x, InRange<Number> beta, InRange<Number> threshold) {
   const Expr odds = exp(x * beta);
   return where(x * beta > threshold, grad, grad * odds / (odds + 1));
 }
 
-Expr hardtanh_backward(Expr grad, Expr x, Scalar low, Scalar high) {
+Expr hardtanh_backward(Expr grad, Expr x, InRange<Number> low, InRange<Number> high) {
+  // ATen's vector and scalar loops disagree there.
+  require(high - low, [](auto width) { return width >= 0; }, "a bound is NaN or out of order");
   return where((x > low) & (x < high), grad, 0);
 }
 
@@ -124,7 +141,7 @@ void add_activation_rules(Rules& rules) {
       {"mish", [](Expr x) { return x * tanh(log1p(exp(x))); }},
       {"mish_backward", mish_backward},
       {"elu", elu},
-      {"celu", [](Expr x, double alpha) { return elu(x, alpha, 1, 1 / alpha); }},
+      {"celu", [](Expr x, double alpha) { return elu(x, {alpha}, {1}, {1 / alpha}); }},
       {"elu_backward", elu_backward},
       {"softplus", softplus},
       {"softplus_backward", softplus_backward},
@@ -135,17 +152,15 @@ void add_activation_rules(Rules& rules) {
   });
   rules.add(Promotion::Common, {
       {"relu", [](Expr x) { return maximum(x, 0); }},
-      {"threshold", [](Expr x, Scalar edge, Scalar value) { return where(x <= edge, value, x); }},
-      {"threshold_backward", [](Expr grad, Expr x, Scalar edge) {
+      {"threshold", [](Expr x, InRange<Number> edge, InRange<Number> value) { return where(x <= edge, value, x); }},
+      {"threshold_backward", [](Expr grad, Expr x, InRange<Number> edge) {
          return where(x <= edge, 0, grad);
        }},
-      {"leaky_relu", [](Expr x, double slope) { return where(x > 0, x, x * slope); }},
-      {"leaky_relu_backward", [](Expr grad, Expr x, double slope, Unused /*is_result*/) {
-         return where(x > 0, grad, grad * slope);
-       }},
+      {"leaky_relu", [](Expr x, InRange<Number> slope) { return where(x > 0, x, x * slope); }},
+      {"leaky_relu_backward", leaky_relu_backward},
       {"_prelu_kernel", [](Expr x, Expr weight) { return where(x > 0, x, x * weight); }},
       {"_prelu_kernel_backward", prelu_backward},
-      {"hardtanh", [](Expr x, Scalar low, Scalar high) { return clamp(x, low, high); }},
+      {"hardtanh", [](Expr x, InRange<Number> low, InRange<Number> high) { return clamp(x, low, high); }},
       {"hardtanh_backward", hardtanh_backward},
       {"hardsigmoid", [](Expr x) { return clamp(x + 3, 0, 6) / 6; }},
       {"hardsigmoid_backward", [](Expr grad, Expr x) {
@@ -157,7 +172,7 @@ void add_activation_rules(Rules& rules) {
       {"hardshrink_backward", beyond},
       {"softshrink", softshrink},
       {"softshrink_backward", beyond},
-      {"native_dropout_backward", [](Expr grad, Expr mask, double scale) {
+      {"native_dropout_backward", [](Expr grad, Expr mask, Number scale) {
          return grad * mask * scale;
        }},
   });

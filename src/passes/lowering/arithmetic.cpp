@@ -9,12 +9,12 @@ namespace {
 
 using ir::Op;
 
-Expr add_scaled(Expr a, Expr b, Scalar alpha) {
-  return alpha.real() == 1 ? a + b : fma(b, alpha, a);
+Expr add_scaled(Expr a, Expr b, InRange<Number> alpha) {
+  return alpha.is(1) ? a + b : fma(b, alpha, a);
 }
 
-Expr subtract_scaled(Expr a, Expr b, Scalar alpha) {
-  return alpha.real() == 1 ? a - b : fma(b, -b.widened().scalar(alpha), a);
+Expr subtract_scaled(Expr a, Expr b, InRange<Number> alpha) {
+  return alpha.is(1) ? a - b : fma(b, -alpha.to(widen(b.dtype()), b.builder()), a);
 }
 
 /// The bool tensor that `x` is a conversion of, if it is one.
@@ -80,18 +80,18 @@ Expr pow_tensor(Expr a, Expr b) {
   return pow(a, b);
 }
 
-Expr pow_scalar(const Call& call, Expr x, Scalar exponent) {
+Expr pow_scalar(const Call& call, Expr x, InRange<Number> exponent) {
   decline_unless(x.dtype() != DType::Bool);
   return power(is_float(x.dtype()) ? x : x.to(call.dtype()), exponent);
 }
 
 // Starting from the nearer end makes a weight of 0 or 1 exact.
-Expr lerp(Expr start, Expr end, Expr weight) {
+Expr lerp(Expr start, Expr end, InRange<Expr> weight) {
   const Expr near_start = abs(weight) < 0.5;
   return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end));
 }
 
-Expr clamp_between(Expr x, OptionalExpr low, OptionalExpr high) {
+Expr clamp_between(Expr x, std::optional<InRange<Expr>> low, std::optional<InRange<Expr>> high) {
   x = low ? maximum(x, *low) : x;
   return high ? minimum(x, *high) : x;
 }
@@ -106,14 +106,6 @@ Expr round_decimals(Expr x, int64_t decimals) {
   const double scale = std::pow(10.0, static_cast<double>(std::abs(decimals)));
   return decimals < 0 ? rounded(Op::Round, x / scale) * scale
                       : rounded(Op::Round, x * scale) / scale;
-}
-
-double largest_finite(DType dtype) {
-  if (is_half(dtype)) {
-    return dtype == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
-  }
-  return dtype == DType::F32 ? std::numeric_limits<float>::max()
-                             : std::numeric_limits<double>::max();
 }
 
 Expr equals_infinity(Expr x, double infinity) {
@@ -138,8 +130,8 @@ Expr next_after(Expr from, Expr toward) {
 
 Expr shift_left(Expr a, Expr b) { return a << b; }
 Expr shift_right(Expr a, Expr b) { return a >> b; }
-Expr larger(Expr a, Expr b) { return maximum(a, b); }
-Expr smaller(Expr a, Expr b) { return minimum(a, b); }
+Expr larger(Expr a, InRange<Expr> b) { return maximum(a, b); }
+Expr smaller(Expr a, InRange<Expr> b) { return minimum(a, b); }
 Expr truth(Expr x) { return x.to(DType::Bool); }
 
 Expr masked_fill(Expr x, Expr mask, Expr value) {
@@ -155,15 +147,15 @@ void add_arithmetic_rules(Rules& rules) {
       {"add", [](Expr a, Expr b) { return a + b; }},
       {"sub", subtract_scaled},
       {"sub", [](Expr a, Expr b) { return a - b; }},
-      {"rsub", [](Expr a, Expr b, Scalar alpha) { return subtract_scaled(b, a, alpha); }},
+      {"rsub", [](Expr a, Expr b, InRange<Number> alpha) { return subtract_scaled(b, a, alpha); }},
       {"neg", [](Expr x) { return -x; }},
       {"abs", abs},
       {"sign", sign},
       {"sgn", sign},
       {"remainder", remainder},
       {"fmod", [](Expr a, Expr b) { return a % nonzero_divisor(b); }},
-      {"addcmul", [](Expr x, Expr a, Expr b, Scalar k) { return fma(a * k, b, x); }},
-      {"addcdiv", [](Expr x, Expr a, Expr b, Scalar k) { return x + a * k / b; }},
+      {"addcmul", [](Expr x, Expr a, Expr b, InRange<Number> k) { return fma(a * k, b, x); }},
+      {"addcdiv", [](Expr x, Expr a, Expr b, InRange<Number> k) { return x + a * k / b; }},
 
       {"floor", floor},
       {"ceil", [](Expr x) { return rounded(Op::Ceil, x); }},
@@ -228,6 +220,7 @@ void add_arithmetic_rules(Rules& rules) {
       {"where", [](const Call& call, Expr condition, Expr a, Expr b) {
          return where(condition, a.to(call.dtype()), b.to(call.dtype()));
        }},
+      {"masked_fill", [](Expr x, Expr mask, InRange<Number> value) { return where(mask, value, x); }},
       {"masked_fill", masked_fill},
   });
   // clang-format on

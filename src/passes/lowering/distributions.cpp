@@ -71,7 +71,7 @@ Direction cephes_direction(Expr angle) {
 /// Box and Muller's transform, and the second half the angles.
 constexpr int64_t kNormalBlock = 16;
 
-Expr box_muller(Expr words, double mean, double deviation) {
+Expr box_muller(Expr words, Number mean, Number deviation) {
   const Expr blocks = words.reshape({words.numel() / kNormalBlock, 2, kNormalBlock / 2});
   const Expr radius = sqrt(-2 * cephes_log(1 - fractions(blocks.slice(1, 0, 1))));
   const auto [cos, sin] = cephes_direction(2 * std::numbers::pi * fractions(blocks.slice(1, 1, 1)));
@@ -84,8 +84,9 @@ Expr box_muller(Expr words, double mean, double deviation) {
 
 }  // namespace
 
-Expr bernoulli(Generator& generator, int64_t count, double p) {
-  decline_unless(p >= 0 && p <= 1);
+Expr bernoulli(Generator& generator, int64_t count, Number p) {
+  require(
+      p * (1 - p), [](auto variance) { return variance >= 0; }, "a probability is outside [0, 1]");
   return generator.coins(count, p);
 }
 
@@ -103,8 +104,9 @@ Expr uniform(Generator& generator, DType dtype, int64_t count, double low, doubl
   return where(eq(numbers, numbers.scalar(high)), numbers.scalar(low), numbers);
 }
 
-Expr normal(Generator& generator, DType dtype, int64_t count, double mean, double deviation) {
-  decline_unless(widen(dtype) == DType::F32 && count >= kNormalBlock && deviation >= 0);
+Expr normal(Generator& generator, DType dtype, int64_t count, Number mean, Number deviation) {
+  decline_unless(widen(dtype) == DType::F32 && count >= kNormalBlock);
+  require(deviation, [](auto d) { return d >= 0; }, "a standard deviation is negative");
   if (count % kNormalBlock == 0) {
     return box_muller(generator.words(count), mean, deviation);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <utility>
 
@@ -31,7 +32,16 @@ ir::Value value_of(const Term& term, DType dtype, ir::Builder& builder) {
   if (term.expr.defined()) {
     return term.expr.to(dtype).value();
   }
-  return constant(builder, ir::Type::contiguous(dtype, {}), term.number).value();
+  return term.number.to(dtype, builder).value();
+}
+
+template <class Operation>
+Number combine_numbers(Number a, Number b, Operation operation) {
+  if (a.is_constant() && b.is_constant()) {
+    return operation(a.constant().real(), b.constant().real());
+  }
+  ir::Builder& builder = (a.is_constant() ? b : a).scalar().builder();
+  return Number(operation(a.to(DType::F64, builder), b.to(DType::F64, builder)));
 }
 
 /// Arithmetic on bool is logic.
@@ -93,6 +103,20 @@ Expr constant(ir::Builder& builder, ir::Type type, Scalar number) {
   }
   return {builder, builder.constant(std::move(type), bits)};
 }
+
+Scalar Number::constant() const {
+  decline_unless(is_constant());
+  return constant_;
+}
+
+Expr Number::to(DType dtype, ir::Builder& builder) const {
+  return is_constant() ? lowering::constant(builder, ir::Type::contiguous(dtype, {}), constant_)
+                       : scalar_.to(dtype);
+}
+
+Number operator-(Number a, Number b) { return combine_numbers(a, b, std::minus()); }
+Number operator*(Number a, Number b) { return combine_numbers(a, b, std::multiplies()); }
+Number operator/(Number a, Number b) { return combine_numbers(a, b, std::divides()); }
 
 int64_t Expr::count(const Dims& axes) const {
   return std::transform_reduce(axes.begin(), axes.end(), int64_t{1}, std::multiplies(),
@@ -187,11 +211,16 @@ Expr copysign(Expr magnitude, Expr sign) {
   return where(bits_of(sign) < 0, -size, size);
 }
 
-Expr power(Expr x, Scalar exponent) {
-  const double e = exponent.real();
+Expr power(Expr x, Number exponent) {
+  if (!exponent.is_constant() && is_float(x.dtype())) {
+    // Only the roots differ from `pow` by more than rounding: at -0 and at minus infinity.
+    const Expr e = exponent.scalar().to(DType::F64);
+    return where(eq(abs(e), 0.5), where(e > 0, sqrt(x), rsqrt(x)), pow(x, exponent));
+  }
+  const double e = exponent.constant().real();
   if (!is_float(x.dtype()) || e == 0 || e == 1 || e == 2 || e == 3) {
     decline_unless(e >= 0);
-    return integer_power(x, exponent.integer());
+    return integer_power(x, exponent.constant().integer());
   }
   if (e == 0.5) {
     return sqrt(x);
@@ -251,6 +280,32 @@ void check(Expr condition, std::string message) {
   if (condition.numel() > 0) {
     condition.builder().check(condition.value(), std::move(message));
   }
+}
+
+double largest_finite(DType dtype) {
+  if (is_half(dtype)) {
+    return dtype == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
+  }
+  return dtype == DType::F32 ? std::numeric_limits<float>::max()
+                             : std::numeric_limits<double>::max();
+}
+
+void check_range(Expr scalar, DType dtype) {
+  const bool always_fits = dtype == DType::Bool || dtype == DType::F64 || dtype == scalar.dtype() ||
+                           (is_float(dtype) && dtype != DType::F16 && !is_float(scalar.dtype()));
+  if (always_fits) {
+    return;
+  }
+  const char* message = "a number overflows the dtype";
+  const Expr value = scalar.to(DType::F64);
+  if (is_float(dtype)) {
+    check(~(abs(value) > largest_finite(dtype)) | eq(abs(value), kInfinity), message);
+    return;
+  }
+  // Symmetric, because `sub` negates its factor. The largest i64 rounds up as a double.
+  const int bits = static_cast<int>(8 * ir::byte_size(dtype)) - (dtype == DType::U8 ? 0 : 1);
+  const double largest = std::min(std::ldexp(1.0, bits) - 1, std::nextafter(0x1p63, 0));
+  check((value >= (dtype == DType::U8 ? 0 : -largest)) & (value <= largest), message);
 }
 
 Part::Part(Expr whole) : whole_(whole.dense()), type_(whole_.type()) {}

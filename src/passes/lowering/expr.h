@@ -14,6 +14,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 
 namespace stoker::passes::lowering {
 
@@ -120,14 +121,44 @@ class Expr {
 
 Expr constant(ir::Builder& builder, ir::Type type, Scalar number);
 
+/// A plain number: a constant, or a run-time scalar. Arithmetic between two is done in f64.
+class Number {
+ public:
+  Number() = default;
+  template <std::convertible_to<Scalar> T>
+  Number(T constant) : constant_(constant) {}
+  /// From an f64[] or an i64[].
+  explicit Number(Expr scalar) : scalar_(scalar) {}
+
+  bool is_constant() const { return !scalar_.defined(); }
+  /// Whether it is a constant, and this one.
+  bool is(double value) const { return is_constant() && constant_.real() == value; }
+  /// Declines a run-time scalar.
+  Scalar constant() const;
+  /// Undefined for a constant.
+  Expr scalar() const { return scalar_; }
+  /// As a 0-dim tensor.
+  Expr to(DType dtype, ir::Builder& builder) const;
+
+ private:
+  Scalar constant_;
+  Expr scalar_;
+};
+
+Number operator-(Number a, Number b);
+Number operator*(Number a, Number b);
+Number operator/(Number a, Number b);
+inline Number operator-(Number x) { return -1 * x; }
+
 /// An operand of a pointwise op: an expression or a plain number.
 struct Term {
   Term(Expr tensor) : expr(tensor) {}
+  Term(Number plain) : number(plain) {}
   template <std::convertible_to<Scalar> T>
   Term(T plain) : number(plain) {}
 
   Expr expr;
-  Scalar number;
+  Number number;
 };
 
 /// A pointwise primitive. At least one operand is an expression.
@@ -185,8 +216,8 @@ inline Expr floor(Expr x) { return rounded(ir::Op::Floor, x); }
 /// The bits of a float, as a signed integer.
 Expr bits_of(Expr x);
 Expr copysign(Expr magnitude, Expr sign);
-/// `x` to a constant power, with ATen's shortcuts for squares, roots and their like.
-Expr power(Expr x, Scalar exponent);
+/// `x` to the power of a number, with ATen's shortcuts for squares, roots and their like.
+Expr power(Expr x, Number exponent);
 
 /// Reduced axes keep size 1. `axes` ascend, and may be none.
 Expr reduce(Expr x, Combine combine, const Dims& axes);
@@ -207,6 +238,21 @@ Expr take(Expr source, int64_t axis, Expr index);
 
 /// Fails the run unless `condition` holds everywhere.
 void check(Expr condition, std::string message);
+
+/// Limits a rule to the numbers for which `holds`, a generic lambda, is true. It declines any other
+/// constant, and any other value of a run-time scalar fails the run.
+template <class Predicate>
+void require(Number number, Predicate holds, std::string message) {
+  if (number.is_constant()) {
+    decline_unless(holds(number.constant().real()));
+  } else {
+    check(holds(number.scalar().to(DType::F64)), std::move(message));
+  }
+}
+
+double largest_finite(DType dtype);
+/// Fails the run if a run-time scalar is beyond the range of `dtype`.
+void check_range(Expr scalar, DType dtype);
 
 /// Some of a tensor's elements, chosen by position, to be read or replaced.
 class Part {

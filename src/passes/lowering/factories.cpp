@@ -9,7 +9,7 @@ Expr empty(const Call& call, Rest /*all*/) { return call.empty(); }
 Expr zeros(const Call& call, Rest /*all*/) { return call.full(0); }
 Expr ones(const Call& call, Rest /*all*/) { return call.full(1); }
 
-Expr full(const Call& call, Unused /*sizes or model*/, Scalar number, Rest /*options*/) {
+Expr full(const Call& call, Unused /*sizes or model*/, InRange<Number> number, Rest /*options*/) {
   return call.full(number);
 }
 
@@ -68,10 +68,14 @@ void add_factory_rules(Rules& rules) {
       {"new_ones", ones},
       {"full", full},
       {"full_like", full},
-      {"new_full", [](const Call& call, Unused /*model*/, Unused /*sizes*/, Scalar number, Rest) {
+      {"new_full", [](const Call& call, Unused /*model*/, Unused /*sizes*/, InRange<Number> number,
+                      Rest) {
          return call.full(number);
        }},
-      {"scalar_tensor", [](const Call& call, Scalar number, Rest) { return call.full(number); }},
+      {"scalar_tensor", [](const Call& call, InRange<Number> number, Rest) {
+         return call.full(number);
+       }},
+      {"fill", full},
       {"fill", [](Expr x, Expr value) { return fill_value(value, x.dtype()); }},
 
       // The three forms of `arange` end in four options, or in none beside `out=`.

@@ -1,7 +1,5 @@
 #include "passes/lowering/generator.h"
 
-#include <array>
-
 #include "ir/bits.h"
 #include "runtime/draws.h"
 
@@ -11,13 +9,19 @@ Expr Generator::words(int64_t count) {
   return draw(runtime::kDrawWords, {{count}, {}}, ir::Type::contiguous(DType::I32, {count}));
 }
 
-Expr Generator::coins(int64_t count, double p) {
-  const Expr bits = draw(runtime::kDrawCoins, {{count}, {p}, {}},
-                         ir::Type::contiguous(DType::U8, {ir::packed_bytes(count)}));
+Expr Generator::coins(int64_t count, Number p) {
+  const ir::Type packed = ir::Type::contiguous(DType::U8, {ir::packed_bytes(count)});
+  const ir::Argument scalar{ir::Argument::Operand{.index = 0, .is_number = true}};
+  const Expr bits = p.is_constant()
+                        ? draw(runtime::kDrawCoins, {{count}, {p.constant().real()}, {}}, packed)
+                        : draw(runtime::kDrawCoins, {{count}, scalar, {}}, packed,
+                               {p.scalar().to(DType::F64).value()});
   return bits.sibling(bits.builder().unpack(bits.value(), count));
 }
 
-Expr Generator::draw(std::string_view op, std::vector<ir::Argument> arguments, ir::Type result) {
+Expr Generator::draw(std::string_view op, std::vector<ir::Argument> arguments, ir::Type result,
+                     std::vector<ir::Value> operands) {
+  operands.push_back(state_.value());
   const std::vector<ir::Value> results =
       state_.builder().call(std::make_shared<const ir::CallSpec>(
                                 ir::CallSpec{.name = std::string(op),
@@ -26,7 +30,7 @@ Expr Generator::draw(std::string_view op, std::vector<ir::Argument> arguments, i
                                              .results = {std::move(result), state_.type()},
                                              .effect = ir::Effect::None,
                                              .randomness = ir::Randomness::State}),
-                            std::array{state_.value()});
+                            operands);
   state_ = state_.sibling(results[1]);
   return state_.sibling(results[0]);
 }

@@ -15,10 +15,11 @@ class Generator {
   /// i32[count]
   Expr words(int64_t count);
   /// bool[count], each true with probability `p`.
-  Expr coins(int64_t count, double p);
+  Expr coins(int64_t count, Number p);
 
  private:
-  Expr draw(std::string_view op, std::vector<ir::Argument> arguments, ir::Type result);
+  Expr draw(std::string_view op, std::vector<ir::Argument> arguments, ir::Type result,
+            std::vector<ir::Value> operands = {});
 
   Expr state_;
 };

@@ -29,22 +29,24 @@ Expr mse_backward(Expr grad, Expr x, Expr target, int64_t reduction) {
   return (x - target) * (unreduced(grad, x, reduction) * 2);
 }
 
-Expr smooth_l1(Expr x, Expr target, int64_t reduction, double beta) {
+Expr smooth_l1(Expr x, Expr target, int64_t reduction, Number beta) {
+  require(beta, [](auto b) { return b >= 0; }, "beta is negative");
   const Expr gap = abs(x - target);
   return reduced(where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction);
 }
 
-Expr smooth_l1_backward(Expr grad, Expr x, Expr target, int64_t reduction, double beta) {
-  decline_unless(beta > 0);
+Expr smooth_l1_backward(Expr grad, Expr x, Expr target, int64_t reduction, Number beta) {
+  require(beta, [](auto b) { return b > 0; }, "beta is not positive");
   return clamp((x - target) / beta, -1, 1) * unreduced(grad, x, reduction);
 }
 
-Expr huber(Expr x, Expr target, int64_t reduction, double delta) {
+Expr huber(Expr x, Expr target, int64_t reduction, Number delta) {
+  require(delta, [](auto d) { return d > 0; }, "delta is not positive");
   const Expr gap = abs(x - target);
   return reduced(where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction);
 }
 
-Expr huber_backward(Expr grad, Expr x, Expr target, int64_t reduction, double delta) {
+Expr huber_backward(Expr grad, Expr x, Expr target, int64_t reduction, Number delta) {
   return clamp(x - target, -delta, delta) * unreduced(grad, x, reduction);
 }
 

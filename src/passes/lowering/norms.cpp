@@ -71,7 +71,7 @@ Expr normalize_backward(Expr grad, Expr normalized, Expr rstd, const Dims& axes)
   return fma(normalized, -mean(grad * normalized, axes), grad - mean(grad, axes)) * rstd;
 }
 
-Results layer_norm(Expr x, const Dims& shape, OptionalExpr weight, OptionalExpr bias, double eps) {
+Results layer_norm(Expr x, const Dims& shape, OptionalExpr weight, OptionalExpr bias, Number eps) {
   const Moments moments = moments_of(x, axis_range(x.rank() - std::ssize(shape), x.rank()));
   const Expr rstd = rsqrt(moments.variance + eps);
   return {affine(moments.centered * rstd, weight, bias), moments.mean, rstd};
@@ -119,7 +119,7 @@ Expr required(const OptionalExpr& x) {
 }
 
 Results batch_norm(Expr x, OptionalExpr weight, OptionalExpr bias, OptionalExpr running_mean,
-                   OptionalExpr running_var, bool training, double momentum, double eps) {
+                   OptionalExpr running_var, bool training, Number momentum, InRange<Number> eps) {
   weight = per_channel(weight, x);
   bias = per_channel(bias, x);
   running_mean = per_channel(running_mean, x);
@@ -147,7 +147,7 @@ Results batch_norm(Expr x, OptionalExpr weight, OptionalExpr bias, OptionalExpr 
 
 Results batch_norm_backward(Expr grad, Expr x, OptionalExpr weight, OptionalExpr running_mean,
                             OptionalExpr running_var, OptionalExpr saved_mean,
-                            OptionalExpr saved_rstd, bool training, double eps, Unused /*mask*/) {
+                            OptionalExpr saved_rstd, bool training, Number eps, Unused /*mask*/) {
   decline_unless(x.numel() > 0);
   const Dims axes = x.axes_but(1);
   const Expr centered = x - required(per_channel(training ? saved_mean : running_mean, x));
@@ -163,7 +163,8 @@ Results batch_norm_backward(Expr grad, Expr x, OptionalExpr weight, OptionalExpr
 
 /// Its fourth result is a workspace that only cuDNN's own backward reads.
 Results cudnn_batch_norm(Expr x, OptionalExpr weight, OptionalExpr bias, OptionalExpr running_mean,
-                         OptionalExpr running_var, bool training, double momentum, double eps) {
+                         OptionalExpr running_var, bool training, Number momentum,
+                         InRange<Number> eps) {
   Results results = batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps);
   results.insert(results.begin() + 3, Expr());
   return results;
@@ -171,7 +172,7 @@ Results cudnn_batch_norm(Expr x, OptionalExpr weight, OptionalExpr bias, Optiona
 
 Results cudnn_batch_norm_backward(Expr x, Expr grad, OptionalExpr weight, Unused /*running_mean*/,
                                   Unused /*running_var*/, OptionalExpr saved_mean,
-                                  OptionalExpr saved_rstd, double eps, Unused /*workspace*/) {
+                                  OptionalExpr saved_rstd, Number eps, Unused /*workspace*/) {
   return batch_norm_backward(grad, x, weight, {}, {}, saved_mean, saved_rstd, /*training=*/true,
                              eps, {});
 }
@@ -206,7 +207,7 @@ class Groups {
 };
 
 Results group_norm(Expr x, OptionalExpr weight, OptionalExpr bias, Unused /*N*/, Unused /*C*/,
-                   Unused /*HxW*/, int64_t count, double eps) {
+                   Unused /*HxW*/, int64_t count, Number eps) {
   const Groups groups(x, count);
   // Rounded once, for the reason that `precise_mean` gives.
   const Expr center = groups.mean_of(groups.channel_sums(x.to(DType::F64))).to(widen(x.dtype()));
@@ -259,7 +260,7 @@ void add_norm_rules(Rules& rules) {
       {"_native_batch_norm_legit", batch_norm},
       {"_native_batch_norm_legit_no_training",
        [](Expr x, OptionalExpr weight, OptionalExpr bias, Expr center, Expr variance,
-          double momentum, double eps) {
+          Number momentum, InRange<Number> eps) {
          return batch_norm(x, weight, bias, center, variance, false, momentum, eps);
        }},
       {"native_batch_norm_backward", batch_norm_backward},

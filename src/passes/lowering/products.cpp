@@ -25,31 +25,36 @@ Expr matrix_vector(Expr matrix, Expr vector) { return any_matmul(matrix, vector.
 Expr dot(Expr a, Expr b) { return matrix_vector(a.unsqueeze(0), b); }
 
 /// beta * addend + alpha * product. As in BLAS, a zero beta hides even a NaN.
-Expr accumulate(Expr product, Expr addend, Scalar beta, Scalar alpha) {
-  product = alpha.real() == 1 ? product : product * alpha;
-  if (beta.real() == 0) {
+Expr accumulate(Expr product, Expr addend, Number beta, Number alpha) {
+  product = alpha.is(1) ? product : product * alpha;
+  if (!beta.is_constant()) {
+    return product +
+           where(eq(beta.to(widen(addend.dtype()), addend.builder()), 0), 0, addend * beta);
+  }
+  if (beta.is(0)) {
     return product;
   }
-  return product + (beta.real() == 1 ? addend : addend * beta);
+  return product + (beta.is(1) ? addend : addend * beta);
 }
 
-Expr addmm(Expr addend, Expr a, Expr b, Scalar beta, Scalar alpha) {
-  decline_unless(alpha.real() != 0);
+Expr addmm(Expr addend, Expr a, Expr b, InRange<Number> beta, InRange<Number> alpha) {
+  // A library skips the product if alpha is zero, and may scale each term by an infinite one.
+  require(alpha / alpha, [](auto ratio) { return ratio > 0; }, "alpha is zero or not finite");
   return accumulate(any_matmul(a, b), addend, beta, alpha);
 }
 
-Expr addmv(Expr addend, Expr matrix, Expr vector, Scalar beta, Scalar alpha) {
+Expr addmv(Expr addend, Expr matrix, Expr vector, InRange<Number> beta, InRange<Number> alpha) {
   return addmm(addend.unsqueeze(addend.rank()), matrix, vector.unsqueeze(1), beta, alpha);
 }
 
 // The batch joins the axis that is summed over.
-Expr addbmm(Expr addend, Expr a, Expr b, Scalar beta, Scalar alpha) {
+Expr addbmm(Expr addend, Expr a, Expr b, InRange<Number> beta, InRange<Number> alpha) {
   const int64_t depth = b.count({0, 1});
   return addmm(addend, a.permute({1, 0, 2}).regroup(1, 3, {depth}), b.regroup(0, 2, {depth}), beta,
                alpha);
 }
 
-Expr addr(Expr addend, Expr column, Expr row, Scalar beta, Scalar alpha) {
+Expr addr(Expr addend, Expr column, Expr row, InRange<Number> beta, InRange<Number> alpha) {
   return accumulate(column.unsqueeze(1) * row, addend, beta, alpha);
 }
 

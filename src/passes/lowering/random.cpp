@@ -13,7 +13,7 @@ Expr laid_out(Expr elements, ir::Type type) {
   return elements.sibling(elements.builder().view(elements.dense().value(), std::move(type)));
 }
 
-Expr flip_coins(const Call& call, const ir::Type& type, double p) {
+Expr flip_coins(const Call& call, const ir::Type& type, Number p) {
   decline_unless(matches_aten(Distribution::Bernoulli, type.dtype));
   return laid_out(bernoulli(call.generator(), type.numel(), p), type);
 }
@@ -32,7 +32,7 @@ Expr draw_uniform(const Call& call, double low, double high) {
   return laid_out(uniform(call.generator(), type.dtype, type.numel(), low, high), type);
 }
 
-Expr draw_normal(const Call& call, double mean, double deviation) {
+Expr draw_normal(const Call& call, Number mean, Number deviation) {
   const ir::Type& type = call.result();
   decline_unless(type.is_contiguous() && matches_aten(Distribution::Normal, type.dtype));
   return laid_out(normal(call.generator(), type.dtype, type.numel(), mean, deviation), type)
@@ -49,8 +49,9 @@ Expr normal_of_tensors(const Call& call, Expr mean, Expr deviation, Unused /*gen
   return (draw_normal(call, 0, 1) * deviation) + mean;
 }
 
-Results native_dropout(const Call& call, Expr x, double p, Unused /*train*/) {
-  decline_unless(is_float(x.dtype()) && !is_half(x.dtype()) && p < 1);
+Results native_dropout(const Call& call, Expr x, Number p, Unused /*train*/) {
+  decline_unless(is_float(x.dtype()) && !is_half(x.dtype()));
+  require(p, [](auto dropped) { return dropped < 1; }, "every element is dropped");
   const Expr kept = flip_coins(call, call.result(1), 1 - p);
   return {x * kept.to(x.dtype()) * (1 / (1 - p)), kept};
 }
@@ -60,7 +61,7 @@ Results native_dropout(const Call& call, Expr x, double p, Unused /*train*/) {
 void add_random_rules(Rules& rules) {
   // clang-format off
   rules.add({
-      {"bernoulli", [](const Call& call, Unused /*model*/, double p, Unused /*generator*/) {
+      {"bernoulli", [](const Call& call, Unused /*model*/, Number p, Unused /*generator*/) {
          return flip_coins(call, call.result(), p);
        }},
       {"bernoulli", [](const Call& call, Unused /*model*/, Expr p, Unused /*generator*/) {
@@ -75,10 +76,10 @@ void add_random_rules(Rules& rules) {
        }},
       {"rand", rand},
       {"rand_like", rand},
-      {"normal", [](const Call& call, Unused /*model*/, double mean, double deviation, Unused) {
+      {"normal", [](const Call& call, Unused /*model*/, Number mean, Number deviation, Unused) {
          return draw_normal(call, mean, deviation);
        }},
-      {"normal", [](const Call& call, double mean, double deviation, const Dims& /*sizes*/, Rest) {
+      {"normal", [](const Call& call, Number mean, Number deviation, const Dims& /*sizes*/, Rest) {
          return draw_normal(call, mean, deviation);
        }},
       {"normal", normal_of_tensors},

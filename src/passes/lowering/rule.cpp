@@ -3,6 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "ir/arguments.h"
+
 namespace stoker::passes::lowering {
 namespace {
 
@@ -38,6 +40,17 @@ const ir::Type& Call::result(size_t index) const {
   return *results_[index];
 }
 
+Expr Call::full(Number number) const {
+  return number.is_constant() ? constant(*builder_, result(), number.constant())
+                              : number.to(dtype(), *builder_).expand(result().sizes);
+}
+
+Expr Call::runtime_scalar(const Argument& argument) const {
+  return ir::is_runtime_scalar(argument)
+             ? Expr(*builder_, operands_[std::get<Argument::Operand>(argument.value).index])
+             : Expr();
+}
+
 Generator& Call::generator() const {
   decline_unless(generator_ != nullptr);
   return *generator_;
@@ -52,6 +65,7 @@ DType Call::default_float() const {
   for (const Argument& argument : arguments_) {
     const auto* number = std::get_if<double>(&argument.value);
     decline_unless(number == nullptr || compares_alike_in_any_float(*number));
+    decline_unless(!ir::is_runtime_scalar(argument));
   }
   return DType::F32;
 }
@@ -68,7 +82,7 @@ void Call::choose_dtype(Promotion promotion, uint32_t promoted) {
     DType dtype = natural_dtype(arguments_[i]);
     if (const auto* operand = std::get_if<Argument::Operand>(&arguments_[i].value)) {
       const ir::Type& type = builder_->type(operands_[operand->index]);
-      tier = type.rank() > 0 ? 0 : 1;
+      tier = operand->is_number ? 2 : size_t{type.rank() == 0};
       dtype = type.dtype;
     }
     tiers[tier] = promote(tiers[tier].value_or(dtype), dtype);
@@ -98,6 +112,16 @@ void Call::read(const Argument& argument, Expr& out) const {
   read(argument, number);
   const DType dtype = scalar_dtype.value_or(natural_dtype(argument));
   out = constant(*builder_, ir::Type::contiguous(dtype, {}), number);
+}
+
+void Call::read(const Argument& argument, Number& out) const {
+  if (const Expr scalar = runtime_scalar(argument); scalar.defined()) {
+    out = Number(scalar);
+    return;
+  }
+  Scalar constant;
+  read(argument, constant);
+  out = constant;
 }
 
 void Call::read(const Argument& argument, Scalar& out) {

@@ -6,6 +6,8 @@
 // Overloads are told apart by their arguments, not by their names: a call gets the first rule of
 // its name that takes its arguments and does not decline. The in-place, `out=` and `_foreach_`
 // forms of an op are served by the same rule.
+//
+// An `Expr` or a `Number` takes a run-time scalar, and a `Scalar` or a `double` declines it.
 
 #include <functional>
 #include <initializer_list>
@@ -26,6 +28,11 @@ namespace stoker::passes::lowering {
 struct Unused {};
 /// As the last parameter: any number of arguments that do not matter.
 struct Rest {};
+
+/// An `Expr` or a `Number` that ATen converts to the result's dtype, throwing if it overflows. The
+/// recording has shown that a constant does not, and a run-time scalar gets a check.
+template <class T>
+struct InRange : T {};
 
 using OptionalExpr = std::optional<Expr>;
 using OptionalDims = std::optional<Dims>;
@@ -65,7 +72,7 @@ class Call {
   const ir::Type& result(size_t index = 0) const;
   DType dtype() const { return result().dtype; }
   /// Tensors of the first result's type.
-  Expr full(Scalar number) const { return constant(*builder_, result(), number); }
+  Expr full(Number number) const;
   Expr empty() const { return {*builder_, builder_->empty(result())}; }
   Generator& generator() const;
 
@@ -75,9 +82,12 @@ class Call {
   /// Takes `promotion` to apply to the arguments whose bits are set in `promoted`.
   void choose_dtype(Promotion promotion, uint32_t promoted);
   DType default_float() const;
+  /// Undefined unless the argument is one.
+  Expr runtime_scalar(const ir::Argument& argument) const;
 
   // Each declines an argument of another kind.
   void read(const ir::Argument& argument, Expr& out) const;
+  void read(const ir::Argument& argument, Number& out) const;
   static void read(const ir::Argument& argument, Scalar& out);
   static void read(const ir::Argument& argument, double& out);
   static void read(const ir::Argument& argument, int64_t& out);
@@ -91,6 +101,14 @@ class Call {
   void read(const ir::Argument& argument, std::optional<T>& out) const {
     if (!std::holds_alternative<std::monostate>(argument.value)) {
       read(argument, out.emplace());
+    }
+  }
+
+  template <class T>
+  void read(const ir::Argument& argument, InRange<T>& out) const {
+    read(argument, static_cast<T&>(out));
+    if (const Expr scalar = runtime_scalar(argument); scalar.defined()) {
+      check_range(scalar, dtype());
     }
   }
 
@@ -156,7 +174,7 @@ class Rule {
     if constexpr (std::is_same_v<T, Rest>) {
       takes_more_ = true;
     } else if constexpr (!std::is_same_v<T, Call>) {
-      promoted_ |= uint32_t{std::is_same_v<T, Expr> || std::is_same_v<T, OptionalExpr>} << arity_++;
+      promoted_ |= uint32_t{std::is_convertible_v<T, OptionalExpr>} << arity_++;
     }
   }
 

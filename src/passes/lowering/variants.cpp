@@ -7,6 +7,7 @@
 #include <cmath>
 #include <string_view>
 
+#include "ir/arguments.h"
 #include "passes/lowering/exact.h"
 #include "passes/lowering/rule.h"
 #include "support/check.h"
@@ -180,7 +181,7 @@ class CallLowering {
     return count > 0;
   }
 
-  /// Whether there is nothing to compute, and no index, mask or divisor to check.
+  /// Whether there is nothing to compute, and no index, mask, divisor or scalar to check.
   bool is_vacuous(const Targets& targets) const {
     const auto is_empty = [&](auto target) {
       return target && spec_.results[*target].numel() == 0;
@@ -189,7 +190,8 @@ class CallLowering {
       return !is_float(builder_.type(x).dtype) && builder_.type(x).numel() > 0;
     };
     return !targets.empty() && std::ranges::all_of(targets, is_empty) &&
-           std::ranges::none_of(operands_, may_fail);
+           std::ranges::none_of(operands_, may_fail) &&
+           !ir::any_leaf(spec_.arguments, ir::is_runtime_scalar);
   }
 
   std::optional<Results> apply_first_rule(std::span<const Argument> arguments,
