@@ -1,30 +1,81 @@
 """A seeded slice of the host fuzzer, and checks that it can find a fault."""
 
+import dataclasses
 import pathlib
 import re
 import subprocess
 import sys
 
 import pytest
-from conformance.host import compare
+from conformance.host import compare, tape
 from conformance.host.choices import shrink
 from conformance.host.generate import Program, generate
+from conformance.host.grammar import TABLES
 from conformance.host.ways import WAYS
 
 import stoker
 
 ROOT = pathlib.Path(__file__).parents[2]
+LEAST_TAPE_SHARE = 0.02
+
+
+def fuzz(family, way, count):
+    """The shares of programs that replayed and that were invalid. None may differ from eager."""
+    # In another process, because the programs change global settings.
+    command = [sys.executable, "-m", "tests.conformance.host", "--shrink", "5"]
+    command += ["--family", family, "--way", way, "--count", str(count)]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    replayed, invalid = re.search(r"(\d+) replayed .* (\d+) invalid", run.stdout).groups()
+    return int(replayed) / count, int(invalid) / count
 
 
 @pytest.mark.parametrize(("way", "count"), [("compile", 600), ("descent", 50), ("enable", 50)])
 def test_programs_that_change_state_match_eager(way, count):
-    # In another process, because the programs change global settings.
-    command = [sys.executable, "-m", "tests.conformance.host", "--shrink", "5"]
-    command += ["--way", way, "--count", str(count)]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert run.returncode == 0, run.stdout + run.stderr
-    replayed, invalid = re.search(r"(\d+) replayed .* (\d+) invalid", run.stdout).groups()
-    assert int(replayed) > 0.55 * count and int(invalid) < 0.04 * count, run.stdout
+    replayed, invalid = fuzz("guards", way, count)
+    assert replayed > 0.55 and invalid < 0.04
+
+
+@pytest.mark.parametrize(("way", "count"), [("compile", 300), ("descent", 30), ("enable", 30)])
+def test_programs_that_count_log_and_sample_match_eager(way, count):
+    replayed, invalid = fuzz("tape", way, count)
+    assert replayed > LEAST_TAPE_SHARE and invalid < 0.04
+
+
+def test_a_seed_gives_one_valid_script():
+    for seed in range(1000):
+        source = tape.generate(seed).source
+        compile(source, f"<seed {seed}>", "exec")
+        assert tape.generate(tape.generate(seed).indices).source == source
+
+
+@pytest.mark.parametrize("times", [0, 2], ids=["dropped", "doubled"])
+@pytest.mark.parametrize("effect", range(len(TABLES["EFFECT"])))
+def test_an_effect_that_does_not_happen_once_is_reported(effect, times, monkeypatch):
+    """The effect goes wrong in the last call only, where no result of the step can show it."""
+    text = TABLES["EFFECT"][effect].text
+    sink = [each.text for each in TABLES["sink"]].index("effect")
+    program = tape.generate({"p": 1, "p/sink/sink": sink, "p/sink/E/EFFECT": effect})
+    assert program.source.count(text) == 1 and "call(12)" in program.source
+    source = program.source.replace(text, f"for _ in range(repeats): {text}")
+    program = dataclasses.replace(program, source=f"repeats = 1\n{source}")
+
+    def fault_with(last):
+        def compile_(function, **options):
+            counts = iter([1] * 11 + [last])
+
+            def step(*args):
+                function.__globals__["repeats"] = next(counts)
+                return function(*args)
+
+            step.stats = stoker.stats
+            return step
+
+        monkeypatch.setattr(stoker, "compile", compile_)
+        return compare.run(program).fault
+
+    assert fault_with(1) is None
+    assert fault_with(times).startswith("line 12 of the output")
 
 
 @pytest.mark.parametrize("way", ["compile", "descent"])

@@ -1,4 +1,4 @@
-"""Fuzzes the guards on Python state. Exits with 1 if any program differs from eager or crashes."""
+"""Fuzzes the guards and the tape. Exits with 1 if any program differs from eager or crashes."""
 
 import argparse
 import collections
@@ -14,11 +14,16 @@ from dataclasses import dataclass
 import torch
 
 from ..isolation import Crash, isolated
-from .choices import shrink
+from . import tape
+from .choices import Indices, shrink
 from .compare import Outcome, run, standalone
-from .generate import Program, generate
+from .generate import Program
+from .generate import generate as generate_guards
 from .ways import WAYS
 
+Generate = Callable[[int | Indices], Program]
+
+FAMILIES: dict[str, Generate] = {"guards": generate_guards, "tape": tape.generate}
 PATIENCE_SECONDS = 60
 # Shrinking a program that hangs waits this long many times.
 ATTEMPT_SECONDS = 5
@@ -36,7 +41,9 @@ def run_isolated(program: Program, way: str) -> Outcome:
     return Outcome(fault=result.cause) if isinstance(result, Crash) else result
 
 
-def shrunken(seed: int, way: str, runner: Callable[[Program, str], Outcome] = run) -> Failure:
+def shrunken(
+    seed: int, generate: Generate, way: str, runner: Callable[[Program, str], Outcome] = run
+) -> Failure:
     faults: dict[str, str | None] = {}
 
     def fault_of(program: Program) -> str | None:
@@ -48,11 +55,12 @@ def shrunken(seed: int, way: str, runner: Callable[[Program, str], Outcome] = ru
     return Failure(seed, fault_of(small) or "it failed only after the programs before it", small)
 
 
-def shrink_all(seeds: list[int], way: str, jobs: int) -> list[Failure]:
+def shrink_all(seeds: list[int], generate: Generate, way: str, jobs: int) -> list[Failure]:
     """Those that end a worker are shrunk with a process for each attempt."""
-    results = list(isolated(functools.partial(shrunken, way=way), seeds, jobs, PATIENCE_SECONDS))
+    job = functools.partial(shrunken, generate=generate, way=way)
+    results = list(isolated(job, seeds, jobs, PATIENCE_SECONDS))
     return [
-        shrunken(seed, way, run_isolated) if isinstance(result, Crash) else result
+        shrunken(seed, generate, way, run_isolated) if isinstance(result, Crash) else result
         for seed, result in results
     ]
 
@@ -91,6 +99,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.conformance.host", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--family", choices=FAMILIES, help="by default, --count programs of each")
     parser.add_argument("--way", choices=WAYS, default="compile", help="how the step is served")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--match", default="", help="run only programs with this pattern in them")
@@ -100,14 +109,32 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> int:
-    options = parse_options()
+def summary(outcomes: list[Outcome], way: str) -> str:
+    replayed = sum(each.replayed for each in outcomes)
+    shares = f"{replayed / max(len(outcomes), 1):.1%}"
+    if way == "compile":
+        calls = sum(each.calls for each in outcomes)
+        replays = sum(each.whole_replays for each in outcomes)
+        shares = f"whole ({shares}, and {replays / max(calls, 1):.1%} of calls)"
+    else:
+        shares = f"({shares})"
+    invalid = sum(each.invalid is not None for each in outcomes)
+    failed = sum(bool(each.fault) for each in outcomes)
+    return (
+        f"{len(outcomes)} programs: {replayed} replayed {shares}, "
+        f"{invalid} invalid, {failed} wrong or crashed"
+    )
+
+
+def fuzz(family: str, options: argparse.Namespace) -> bool:
+    """Whether every program matched eager."""
+    generate = FAMILIES[family]
     seeds = range(options.seed, options.seed + options.count)
     if options.match:
         seeds = [seed for seed in seeds if re.search(options.match, generate(seed).source)]
     if options.show:
         print(*(standalone(generate(seed), options.way) for seed in seeds), sep="\n\n")
-        return 0
+        return True
     # OpenMP's threads do not survive a fork, so the parent must never start any.
     torch.set_num_threads(1)
     # Optimizers import it on first use, which would cost each new worker seconds.
@@ -121,19 +148,21 @@ def main() -> int:
         for seed, result in results
     }
     failed = sorted(seed for seed, outcome in outcomes.items() if outcome.fault)
-    print_failures(shrink_all(failed[: options.shrink], options.way, options.jobs), options.way)
+    failures = shrink_all(failed[: options.shrink], generate, options.way, options.jobs)
+    print_failures(failures, options.way)
     if rest := failed[options.shrink :]:
         print("not shrunk: seeds", *rest)
     if options.causes:
         print_causes(outcomes)
-    replayed = sum(outcome.replayed for outcome in outcomes.values())
-    invalid = sum(outcome.invalid is not None for outcome in outcomes.values())
-    print(
-        f"host, {options.way}: {len(seeds)} programs: "
-        f"{replayed} replayed ({replayed / max(len(seeds), 1):.1%}), "
-        f"{invalid} invalid, {len(failed)} wrong or crashed"
-    )
-    return 1 if failed else 0
+    print(f"host, {family}, {options.way}: {summary(list(outcomes.values()), options.way)}")
+    return not failed
+
+
+def main() -> int:
+    options = parse_options()
+    families = [options.family] if options.family else FAMILIES
+    matched = [fuzz(family, options) for family in families]
+    return 0 if all(matched) else 1
 
 
 if __name__ == "__main__":

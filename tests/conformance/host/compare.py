@@ -140,6 +140,8 @@ def misfit(rows: list[list]) -> str | None:
 class Outcome:
     fault: str | None = None
     replayed: bool = False
+    calls: int = 0
+    whole_replays: int = 0
     refusal: str | None = None
     """The warning that it ran eagerly."""
     invalid: str | None = None
@@ -209,6 +211,8 @@ def run(program: Program, way_name: str = "compile") -> Outcome:
     return Outcome(
         fault=fault or internal,
         replayed=way.has_replayed(),
+        calls=len(expected) - 1,
+        whole_replays=way.whole_replays(),
         refusal=next(iter(refusals), None),
         invalid=misfit(expected),
     )

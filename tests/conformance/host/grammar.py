@@ -53,7 +53,7 @@ def entries(path: pathlib.Path) -> list[str]:
 
 def read_tables(folder: pathlib.Path) -> dict[str, list[Alternative]]:
     tables = collections.defaultdict(list)
-    for path in sorted(folder.glob("*.txt")):
+    for path in sorted(folder.rglob("*.txt")):
         phrases = rule = None
         for entry in entries(path):
             if header := re.fullmatch(r"@([A-Z_\d]+):", entry):

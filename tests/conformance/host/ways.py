@@ -6,6 +6,7 @@ step is padded with ops, and the script makes more calls. The twin does the same
 
 import contextlib
 import functools
+import random
 import threading
 from collections.abc import Callable, Iterator
 
@@ -30,12 +31,17 @@ def padded(function: Callable) -> Callable:
     return step
 
 
-def counting(function: Callable) -> Callable:
-    """A function that is always refused, around one that need not be."""
-    calls = []
+def refused(function: Callable) -> Callable:
+    """A function that is always refused, around one that need not be.
+
+    Its host call follows a check of a tensor and feeds an op, so it can run neither before a
+    program nor after one.
+    """
+    draws = random.Random(0)
 
     def outer(*args: object) -> object:
-        calls.append(None)
+        if PADDING.all():
+            PADDING.mul(draws.random())
         return function(*args)
 
     return outer
@@ -88,14 +94,18 @@ class Whole:
     def has_replayed(self) -> bool:
         return any(function.stats().replays for function in self.functions)
 
+    def whole_replays(self) -> int:
+        """How many calls of the functions that the script compiled were replayed whole."""
+        return sum(function.stats().replays for function in self.functions)
+
 
 class Descent(Whole):
-    """`stoker.compile` of a function that counts its calls of the step."""
+    """`stoker.compile` of a function that calls the step and cannot be served whole."""
 
     first_extra_calls, later_extra_calls = 8, 2
 
     def wrap(self, function: Callable) -> Callable:
-        return counting(padded(function))
+        return refused(padded(function))
 
     def has_replayed(self) -> bool:
         return any(function.stats().inner_replays for function in self.functions)
