@@ -59,6 +59,9 @@ def _name_of(graph: GraphModule) -> str:
 def _is_pure(node: Node) -> bool:
     """Whether the node does nothing but call ops. If not, its Python code has to be watched."""
     target = node.target
+    # A float that changes comes in a tensor. The tape follows it from its `item()` on.
+    if isinstance(node.meta.get("example_value"), torch.SymFloat):
+        return False
     if node.op != "call_function":
         return node.op != "call_module"
     if isinstance(target, torch._ops.HigherOrderOperator):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from stoker import _dynamo_floats as floats
 from stoker._dynamo_ops import WRITTEN_INPUTS, plain_form
 from stoker._stack import Frame, frames_in
 
@@ -31,9 +30,6 @@ def as_eager_code(module: GraphModule) -> GraphModule:
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         if node.op in ("call_function", "call_method"):
             copies[node] = graph.call_function(_at_users_line(node, _callee(node)), args, kwargs)
-        elif node.op in ("call_module", "output") and _takes_floats(node):
-            read = map_arg(args, lambda value: graph.call_function(floats.read, (value,)))
-            copies[node] = graph.create_node(node.op, node.target, read, kwargs)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             # It refers weakly to an input, which would keep `swap_tensors` from taking that.
@@ -56,21 +52,8 @@ def _is_written(node: Node) -> bool:
     return isinstance(traced, torch.Tensor) and traced._version > 0
 
 
-def _is_float(node: Node) -> bool:
-    return isinstance(node.meta.get("example_value"), torch.SymFloat)
-
-
-def _takes_floats(node: Node) -> bool:
-    return any(map(_is_float, node.all_input_nodes))
-
-
 def _callee(node: Node) -> Callable[..., Any]:
-    target = node.target
-    if isinstance(target, str):
-        op = floats.put_off_item if target == "item" and _is_float(node) else _method(target)
-    else:
-        op = plain_form(target)
-    return floats.accepting_unread(target, op) if _takes_floats(node) else op
+    return _method(node.target) if isinstance(node.target, str) else plain_form(node.target)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -80,7 +63,7 @@ def _method(name: str) -> Callable[..., Any]:
 def _at_users_line(node: Node, op: Callable[..., Any]) -> Callable[..., Any]:
     """`op`, called from a frame that origins, warnings and tracebacks take for the user's."""
     call = lambda *args, **kwargs: op(*args, **kwargs)  # noqa: E731 - its code has to be one line
-    if node.op == "call_method" and not (_is_float(node) or _takes_floats(node)):
+    if node.op == "call_method":
         call = op  # It is a frame of its own.
     call.__name__ = call.__qualname__ = f"call_{node.name}"
     if frames := user_frames(node):

@@ -50,11 +50,33 @@ def copy_of_array(array: Any) -> Any:
     return array.copy("K")
 
 
-def total(items: Iterable[Any], /, start: Any = 0) -> Any:
-    """`sum`, in instructions that can be followed."""
+def _sum(items: Iterable[Any], /, start: Any = 0) -> Any:
     for item in items:
         start = start + item
     return start
+
+
+def _operator(symbol: str) -> Callable[[Any, Any], Any]:
+    body = (
+        f"a {symbol} b; return a"
+        if symbol[-1] == "=" and symbol[0] in "+-*/"
+        else f"return a {symbol} b"
+    )
+    names: dict[str, Any] = {"__name__": __name__}
+    exec(compile(f"def apply(a, b, /): {body}", __file__, "exec"), names)
+    function: Callable[[Any, Any], Any] = names["apply"]
+    return function
+
+
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**", "floordiv": "//"}
+_SYMBOLS |= {f"i{name}": f"{symbol}=" for name, symbol in _SYMBOLS.items()}
+_SYMBOLS |= {"mod": "%", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">="}
+
+# Native functions, written in instructions that can be followed.
+IN_PYTHON: dict[str, Callable[..., Any]] = {
+    name: _operator(symbol) for name, symbol in _SYMBOLS.items()
+}
+IN_PYTHON |= {"neg": lambda a: -a, "sum": _sum}
 
 
 class Logged:

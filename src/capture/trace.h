@@ -174,6 +174,8 @@ struct Trace {
   std::vector<Root> roots;
   /// How many there were. An undefined one has no root.
   int arguments = 0;
+  /// How many of them the host made during the call.
+  int made_arguments = 0;
   /// Whether a replay needs each root's `.grad` to be set or unset as it was.
   bool guards_grads = true;
   std::vector<Event> events;

@@ -69,6 +69,7 @@ capture::Trace observe(const Request& request, HostGuard* model, capture::Record
       recorder.watch_device(device);
     }
   }
+  const int given_arguments = recorder.trace().arguments;
   {
     const capture::Interception interception(&recorder);
     seen = request.call.observe();
@@ -77,7 +78,9 @@ capture::Trace observe(const Request& request, HostGuard* model, capture::Record
     recorder.roots().add_late_state(named.tensor, named.name);
   }
   results.assign(seen.results.begin(), seen.results.end());
-  return std::move(recorder).finish(results);
+  capture::Trace trace = std::move(recorder).finish(results);
+  trace.made_arguments = trace.arguments - given_arguments;
+  return trace;
 }
 
 Recording make_recording(const Request& request, HostGuard* model, capture::Recorder::Limit limit) {

@@ -12,8 +12,9 @@ namespace stoker::exporting {
   throw std::invalid_argument(concat("cannot export the step: ", why...));
 }
 
-/// The variant that the function's next calls would run, with its hyperparameters brought up to
-/// date. Throws, saying why, if there is none, or if no single variant would serve them all.
+/// The variant that the function's next calls would run, if it is C++ with its hyperparameters
+/// brought up to date. Throws, saying why, if there is none, or if no single variant would serve
+/// them all.
 driver::VariantRef choose_variant(const driver::Function& function);
 
 /// Whether it adds to the gradients of parameters, and updates none of them.

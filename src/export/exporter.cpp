@@ -18,6 +18,7 @@
 #include "ir/layout.h"
 #include "ir/rewriter.h"
 #include "passes/simplify.h"
+#include "runtime/aten_types.h"
 #include "runtime/generator_state.h"
 #include "support/check.h"
 #include "support/redact.h"
@@ -74,9 +75,11 @@ class Exporter {
     }
   }
 
-  Package finish(std::span<const int> order) && {
+  Package finish(std::span<const int> order, const Schedule& schedule) && {
     add_arguments(order);
-    add_state();
+    std::set<std::string> names;
+    add_state(names);
+    add_schedule(schedule, names);
     add_streams();
     assemble_arguments();
     const std::vector<Value> values = b_.splice(graph_, contents_);
@@ -87,7 +90,10 @@ class Exporter {
       contents_[input] = b_.with_type(values[value], input_type(input));
     }
     std::vector<Value> results;
-    for (size_t i = 0; i < program_.host_results(); ++i) {
+    if (schedule.after) {
+      results = schedule.after(b_, [this](size_t index) { return result(index); }, numbers_);
+    }
+    for (size_t i = 0; i < program_.host_results() && !schedule.after; ++i) {
       if (program_.results()[i].region.buffer >= 0) {
         results.push_back(result(i));
       }
@@ -152,7 +158,7 @@ class Exporter {
     return known.name.empty() ? concat("captured.", root) : known.name;
   }
 
-  void add_state() {
+  void add_state(std::set<std::string>& names) {
     for (size_t stretch = 0; stretch < memory_.size(); ++stretch) {
       const auto [anchor, distance] = memory_[stretch].roots.front();
       if (memory_[stretch].pinned) {
@@ -166,13 +172,13 @@ class Exporter {
             block_of(live_tensor(anchor), distance, input_type(stretch).bytes()));
       }
     }
-    std::set<std::string> names;
     for (int root = 0; root < std::ssize(roots_); ++root) {
       if (!places_[root]) {
         continue;
       }
       const std::optional<int64_t> block = blocks_[places_[root]->stretch];
-      if (block ? !is_state(root) : !arguments_[root]) {
+      const bool is_argument = roots_[root].source == Root::Source::Argument;
+      if (block ? !is_state(root) : !is_argument) {
         decline(label(root), " is partly an argument and partly state. Pass a detached clone.");
       }
       if (block) {
@@ -196,6 +202,26 @@ class Exporter {
     const bool is_hyperparameter =
         names_a_hyperparameter(name) && type.numel() == 1 && is_float(type.dtype);
     package_.entries.push_back({std::move(name), is_hyperparameter, block, type, offset_of(root)});
+  }
+
+  void add_schedule(const Schedule& schedule, std::set<std::string>& names) {
+    for (const auto& [name, value, is_hyperparameter] : schedule.state) {
+      const Type type = runtime::type_of(value);
+      std::string unique = name;
+      while (!names.insert(unique).second) {
+        unique += '\'';
+      }
+      package_.entries.push_back({unique, is_hyperparameter, std::ssize(package_.blocks), type});
+      package_.blocks.push_back(block_of(value, 0, type.bytes()));
+      numbers_.push_back(b_.input(type));
+    }
+    const std::vector<Value> fed =
+        schedule.before ? schedule.before(b_, numbers_) : std::vector<Value>();
+    int position = program_.signature().arguments() - static_cast<int>(fed.size());
+    for (const Value number : fed) {
+      const int root = program_.signature().root_of_argument(position++).value();
+      arguments_[root] = b_.convert(number, roots_[root].region.type.dtype);
+    }
   }
 
   void add_streams() {
@@ -286,9 +312,15 @@ class Exporter {
         all.push_back({b_[*arguments_[root]].get<ir::Position>().index, view_of(root)});
       }
     }
-    for (int64_t input = package_.arguments, i = 0; i < std::ssize(contents_); ++i) {
-      if (i >= std::ssize(memory_) || blocks_[i]) {
-        all.push_back({input++, contents_[i]});
+    int64_t input = package_.arguments;
+    for (size_t stretch = 0; stretch < memory_.size(); ++stretch) {
+      if (blocks_[stretch]) {
+        all.push_back({input++, contents_[stretch]});
+      }
+    }
+    for (const auto others : {std::span(numbers_), std::span(contents_).subspan(memory_.size())}) {
+      for (const Value value : others) {
+        all.push_back({input++, value});
       }
     }
     return all;
@@ -308,22 +340,25 @@ class Exporter {
   /// What each input of the program holds: before it has been spliced in, and then after.
   std::vector<Value> contents_;
   std::vector<Value> outputs_;
+  /// The state of the schedule.
+  std::vector<Value> numbers_;
   std::vector<std::pair<int, Value>> replacements_;
   Package package_;
 };
 
 }  // namespace
 
-Package package_of(const driver::Program& program, std::vector<int> order) {
+Package package_of(const driver::Program& program, std::optional<std::vector<int>> order,
+                   const Schedule& schedule) {
   if (const std::string obstacle = obstacle_to_export(*program.compiled().graph);
       !obstacle.empty()) {
     decline(obstacle, ".");
   }
-  if (order.empty()) {
-    order.resize(program.signature().arguments());
-    std::iota(order.begin(), order.end(), 0);
+  if (!order) {
+    order.emplace(program.signature().arguments());
+    std::iota(order->begin(), order->end(), 0);
   }
-  return trim(Exporter(program).finish(order));
+  return trim(Exporter(program).finish(*order, schedule));
 }
 
 }  // namespace stoker::exporting

@@ -92,8 +92,7 @@ class HostGuard {
   virtual ~HostGuard() = default;
 
   /// Whether the user's code would do the same again, tensors aside. If so, `arguments` receives
-  /// the tensors of this call, in the order that `Call::prepare` gave for the recording. It may
-  /// refresh tensors that the host feeds, such as hyperparameters.
+  /// the tensors of this call, in the order that `Call::prepare` gave for the recording.
   virtual bool accepts(Call& call, Tensors& arguments) = 0;
   /// After `accepts`: does the host's work that comes before the program, and appends the arguments
   /// that it makes. Before any work with an effect it asks whether the tensors so far `fit`. If the

@@ -32,6 +32,7 @@ Signature::Signature(const capture::Trace& trace, std::vector<Wiring::Memory> me
       argument_roots_(trace.arguments),
       devices_(trace.devices),
       current_devices_(trace.current_devices),
+      made_arguments_(trace.made_arguments),
       guards_grads_(trace.guards_grads),
       guards_hooks_(trace.ran_backward),
       writes_(std::ranges::any_of(memory_, &Wiring::Memory::written)) {
@@ -50,7 +51,7 @@ Signature::Signature(const capture::Trace& trace, std::vector<Wiring::Memory> me
 }
 
 bool Signature::rules_out(std::span<const at::Tensor> arguments) const {
-  if (arguments.size() != argument_roots_.size()) {
+  if (arguments.size() + made_arguments_ != argument_roots_.size()) {
     return false;
   }
   for (size_t i = 0; i < arguments.size(); ++i) {

@@ -48,7 +48,8 @@ class Signature {
   bool fits_so_far(std::span<const at::Tensor> arguments, std::string* reason) const;
   /// After `bind`: whether the program and the host may use their memory in either order.
   bool is_apart_from(std::span<const HostMemory> memory, const BoundTensors& bound) const;
-  /// A quick test on the arguments' metadata alone. Lists of another length are not ruled out.
+  /// A quick test on the metadata of the arguments that a guard accepts a call with. Lists of
+  /// another length are not ruled out.
   bool rules_out(std::span<const at::Tensor> arguments) const;
 
   std::span<const capture::Root> roots() const { return roots_; }
@@ -76,6 +77,7 @@ class Signature {
   std::vector<const c10::TensorImpl*> state_;
   std::vector<ir::Device> devices_;
   std::vector<ir::Device> current_devices_;
+  size_t made_arguments_;
   bool guards_grads_;
   bool guards_hooks_;
   bool writes_;

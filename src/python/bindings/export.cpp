@@ -13,6 +13,7 @@
 #include "export/exporter.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/exportable.h"
+#include "python/bindings/exported_tape.h"
 
 namespace stoker::python {
 namespace {
@@ -34,7 +35,8 @@ void export_step(py::handle compiled, const std::string& path, const py::list& p
   const driver::VariantRef variant = exporting::choose_variant(function_of(compiled));
   check_exportable(*variant, compiled.attr("_callable"));
   exporting::Package package =
-      exporting::package_of(variant->program, order_arguments(*variant, parameters));
+      exporting::package_of(variant->program, order_arguments(*variant, parameters),
+                            schedule_of(dynamic_cast<Guard&>(*variant->guard)));
   std::optional<py::gil_scoped_release> unlocked;
   if (std::filesystem::is_other(path)) {
     for (exporting::Block& block : package.blocks) {

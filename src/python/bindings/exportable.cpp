@@ -74,8 +74,8 @@ class DeferredWork {
             return is_a(object.ptr(), "torch.optim.lr_scheduler", "LRScheduler");
           })) {
         decline(
-            "it steps a scheduler, which a file cannot hold. Step the scheduler outside the "
-            "function, and give the loaded step its rates with set_learning_rate.");
+            "it defers a scheduler's step, which stays behind. Step the scheduler directly, or "
+            "give the loaded step its rates with set_learning_rate.");
       }
       for (const py::handle object : reached) {
         if (auto conflict = conflict_in(object.ptr())) {

@@ -99,9 +99,7 @@ constexpr auto kScalarFunctions = std::to_array<ScalarFunction>({
     {"math.log10", ScalarOp::Log10},       {"math.log1p", ScalarOp::Log1p},
     {"math.log2", ScalarOp::Log2},         {"math.sin", ScalarOp::Sin},
     {"math.sqrt", ScalarOp::Sqrt},         {"math.tanh", ScalarOp::Tanh},
-    {"math.trunc", ScalarOp::Int},         {"_operator.add", ScalarOp::Add},
-    {"_operator.mul", ScalarOp::Mul},      {"_operator.neg", ScalarOp::Neg},
-    {"_operator.sub", ScalarOp::Sub},      {"_operator.truediv", ScalarOp::Div},
+    {"math.trunc", ScalarOp::Int},
 });
 
 Taped as_pure_function(TapeWriter& tape, const Callee& callee) {
@@ -414,14 +412,19 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
   return false;
 }
 
-/// `sum` of a generator takes its items where no instruction sees them.
-void expose_sum(const Callee& callee, PyObject*& slot) {
-  static PyObject* const total = imported("stoker._tape", "total");
+/// Puts Python code in the place of a native function that would hide what becomes of a value.
+void expose(const Callee& callee, PyObject*& slot) {
+  static PyObject* const in_python = imported("stoker._tape", "IN_PYTHON");
+  bool hides_values =
+      callee.owner() == "_operator" && std::ranges::any_of(callee.operands, &Operand::is_value);
   if (callee.name == "builtins.sum" && callee[0] != nullptr && PyGen_Check(callee[0])) {
     const py::object names = py::handle(callee[0]).attr("gi_code").attr("co_names");
-    if (names.contains("item") || names.contains("float")) {
-      Py_DECREF(std::exchange(slot, Py_NewRef(total)));
-    }
+    hides_values = names.contains("item") || names.contains("float");
+  }
+  if (PyObject* function =
+          hides_values ? PyDict_GetItemString(in_python, std::string(callee.method()).c_str())
+                       : nullptr) {
+    Py_DECREF(std::exchange(slot, Py_NewRef(function)));
   }
 }
 
@@ -637,7 +640,7 @@ std::optional<Continuation> follow_call(Reader& reader, const CallSite& site) {
       return std::nullopt;
     }
     shadow.flight().takes_offers = callee->name != "builtins.hasattr";
-    expose_sum(*callee, site.callable);
+    expose(*callee, site.callable);
   }
   pass_arguments(reader, site);
   return std::nullopt;

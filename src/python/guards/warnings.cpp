@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "python/cpython/frame.h"
-#include "python/guards/numbers.h"
+#include "python/snapshot/tensors.h"
 #include "python/snapshot/values.h"
 #include "support/check.h"
 #include "support/hash.h"

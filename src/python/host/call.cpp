@@ -9,6 +9,7 @@
 #include "python/guards/arguments.h"
 #include "python/host/default_device.h"
 #include "python/host/observer.h"
+#include "python/snapshot/tensors.h"
 
 namespace stoker::python {
 namespace {

@@ -41,9 +41,11 @@ Guard::~Guard() {
 bool Guard::accepts(driver::Call& any_call, driver::Tensors& arguments) {
   PythonCall& call = as_python(any_call);
   GuardTable& table = parts_->table;
+  call.values.clear();
   // The warnings come first, since matching them may run Python code.
   if (parts_->generation != parts_->variation->generation() ||
-      (!parts_->warnings.empty() && !parts_->warnings.hold()) || !table.holds(call.arguments)) {
+      (!parts_->warnings.empty() && !parts_->warnings.hold()) || !table.holds(call.arguments) ||
+      !table.drops_hold()) {
     return false;
   }
   for (const EntryId id : parts_->arguments) {
@@ -54,7 +56,7 @@ bool Guard::accepts(driver::Call& any_call, driver::Tensors& arguments) {
   if (parts_->has_custom_ops) {
     call.modes = std::make_unique<at::ThreadLocalState>();
   }
-  return refresh_feeds();
+  return !change_in_optimizers();
 }
 
 driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments,
@@ -70,7 +72,7 @@ driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments
   TapePlayer player(tape, parts_->table, call.values, call.log);
   const ValueId failed = player.run_prologue(call.arguments, arguments, fit);
   // A host call may have changed an optimizer.
-  prologue.has_failed = failed != kNoValue || (!call.log.empty() && !refresh_feeds());
+  prologue.has_failed = failed != kNoValue || (!call.log.empty() && change_in_optimizers());
   if (failed != kNoValue && call.tape_failure.empty()) {
     call.tape_failure = player.difference(failed, call.arguments);
   }
@@ -78,15 +80,31 @@ driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments
   return prologue;
 }
 
+TapeValues Guard::present_values() {
+  const Tape& tape = parts_->tape;
+  TapeValues values(tape.instructions.size());
+  for (const ValueId id : tape.loads[0]) {
+    values[id] = borrow(parts_->paths.look_up(parts_->table.entries(), tape.instructions[id].entry)
+                            .value_or(nullptr));
+  }
+  for (const auto& [id, number] : parts_->latest_numbers) {
+    values[id] = values[id] ? values[id] : number;
+  }
+  HostLog log;
+  TapePlayer player(tape, parts_->table, values, log);
+  driver::Tensors tensors;
+  if (const ValueId failed = player.run_prologue({}, tensors, [] { return true; });
+      failed != kNoValue) {
+    throw std::invalid_argument(concat("cannot export the step: since its last replay, ",
+                                       player.difference(failed, {}),
+                                       ". Call the step until it replays again."));
+  }
+  return values;
+}
+
 Variation Guard::variation(const Arguments& arguments) {
   return parts_->table.holds(arguments) ? parts_->variation->as_in(parts_->table)
                                         : parts_->variation->without_places();
-}
-
-bool Guard::Found::operator==(const Found& other) const {
-  return std::ranges::equal(objects, other.objects, &py::object::is) &&
-         std::ranges::equal(hyperparameters, other.hyperparameters, &py::object::is,
-                            &Hyperparameter::value, &Hyperparameter::value);
 }
 
 std::optional<Guard::Found> Guard::find_objects(const PythonCall& call) {
@@ -95,14 +113,13 @@ std::optional<Guard::Found> Guard::find_objects(const PythonCall& call) {
   if (!table.holds(call.arguments)) {
     return std::nullopt;
   }
-  Found found{.objects = std::vector<py::object>(table.entries().size())};
-  for (EntryId id = 0; id < std::ssize(found.objects); ++id) {
+  Found found(table.entries().size());
+  for (EntryId id = 0; id < std::ssize(found); ++id) {
     if (table.entries()[id].expect == Entry::Expect::kStructure && table.entries()[id].stage == 0) {
-      found.objects[id] = borrow(table.found(id));
+      found[id] = borrow(table.found(id));
     }
   }
-  if (parts_->optimizers != nullptr &&
-      !parts_->optimizers->list_hyperparameters(found.hyperparameters)) {
+  if (parts_->optimizers != nullptr && !parts_->optimizers->has_same_containers()) {
     return std::nullopt;
   }
   return found;
@@ -145,25 +162,27 @@ std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::functi
   const py::gil_scoped_acquire gil;
   // If the state differs already, another thread has changed it.
   const auto before = find_objects(call);
+  const auto is_as_before = [&] {
+    const auto now = find_objects(call);
+    return now &&
+           std::ranges::equal(*before, *now, [](const py::object& first, const py::object& second) {
+             return same_value(first.ptr(), second.ptr());
+           });
+  };
   const DeferralScope at_once;
   if (before) {
     run_custom_op(call, op);
   } else {
     call.unlocked(op);
   }
-  if (!before || find_objects(call) == before) {
+  if (!before || is_as_before()) {
     return nullptr;
   }
   auto rollback = std::make_unique<StateRollback>(parts_->table.entries(), call.arguments.list());
-  for (EntryId id = 0; id < std::ssize(before->objects); ++id) {
-    rollback->restore(id, before->objects[id].ptr());
+  for (EntryId id = 0; id < std::ssize(*before); ++id) {
+    rollback->restore(id, (*before)[id].ptr());
   }
-  for (const auto& [group, key, value] : before->hyperparameters) {
-    const Accessor item = Accessor::item(key.ptr());
-    rollback->cover(group.ptr(), item);
-    item.write(group.ptr(), value.ptr());
-  }
-  TORCH_CHECK(find_objects(call) == before,
+  TORCH_CHECK(is_as_before(),
               "stoker: a custom op has changed state that the compiled function reads, which it "
               "left alone when it was recorded: ",
               why_not(call),
@@ -175,15 +194,15 @@ std::function<void()> Guard::watch_custom_op(driver::Call& any_call, c10::functi
   };
 }
 
-bool Guard::refresh_feeds() {
-  return parts_->optimizers == nullptr || parts_->optimizers->accepts();
+std::optional<std::string> Guard::change_in_optimizers() const {
+  return parts_->optimizers == nullptr ? std::nullopt : parts_->optimizers->first_change();
 }
 
 std::optional<std::string> Guard::changed_state() {
   if (auto change = parts_->paths.first_change(parts_->table.entries())) {
     return change;
   }
-  return refresh_feeds() ? std::nullopt : std::optional(parts_->optimizers->why_not());
+  return change_in_optimizers();
 }
 
 std::string Guard::why_not(driver::Call& any_call) {
@@ -198,15 +217,18 @@ std::string Guard::why_not(driver::Call& any_call) {
   if (std::string reason; !parts_->warnings.hold(&reason)) {
     return reason;
   }
-  if (!parts_->table.holds(arguments)) {
+  if (!parts_->table.holds(arguments) || !parts_->table.drops_hold()) {
     return parts_->table.difference(arguments);
   }
-  return parts_->optimizers == nullptr ? "" : parts_->optimizers->why_not();
+  return change_in_optimizers().value_or("");
 }
 
 void Guard::deliver(driver::Call& any_call, std::span<at::Tensor> results) {
   PythonCall& call = as_python(any_call);
   const Tape& tape = parts_->tape;
+  for (auto& [id, number] : parts_->latest_numbers) {
+    number = call.values[id];
+  }
   // Also if a host call raises an error: the results have their autograd nodes by now.
   const auto remember = c10::make_scope_exit([&] {
     for (ValueId id = 0; call.memo && !call.was_observed && id < std::ssize(call.values); ++id) {

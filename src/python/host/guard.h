@@ -73,6 +73,8 @@ class Guard final : public driver::HostGuard {
     /// The places that it writes, if it writes any before such an op. See custom_ops.h.
     std::vector<EntryId> written;
     WarningEvents warnings;
+    /// The loads of numbers among the arguments, each with its value in the latest call.
+    std::vector<std::pair<ValueId, py::object>> latest_numbers;
   };
 
   explicit Guard(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
@@ -93,20 +95,17 @@ class Guard final : public driver::HostGuard {
 
   /// What varied in its recording, for a call with these arguments that it accepts.
   Variation variation(const Arguments& arguments);
+  /// Between calls: the values of the tape's prologue, which must have no effects. Its numbers are
+  /// those of the latest call where they are arguments. Throws if a guard on them fails.
+  TapeValues present_values();
   const Parts& parts() const { return *parts_; }
   int traverse(visitproc visit, void* argument) const;
 
  private:
-  /// The objects in the places where others would have been accepted too.
-  struct Found {
-    /// By entry of the guard table.
-    std::vector<py::object> objects;
-    std::vector<Hyperparameter> hyperparameters;
+  /// The objects in the places where others would have been accepted too, by entry.
+  using Found = std::vector<py::object>;
 
-    bool operator==(const Found& other) const;
-  };
-
-  bool refresh_feeds();
+  std::optional<std::string> change_in_optimizers() const;
   Forward& forward();
   void restore_inputs(StateRollback& rollback, py::list& values, const TapeValues& memo,
                       std::span<const at::Tensor> tensors);

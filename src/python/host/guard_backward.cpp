@@ -9,7 +9,6 @@
 #include "capture/interception.h"
 #include "driver/forward/inner_graph.h"
 #include "python/guards/arguments.h"
-#include "python/guards/schedulers.h"
 #include "python/guards/tracer.h"
 #include "python/host/call.h"
 #include "python/host/default_device.h"

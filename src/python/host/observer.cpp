@@ -220,15 +220,20 @@ void Observer::learn(const Effects& effects, std::optional<HostRefusal>& refusal
   for (const EntryId id : effects.varying) {
     variation_->note_change(snapshot_, id);
   }
-  const int64_t generation = variation_->generation();
-  for (const HostRefusal& obstacle : reader_.refusals()) {
-    if (PyObject* code =
-            obstacle.may_settle ? nullptr : calls_.host_call_around(obstacle.reason.where.call)) {
-      variation_->add_host_call(code);
+  variation_->begin_recording();
+  const auto host_call_around = [&](const HostRefusal& obstacle) {
+    return obstacle.may_settle ? nullptr : calls_.host_call_around(obstacle.reason.where.call);
+  };
+  // One that no host call would remove is enough to refuse the next recording too.
+  const std::vector<HostRefusal>& obstacles = reader_.refusals();
+  if (std::ranges::all_of(obstacles,
+                          [&](auto& one) { return one.may_settle || host_call_around(one); })) {
+    for (const HostRefusal& obstacle : obstacles) {
+      if (PyObject* code = host_call_around(obstacle);
+          code != nullptr && variation_->note_obstacle_in(code)) {
+        refusal->may_settle = true;
+      }
     }
-  }
-  if (refusal && variation_->generation() != generation) {
-    refusal->may_settle = true;
   }
 }
 
@@ -323,6 +328,18 @@ driver::Observation Observer::observe() {
       written.push_back(id);
     }
   }
+  std::vector<std::pair<ValueId, py::object>> numbers;
+  for (const ValueId id : tape.loads[0]) {
+    EntryId root = tape.instructions[id].entry;
+    const Entry& entry = snapshot_[root];
+    while (snapshot_[root].owner != kNoEntry) {
+      root = snapshot_[root].owner;
+    }
+    if (entry.object_kind == ObjectKind::kConstant &&
+        snapshot_[root].accessor.kind == Accessor::Kind::kArgument) {
+      numbers.emplace_back(id, borrow(entry.value));
+    }
+  }
   seen.guard = std::make_shared<Guard>(
       std::make_unique<Guard::Parts>(Guard::Parts{std::move(keep),
                                                   std::move(table),
@@ -335,7 +352,8 @@ driver::Observation Observer::observe() {
                                                   std::move(paths),
                                                   reader_.ran_custom_ops,
                                                   std::move(written),
-                                                  std::move(warnings)}));
+                                                  std::move(warnings),
+                                                  std::move(numbers)}));
   return seen;
 }
 

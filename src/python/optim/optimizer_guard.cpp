@@ -43,24 +43,58 @@ std::optional<double> as_number(PyObject* object) {
   return number;
 }
 
-/// The tensor that carries a hyperparameter. It is the same in every recording, as state must be,
-/// and lives as long as the optimizer.
-at::Tensor feed_of(py::handle optimizer, size_t group, Hyper hyper) {
-  static auto& feeds = *new std::unordered_map<PyObject*, std::vector<optim::PerHyper<at::Tensor>>>;
-  if (!feeds.contains(optimizer.ptr())) {
-    const py::cpp_function forget([key = optimizer.ptr()](py::handle reference) {
-      feeds.erase(key);
-      reference.dec_ref();
-    });
-    py::weakref(optimizer, forget).release();
+/// Borrowed; null if the group lacks it.
+PyObject* hyper_in(py::handle group, Hyper hyper) {
+  PyObject* found = PyDict_GetItemString(group.ptr(), key_of(hyper));
+  if (found == nullptr || !is_beta(hyper)) {
+    return found;
   }
-  auto& groups = feeds[optimizer.ptr()];
-  groups.resize(std::max(groups.size(), group + 1));
-  at::Tensor& feed = groups[group][hyper];
-  if (!feed.defined()) {
-    feed = optim::make_feed();
+  const bool is_pair =
+      (PyTuple_Check(found) || PyList_Check(found)) && PySequence_Fast_GET_SIZE(found) == 2;
+  return is_pair ? PySequence_Fast_ITEMS(found)[hyper == Hyper::beta1 ? 0 : 1] : nullptr;
+}
+
+/// The hyperparameter, which is a number, as a value of the tape if it may differ in a replay.
+Operand load_hyper(Reader& reader, py::handle group, Hyper hyper, const std::string& group_name) {
+  static PyObject* const get_item = imported("operator", "getitem");
+  TapeWriter& tape = reader.tape();
+  const EntryId id = reader.snapshot().adopt(group.ptr(), py::str(group_name).ptr());
+  const Operand found =
+      tape.load_varying(group.ptr(), id, Accessor::item(reader.keep(py::str(key_of(hyper)))));
+  if (!is_beta(hyper)) {
+    return found;
   }
-  return feed;
+  const int index = hyper == Hyper::beta1 ? 0 : 1;
+  if (found.is_value()) {
+    return tape.compute({.operands = {{get_item}, found, {reader.keep(py::int_(index))}}});
+  }
+  reader.use(found.object, Depth::kLength);
+  return tape.load_varying(found.object, reader.find(found.object), Accessor::index(index));
+}
+
+/// Brings the number into the program, with guards on the path that the stock code takes for it.
+at::Tensor carry(Reader& reader, const Operand& number, Hyper hyper, const std::string& name) {
+  static PyObject* const less = imported("operator", "lt");
+  static PyObject* const equal = imported("operator", "eq");
+  TapeWriter& tape = reader.tape();
+  if (!number.is_value() || !tape.can_reach_ops(number.value)) {
+    tape.shadow().pin(number);
+    return at::scalar_tensor(as_number(number.object).value(), at::kDouble);
+  }
+  const auto guard = [&](PyObject* function, ir::ScalarOp op, int bound) {
+    tape.shadow().pin(tape.compute(
+        {.operands = {{function}, number, {reader.keep(py::int_(bound))}}, .scalar = op}));
+  };
+  const size_t first = tape.tape().instructions.size();
+  if (is_beta(hyper) || zero_is_special(hyper)) {
+    guard(less, ir::ScalarOp::Lt, is_beta(hyper) ? 1 : 0);
+  }
+  if (zero_is_special(hyper)) {
+    guard(equal, ir::ScalarOp::Eq, 0);
+  }
+  const at::Tensor tensor = tape.tensor_of(number.value);
+  tape.label(first, name);
+  return tensor.to(at::kDouble);
 }
 
 /// Whether torch chooses its `foreach` kernels, as it does for a device unless the group says
@@ -141,41 +175,6 @@ bool OptimizerAssumptions::Contents::holds() const {
   return std::ranges::equal(now, items, {}, {}, [](const py::object& item) { return item.ptr(); });
 }
 
-PyObject* OptimizerAssumptions::Feed::object() const {
-  PyObject* found = Accessor::item(key.ptr()).read(group.ptr());
-  if (found == nullptr || !is_beta(hyper)) {
-    return found;
-  }
-  const bool is_pair =
-      (PyTuple_Check(found) || PyList_Check(found)) && PySequence_Fast_GET_SIZE(found) == 2;
-  return is_pair ? PySequence_Fast_ITEMS(found)[hyper == Hyper::beta1 ? 0 : 1] : nullptr;
-}
-
-bool OptimizerAssumptions::Feed::was_set(const Snapshot& snapshot) const {
-  const Accessor place = Accessor::item(key.ptr());
-  PyObject* pair = place.read(group.ptr());
-  return python::was_set(snapshot, group, place) ||
-         (is_beta(hyper) && pair != nullptr && PyList_Check(pair) &&
-          python::was_set(snapshot, pair, Accessor::index(hyper == Hyper::beta1 ? 0 : 1)));
-}
-
-std::optional<std::string> OptimizerAssumptions::Feed::refresh() const {
-  if (given) {
-    return object() == given.ptr() ? std::nullopt
-                                   : std::optional(name + " is no longer the same tensor");
-  }
-  const std::optional<double> number = is_set_by_call ? recorded : as_number(object());
-  if (!number) {
-    return concat(name, " was ", recorded, " and is no longer a number");
-  }
-  if (!is_in_range(hyper, *number) ||
-      (zero_is_special(hyper) && (*number == 0) != (recorded == 0))) {
-    return concat(name, " was ", recorded, " and is now ", *number);
-  }
-  optim::set_feed(tensor, *number);
-  return std::nullopt;
-}
-
 std::optional<OptimizerAssumptions> OptimizerAssumptions::of(py::handle optimizer,
                                                              std::string name) {
   if (!has_plain_containers(optimizer)) {
@@ -254,27 +253,16 @@ std::optional<std::string> OptimizerAssumptions::read_hypers(Reader& reader,
                                                              const py::dict& group, size_t index,
                                                              optim::GroupSettings& settings) {
   for (const Hyper hyper : rule.hypers) {
-    Feed feed{group, borrow(intern(key_of(hyper))), hyper,
-              concat(name_, ".", index, ".", name_of(hyper))};
-    PyObject* object = feed.object();
-    feed.is_set_by_call = feed.was_set(reader.snapshot());
-    if (feed.is_set_by_call) {
-      // The value may come from `item()`, which must then read the same in a replay.
-      reader.use(Accessor::item(feed.key.ptr()).read(group.ptr()), Depth::kDeep);
-    }
-    if (const auto number = as_number(object); number && is_in_range(hyper, *number)) {
-      feed.recorded = *number;
-      settings.hyper[hyper] = carry(std::move(feed), index);
+    const std::string name = concat(name_, ".", index, ".", name_of(hyper));
+    if (const auto number = as_number(hyper_in(group, hyper));
+        number && is_in_range(hyper, *number)) {
+      const Operand loaded =
+          load_hyper(reader, group, hyper, concat(name_, ".param_groups[", index, ']'));
+      settings.hyper[hyper] = carry(reader, loaded, hyper, name);
       settings.flags.decays |= hyper == Hyper::weight_decay && *number != 0;
       settings.flags.has_momentum |= hyper == Hyper::momentum && *number != 0;
-    } else if (object != nullptr && THPVariable_CheckExact(object) && !zero_is_special(hyper) &&
-               THPVariable_Unpack(object).numel() == 1) {
-      settings.hyper[hyper] = THPVariable_Unpack(object).reshape({}).to(at::kDouble);
-      if (!feed.is_set_by_call) {
-        feed.given = borrow(object);
-        state_.emplace_back(feed.name, feed.given);
-        feeds_.push_back(std::move(feed));
-      }
+    } else if (const auto tensor = read_tensor_hyper(reader, group, hyper, name)) {
+      settings.hyper[hyper] = *tensor;
     } else {
       return concat("a ", name_of(hyper), " that is not a plain number in its usual range");
     }
@@ -298,16 +286,30 @@ std::optional<std::string> OptimizerAssumptions::read_scaler(optim::GroupSetting
   return std::nullopt;
 }
 
-/// The tensor that brings the feed's number into the program.
-at::Tensor OptimizerAssumptions::carry(Feed feed, size_t index) {
-  feed.tensor = feed_of(optimizer_, index, feed.hyper);
-  // It holds one number for the whole call, which an earlier update may have chosen.
-  const auto is_taken = [&](const Feed& other) { return other.tensor.is_same(feed.tensor); };
-  if (feed.is_set_by_call && std::ranges::any_of(feeds_, is_taken)) {
-    return at::scalar_tensor(feed.recorded, at::kDouble);
+/// For a hyperparameter that the user gives as a tensor. None if it is no such thing.
+std::optional<at::Tensor> OptimizerAssumptions::read_tensor_hyper(Reader& reader,
+                                                                  const py::dict& group,
+                                                                  Hyper hyper,
+                                                                  const std::string& name) {
+  PyObject* object = hyper_in(group, hyper);
+  if (object == nullptr || !THPVariable_CheckExact(object) || zero_is_special(hyper) ||
+      THPVariable_Unpack(object).numel() != 1) {
+    return std::nullopt;
   }
-  optim::set_feed(feed.tensor, feed.recorded);
-  return feeds_.emplace_back(std::move(feed)).tensor;
+  const py::str key(key_of(hyper));
+  const py::object holder = group[key];
+  if (was_set(reader.snapshot(), group, Accessor::item(key.ptr())) ||
+      (PyList_Check(holder.ptr()) &&
+       was_set(reader.snapshot(), holder, Accessor::index(hyper == Hyper::beta1 ? 0 : 1)))) {
+    reader.use(holder.ptr(), Depth::kDeep);
+  } else {
+    assume_entry(group, key, name);
+    if (PyList_Check(holder.ptr())) {
+      assume_contents(holder, name);
+    }
+    state_.emplace_back(name, object);
+  }
+  return THPVariable_Unpack(object).reshape({}).to(at::kDouble);
 }
 
 /// SGD makes its momentum in the first update. Made ahead, it is state like any other.
@@ -448,17 +450,12 @@ std::optional<std::string> OptimizerAssumptions::changed_container() const {
   return std::nullopt;
 }
 
-std::optional<std::string> OptimizerAssumptions::refresh() {
+std::optional<std::string> OptimizerAssumptions::first_change() const {
   if (auto change = changed_container()) {
     return change;
   }
   if (!updater_.counters_agree()) {
     return "the step counts of " + name_ + "'s parameters are no longer equal";
-  }
-  for (const Feed& feed : feeds_) {
-    if (auto change = feed.refresh()) {
-      return change;
-    }
   }
   return std::nullopt;
 }
@@ -473,14 +470,6 @@ std::optional<std::string> OptimizerAssumptions::change_in_call(const Snapshot& 
   }
   if (has_new_group) {
     return groups.name + " was replaced";
-  }
-  // A replay repeats the writes that the tracer saw, and no others.
-  for (const Feed& feed : feeds_) {
-    const bool is_same =
-        feed.given ? feed.object() == feed.given.ptr() : as_number(feed.object()) == feed.recorded;
-    if (!is_same && !feed.is_set_by_call && !feed.was_set(snapshot)) {
-      return feed.name + " changed";
-    }
   }
   return changed_container();
 }
@@ -504,21 +493,9 @@ void OptimizerAssumptions::finish(Snapshot& snapshot) const {
   }
 }
 
-void OptimizerAssumptions::list_hyperparameters(std::vector<Hyperparameter>& found) const {
-  for (const Feed& feed : feeds_) {
-    PyObject* value = Accessor::item(feed.key.ptr()).read(feed.group.ptr());
-    found.push_back({feed.group, feed.key, borrow(value)});
-  }
-}
-
 void OptimizerAssumptions::list_state(std::vector<driver::NamedTensor>& state) const {
   for (const auto& [name, tensor] : state_) {
     state.push_back({name, THPVariable_Unpack(tensor.ptr())});
-  }
-  for (const Feed& feed : feeds_) {
-    if (!feed.given) {
-      state.push_back({feed.name, feed.tensor});
-    }
   }
 }
 
@@ -534,10 +511,6 @@ int OptimizerAssumptions::traverse(visitproc visit, void* arg) const {
     for (const py::object& item : contents.items) {
       Py_VISIT(item.ptr());
     }
-  }
-  for (const Feed& feed : feeds_) {
-    Py_VISIT(feed.group.ptr());
-    Py_VISIT(feed.given.ptr());
   }
   return 0;
 }

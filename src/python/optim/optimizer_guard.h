@@ -4,7 +4,8 @@
 //
 // A replay checks these assumptions before the call, but the optimizer reads its groups in the
 // middle of it. So a setting that the function itself has set by then is not assumed: the guards on
-// the function's code already decide its value.
+// the function's code already decide its value. Hyperparameters that are numbers go by way of the
+// tape.
 
 #include <pybind11/pybind11.h>
 
@@ -40,12 +41,11 @@ class OptimizerAssumptions {
   /// replay would miss.
   void finish(Snapshot& snapshot) const;
 
-  /// The first assumption that fails. While none does, it brings the hyperparameters up to date.
-  std::optional<std::string> refresh();
+  /// The first assumption that fails.
+  std::optional<std::string> first_change() const;
   /// The first assumption about groups, options or state that fails.
   std::optional<std::string> changed_container() const;
 
-  void list_hyperparameters(std::vector<Hyperparameter>& found) const;
   void list_state(std::vector<driver::NamedTensor>& state) const;
   int traverse(visitproc visit, void* argument) const;
 
@@ -66,25 +66,6 @@ class OptimizerAssumptions {
 
     bool holds() const;
   };
-  /// One hyperparameter of one group.
-  struct Feed {
-    pybind11::object group, key;
-    optim::Hyper hyper;
-    std::string name;
-    /// The user's own tensor, if it is given as one.
-    pybind11::object given;
-    /// Otherwise our tensor, which carries a number, and that number when it was recorded.
-    at::Tensor tensor;
-    double recorded = 0;
-    /// The function sets it to `recorded`, whatever the group holds before the call.
-    bool is_set_by_call = false;
-
-    /// Borrowed; null if the group lacks it.
-    PyObject* object() const;
-    bool was_set(const Snapshot& snapshot) const;
-    std::optional<std::string> refresh() const;
-  };
-
   OptimizerAssumptions(pybind11::handle optimizer, std::string name);
 
   pybind11::object assume_entry(pybind11::handle dict, pybind11::handle key, std::string name,
@@ -98,7 +79,8 @@ class OptimizerAssumptions {
                                          const pybind11::dict& group, size_t index,
                                          optim::GroupSettings& settings);
   std::optional<std::string> read_scaler(optim::GroupSettings& settings) const;
-  at::Tensor carry(Feed feed, size_t index);
+  std::optional<at::Tensor> read_tensor_hyper(Reader& reader, const pybind11::dict& group,
+                                              optim::Hyper hyper, const std::string& name);
   void make_momentum(const pybind11::dict& group, const pybind11::list& keys,
                      std::span<optim::Parameter> parameters);
   std::optional<std::string> read_state(const Snapshot& snapshot, const optim::Rule& rule,
@@ -109,7 +91,6 @@ class OptimizerAssumptions {
   std::string name_;
   std::vector<Entry> entries_;
   std::vector<Contents> contents_;
-  std::vector<Feed> feeds_;
   /// Borrowed from the above. Holding a tensor itself would keep `swap_tensors` from taking it.
   std::vector<std::pair<std::string, pybind11::handle>> state_;
   /// Each parameter's number in `state_dict`.

@@ -103,13 +103,18 @@ class AllAssumptions final : public OptimizerGuard {
     }
   }
 
-  bool accepts() override { return !refresh(); }
-  std::string why_not() override { return refresh().value_or(""); }
+  std::optional<std::string> first_change() const override {
+    for (const OptimizerAssumptions& optimizer : optimizers_) {
+      if (auto change = optimizer.first_change()) {
+        return change;
+      }
+    }
+    return std::nullopt;
+  }
 
-  bool list_hyperparameters(std::vector<Hyperparameter>& found) const override {
-    return std::ranges::all_of(optimizers_, [&](const OptimizerAssumptions& optimizer) {
-      optimizer.list_hyperparameters(found);
-      return !optimizer.changed_container();
+  bool has_same_containers() const override {
+    return std::ranges::none_of(optimizers_, [](const OptimizerAssumptions& optimizer) {
+      return optimizer.changed_container().has_value();
     });
   }
 
@@ -129,15 +134,6 @@ class AllAssumptions final : public OptimizerGuard {
   }
 
  private:
-  std::optional<std::string> refresh() {
-    for (OptimizerAssumptions& optimizer : optimizers_) {
-      if (auto failure = optimizer.refresh()) {
-        return failure;
-      }
-    }
-    return std::nullopt;
-  }
-
   std::deque<OptimizerAssumptions> optimizers_;
   RetainedTensors retained_;
 };
@@ -246,6 +242,13 @@ class OptimizerScope::Impl {
           return (*self)->update_group(*assumptions, step, stock, arguments);
         });
     substituted_.push_back(optimizer);
+    // The substitute is not among the writes that a host call has to see.
+    const py::object names = optimizer.attr("__dict__");
+    const py::str name(substituted_method);
+    Snapshot& snapshot = reader_.snapshot();
+    const EntryId place = snapshot.enter(snapshot.find(names.ptr()), Accessor::item(name.ptr()));
+    snapshot[place].stored = snapshot.keep(names[name]);
+    hidden_.push_back(place);
     return true;
   }
 
@@ -279,6 +282,9 @@ class OptimizerScope::Impl {
 
   void restore() {
     self_.reset();
+    for (const EntryId place : std::exchange(hidden_, {})) {
+      reader_.snapshot()[place].stored.reset();
+    }
     const py::error_scope pending;
     for (const py::object& optimizer : std::exchange(substituted_, {})) {
       const auto attributes =
@@ -294,6 +300,7 @@ class OptimizerScope::Impl {
   std::shared_ptr<Impl*> self_;
   std::deque<OptimizerAssumptions> optimizers_;
   std::vector<py::object> substituted_;
+  std::vector<EntryId> hidden_;
   bool making_state_ = false;
 };
 

@@ -8,6 +8,7 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,26 +18,19 @@ namespace stoker::python {
 
 class Reader;
 
-/// One hyperparameter of one group, and the object that it was at some time, or null.
-struct Hyperparameter {
-  pybind11::object group, key, value;
-};
-
 /// What a recording assumes of the optimizers that it used: their groups, parameters, flags and
 /// state. That the function still reaches the same optimizer objects is for the caller to guard.
 class OptimizerGuard {
  public:
   virtual ~OptimizerGuard() = default;
 
-  /// Whether the assumptions hold. If so, the tensors that carry hyperparameters are now current.
-  virtual bool accepts() = 0;
-  /// The first difference, after `accepts` has returned false.
-  virtual std::string why_not() = 0;
-  /// Appends the hyperparameters as they are now, and leaves their tensors alone. False if an
-  /// assumption about groups, options or state fails.
-  virtual bool list_hyperparameters(std::vector<Hyperparameter>& found) const = 0;
+  /// The first assumption that fails.
+  virtual std::optional<std::string> first_change() const = 0;
+  /// Whether those about groups, options and state hold, whatever the step counts are.
+  virtual bool has_same_containers() const = 0;
 
-  /// Appends the optimizers' parameters (with no name), their state and their hyperparameters.
+  /// Appends the optimizers' parameters (with no name), their state, and the hyperparameters
+  /// that are tensors.
   virtual void list_state(std::vector<driver::NamedTensor>& state) const = 0;
   /// Visits the Python objects that the guard keeps alive, as `tp_traverse` does.
   virtual int traverse(visitproc visit, void* argument) const = 0;

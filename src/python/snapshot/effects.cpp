@@ -29,11 +29,16 @@ class Finder {
 
   Effects find() && {
     for (EntryId id = 0; id < snapshot_.size(); ++id) {
-      if (!snapshot_[id].is_on_tape) {
+      Entry& entry = snapshot_[id];
+      // The one reference is the snapshot's.
+      entry.is_dropped = entry.is_sole && entry.stage == 0 && entry.expect == Expect::kStructure &&
+                         (entry.whole || entry.has_writes || entry.size >= 0) &&
+                         is_container(entry.object_kind) && Py_REFCNT(entry.value) == 1;
+      if (!entry.is_on_tape && !entry.is_dropped) {
         compare_size(id);
       }
-      if (const EntryId owner = snapshot_[id].owner;
-          owner != kNoEntry && !snapshot_[owner].is_on_tape) {
+      if (entry.owner != kNoEntry && !snapshot_[entry.owner].is_on_tape &&
+          !snapshot_[entry.owner].is_dropped) {
         compare_place(id);
       }
     }

@@ -84,6 +84,9 @@ void GuardTable::plan(const Snapshot& snapshot) {
     } else if (entry.owner != kNoEntry && entry.expect != Expect::kAnything) {
       parts[entry.owner].push_back(id);
     }
+    if (entry.is_dropped) {
+      dropped_.push_back(id);
+    }
     if (entry.expect == Expect::kSameAs) {
       aliases_.push_back(id);
     } else if (entry.same_as == id && must_stay_distinct(entry)) {
@@ -258,6 +261,12 @@ bool GuardTable::walk(const Arguments& arguments, bool skip_transient) {
   return sharing_holds(0);
 }
 
+bool GuardTable::drops_hold() {
+  return std::ranges::all_of(dropped_, [this](EntryId id) {
+    return Py_REFCNT(found_[id]) == 1 || fail(Fault::kShared, id);
+  });
+}
+
 bool GuardTable::holds_for_result(EntryId root, PyObject* result) {
   const CollectorPause pause;
   const int stage = entries_[root].stage;
@@ -287,6 +296,8 @@ std::string GuardTable::difference(const Arguments& arguments) const {
     }
     case Fault::kSplit:
       return concat(name, " is no longer the same object as `", name_of(entries_, other_), "`");
+    case Fault::kShared:
+      return concat(name, ", which it drops, is now held elsewhere too");
     case Fault::kMerged:
       return concat(name, " is now the same object as `", name_of(entries_, other_), "`");
     default:

@@ -23,6 +23,8 @@ class GuardTable {
   GuardTable(const Snapshot& snapshot, const Arguments& arguments, KeepAlive& keep);
 
   bool holds(const Arguments& arguments) { return walk(arguments, false); }
+  /// Right after `holds`: whether nothing else refers to the objects that the call drops.
+  bool drops_hold();
   /// After `holds`, and after the earlier stages: checks the stage that begins at `root`.
   bool holds_for_result(EntryId root, PyObject* result);
   /// Whether the state that the recorded call left would pass, with fresh arguments like its own.
@@ -66,7 +68,7 @@ class GuardTable {
     PyObject* value;
     PyTypeObject* type;
   };
-  enum class Fault : uint8_t { kSignature, kValue, kSize, kMembers, kSplit, kMerged };
+  enum class Fault : uint8_t { kSignature, kValue, kSize, kMembers, kSplit, kMerged, kShared };
 
   void plan(const Snapshot& snapshot);
   Part part_for(EntryId id) const;
@@ -85,6 +87,7 @@ class GuardTable {
   std::vector<Part> parts_;
   std::vector<EntryId> arguments_;
   std::vector<EntryId> aliases_;
+  std::vector<EntryId> dropped_;
   /// The entries that stand for mutable objects, which must stay distinct, and those among them
   /// that have been found in a new object since that was last verified.
   std::vector<EntryId> distinct_;

@@ -112,7 +112,9 @@ PyObject* Snapshot::keys_before(EntryId dictionary) const {
 EntryId Snapshot::append(EntryId owner, const Accessor& accessor, PyObject* value) {
   const EntryId id = size();
   keep_(accessor.key);
-  entries_.push_back({.owner = owner, .accessor = accessor, .value = keep_(value)});
+  const bool is_sole = value != nullptr && owner != kNoEntry && Py_REFCNT(value) == 1;
+  entries_.push_back(
+      {.owner = owner, .accessor = accessor, .value = keep_(value), .is_sole = is_sole});
   if (owner != kNoEntry) {
     entries_[id].stage = entries_[owner].stage;
     places_.emplace(Place{owner, accessor}, id);

@@ -86,6 +86,10 @@ struct Entry {
   /// An item that was written while it was missing, after an earlier write. Its key moves to the
   /// end.
   bool reinserted = false;
+  /// Whether only this place held the object when the call began.
+  bool is_sole = false;
+  /// Whether the call has then dropped it, so that what it did to it is no effect.
+  bool is_dropped = false;
   /// A tensor that may be another one on each call.
   bool is_argument = false;
   /// A container that brought tensors as arguments. The next call is likely to bring another.

@@ -8,6 +8,7 @@
 
 #include "python/cpython/frame.h"
 #include "support/check.h"
+#include "support/redact.h"
 
 namespace stoker::python {
 namespace {
@@ -231,6 +232,9 @@ std::string TapePlayer::difference(ValueId failed, const Arguments& arguments) c
   if (instruction.op == Op::kExpect) {
     PyObject* expected = tape_.recipe[instruction.operands[1]].object;
     PyObject* found = values_[tape_.recipe[instruction.operands[0]].index].ptr();
+    if (instruction.label != nullptr) {
+      return concat(text_of(instruction.label), " has left the range that it was recorded in");
+    }
     return PyBool_Check(expected) ? "a branch went the other way" + where
                                   : concat("a value that it relies on changed",
                                            describe_change({}, expected, found), where);

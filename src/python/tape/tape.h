@@ -83,6 +83,9 @@ struct Tape {
     int32_t index = 0;
     PyTypeObject* type = nullptr;
     Line line;
+    /// The name of the hyperparameter that an argument is, or whose range a guard is on. May be
+    /// null.
+    PyObject* label = nullptr;
 
     // For a call.
     Effect effect = Effect::kNone;

@@ -111,12 +111,21 @@ void Variation::forbid_all() {
   }
 }
 
-void Variation::add_host_call(PyObject* code) {
-  if (!is_fixed_ && host_calls_.insert(keep_(code)).second) {
+bool Variation::note_obstacle_in(PyObject* code) {
+  if (is_fixed_ || is_host_call(code)) {
+    return false;
+  }
+  // A first call does much that later ones do not.
+  const auto [suspect, is_new] = suspects_.try_emplace(code, recordings_);
+  if (is_new) {
+    keep_(code);
+  } else if (suspect->second != recordings_) {
+    host_calls_.insert(code);
     ++lessons_;
     // An earlier program would log the calls inside it, and a later one the whole.
     ++generation_;
   }
+  return true;
 }
 
 }  // namespace stoker::python

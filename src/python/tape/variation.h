@@ -29,7 +29,10 @@ class Variation {
 
   /// Whether the function is called on each replay, and not traced.
   bool is_host_call(PyObject* code) const { return host_calls_.contains(code); }
-  void add_host_call(PyObject* code);
+  /// Something in the function has kept a recording from being replayed. If that recurs, it becomes
+  /// a host call. Returns whether this is news.
+  bool note_obstacle_in(PyObject* code);
+  void begin_recording() { ++recordings_; }
 
   /// Rises with all that is learnt.
   int64_t lessons() const { return lessons_; }
@@ -48,6 +51,9 @@ class Variation {
   /// By a hash of their paths, or if `is_fixed_` of their owners' addresses.
   std::unordered_map<uint64_t, Place> places_;
   std::unordered_set<PyObject*> host_calls_;
+  /// The latest recording in which each had an obstacle.
+  std::unordered_map<PyObject*, int64_t> suspects_;
+  int64_t recordings_ = 0;
   KeepAlive keep_;
   bool is_fixed_ = false;
   bool is_forbidden_ = false;

@@ -171,6 +171,26 @@ Operand TapeWriter::load(PyObject* owner, EntryId id, const Accessor& accessor) 
   return {};
 }
 
+Operand TapeWriter::load_varying(PyObject* owner, EntryId id, const Accessor& accessor) {
+  PyObject* now = accessor.read(owner);
+  if (id != kNoEntry && follows_state() && !barrier_ && is_constant(now) && may_vary(now)) {
+    const bool is_new = snapshot_.place(id, accessor) == kNoEntry;
+    if (Entry& entry = snapshot_[snapshot_.enter(id, accessor)];
+        !entry.written && entry.value == now) {
+      entry.varies = true;
+      entry.expect = is_new ? Entry::Expect::kStructure : entry.expect;
+    }
+  }
+  const Operand loaded = load(owner, id, accessor);
+  return loaded.is_value() ? loaded : operand_of(now);
+}
+
+void TapeWriter::label(size_t first, const std::string& name) {
+  for (Tape::Instruction& instruction : std::span(tape_.instructions).subspan(first)) {
+    instruction.label = keep_(py::str(name));
+  }
+}
+
 Operand TapeWriter::adopt(PyObject*& slot, const Operand& operand) {
   if (!operand.is_value() || !PyFloat_CheckExact(slot)) {
     return operand;

@@ -86,6 +86,9 @@ class TapeWriter {
   Operand operand_at(PyObject* const& slot);
   /// The code reads one place, and `id` is the entry of `owner`, if it has one.
   Operand load(PyObject* owner, EntryId id, const Accessor& accessor);
+  /// The same for a number that is expected to vary, whatever has been seen of it. The result
+  /// always has its object.
+  Operand load_varying(PyObject* owner, EntryId id, const Accessor& accessor);
   /// The same for an argument of the call, by its entry.
   Operand load_argument(EntryId id);
   /// `slot` holds `operand`'s object, and is to hold its value. The object may be replaced by an
@@ -138,6 +141,9 @@ class TapeWriter {
   bool can_reach_ops(ValueId id) const;
   /// The number as a 0-dim tensor of the recording, of float64 or int64.
   at::Tensor tensor_of(ValueId id);
+
+  /// The arguments and the guards from instruction `first` on are for this hyperparameter.
+  void label(size_t first, const std::string& name);
 
   /// For a backward pass, which cannot know the values of its forward pass.
   void forbid(std::span<PyObject* const> objects);

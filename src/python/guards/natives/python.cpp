@@ -131,7 +131,17 @@ Continuation advances(const NativeCall& call) {
 
 /// With one operand, `iter` calls nothing.
 Continuation iterates(const NativeCall& call) {
-  return call.size() == 1 ? reads<Depth::kDeep>(call) : calls_back(call);
+  return call.size() == 1 ? reads<Depth::kItems>(call) : calls_back(call);
+}
+
+/// The items go to the callback, whose instructions show what it does with them.
+Continuation maps(const NativeCall& call) {
+  PyObject* function = PyMethod_Check(call[0]) ? PyMethod_GET_FUNCTION(call[0]) : call[0];
+  if (call.is_open || !PyFunction_Check(function)) {
+    return calls_back(call);
+  }
+  note_callback(call.reader, call[0]);
+  return reads<Depth::kItems>(call);
 }
 
 /// With one operand, `type` only tells a class.
@@ -384,14 +394,14 @@ constexpr Row kPythonFunctions[] = {
     {{lists_names, 1}, "", "__dir__"},
 
     {kReadsAll, "builtins",
-     "abs all any ascii bin bytearray bytes chr compile complex dict divmod enumerate "
-     "format frozenset globals hash hex locals mappingproxy oct ord pow range repr reversed round set "
-     "slice str sum zip"},
+     "abs all any ascii bin bytearray bytes chr compile complex dict divmod "
+     "format frozenset globals hash hex locals mappingproxy oct ord pow range repr round set "
+     "slice str sum"},
     {kReadsClasses, "builtins",
      "callable classmethod id method object property staticmethod super"},
     {{makes_class}, "builtins", "__build_class__ type type.__new__"},
     {kReadsClasses, "builtins", "object.__new__ object.__init__ property.getter property.setter"},
-    {kReadsItems, "builtins", "list tuple tuple.__new__"},
+    {kReadsItems, "builtins", "enumerate list reversed tuple tuple.__new__ zip"},
     {{reads<Depth::kLength>}, "builtins", "bool len"},
     {{gets_attribute<false>, 2}, "builtins", "getattr"},
     {{tests_attribute, 2}, "builtins", "hasattr"},
@@ -404,7 +414,8 @@ constexpr Row kPythonFunctions[] = {
     {{iterates, 0, {.positions = 0b1, .operands = 2}}, "builtins", "iter"},
     {{reads_number}, "builtins", "float int"},
     {{calls_back, 0, kKey}, "builtins", "max min sorted list.sort"},
-    {{calls_back, 0, kFirst}, "builtins", "filter map"},
+    {{calls_back, 0, kFirst}, "builtins", "filter"},
+    {{maps, 1, kFirst}, "builtins", "map"},
     {{constructs, 1}, "builtins", "type.__call__"},
     {{calls_first, 1}, "builtins", "function.__call__ method.__call__ method_descriptor.__call__ wrapper_descriptor.__call__ "
      "builtin_function_or_method.__call__ method-wrapper.__call__"},
