@@ -41,7 +41,7 @@ class Recorder {
   const std::optional<Refusal>& refusal() const { return trace_.refusal; }
 
   RootTracker& roots() { return roots_; }
-  SavedScalars& saved_scalars() { return trace_.saved_scalars; }
+  NodeUses& saved_scalars() { return trace_.saved_scalars; }
   /// Whether a wrapped number is an argument of the call, or lies in memory that the call made. Any
   /// other is a constant. See Note [Run-time scalars].
   bool is_runtime_scalar(const at::Tensor& wrapped);

@@ -1,20 +1,19 @@
 #include "capture/runtime_scalars.h"
 
-#include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 
 #include <algorithm>
-#include <cmath>
+#include <array>
 #include <optional>
 #include <span>
 #include <utility>
 
 #include "capture/interception.h"
 #include "capture/overlap.h"
+#include "capture/pending_use.h"
 #include "capture/recorder.h"
 #include "capture/recording.h"
-#include "capture/scalar_rules.h"
 #include "capture/schema.h"
 #include "engine/graph_task.h"
 #include "engine/graph_walk.h"
@@ -32,6 +31,12 @@ at::Tensor alias_of(const at::Tensor& scalar, bool is_wrapped) {
   return alias;
 }
 
+/// The recorder knows a run-time scalar by its memory, which the call must have made. The host may
+/// also refill its tensor before a backward pass reads the scalar.
+at::Tensor own_copy(const at::Tensor& scalar) {
+  return scalar.is_cpu() ? scalar.clone() : scalar.cpu();
+}
+
 bool is_wrapped(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() && !is_operand(value);
 }
@@ -47,15 +52,6 @@ std::optional<c10::Scalar> number_in(const c10::IValue& value) {
   const NoInterception no_interception;
   const c10::Scalar number = value.toTensor().item();
   return number.isBoolean() || number.isComplex() ? std::nullopt : std::optional(number);
-}
-
-/// Whether `held` is `number`, or the double that a float parameter makes of it.
-bool is_same_number(const c10::Scalar& held, const c10::Scalar& number) {
-  if (!held.isFloatingPoint()) {
-    return !number.isFloatingPoint() && held.toLong() == number.toLong();
-  }
-  return held.toDouble() == number.toDouble() ||
-         (std::isnan(held.toDouble()) && std::isnan(number.toDouble()));
 }
 
 /// Unlike a size, an axis or a mode.
@@ -83,16 +79,6 @@ bool is_plain_call(c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> argument
 bool may_run_host_code(torch::autograd::Node& node) {
   return engine::GraphWalk::has_pre_hooks(node) || !node.post_hooks().empty() ||
          (c10::GradMode::is_enabled() && has_saved_tensor_hooks());
-}
-
-c10::Scalar number_passed(const PendingUse& pending) {
-  const ScalarFunction& function = pending.use.function;
-  return function ? function.on_host(pending.number.toDouble()) : pending.number;
-}
-
-at::Tensor tensor_passed(const PendingUse& pending) {
-  const ScalarFunction& function = pending.use.function;
-  return function ? function.in_program(pending.tensor.to(at::kDouble)) : pending.tensor;
 }
 
 /// Makes a scalar a constant from here on, for all its uses.
@@ -125,18 +111,21 @@ class ScalarCall {
     if (!take_from_host()) {
       take_from_aten();
     }
-    hand_on();
+    replace_wrapped_numbers();
+    parts_ = uses_of(numbers_, /*in_derivative=*/false);
+    const std::vector<PendingUse> saved = uses_of(numbers_, /*in_derivative=*/true);
 
     const uint64_t first_node = at::sequence_number::peek();
     is_running_ = true;
     run_op();
     is_running_ = false;
-    if (std::ranges::any_of(saved_, &at::Tensor::defined, &PendingUse::tensor)) {
+    if (std::ranges::any_of(saved, &at::Tensor::defined, &PendingUse::tensor)) {
       // An op that writes to a view has two nodes, one inside the other.
       for (uint64_t node = first_node; node < at::sequence_number::peek(); ++node) {
-        recorder_.saved_scalars()[{at::RecordFunction::currentThreadId(), node}] = saved_;
+        recorder_.saved_scalars()[{at::RecordFunction::currentThreadId(), node}] = saved;
       }
     }
+    // Such a scalar has gone a way that its rule does not know.
     for (const Number& number : numbers_) {
       if (number.tensor.defined() && !number.has_arrived && !number.rule->may_ignore) {
         check_contents(number.tensor);
@@ -217,63 +206,40 @@ class ScalarCall {
     }
   }
 
-  /// The calls that ATen's code will make with the number.
-  std::vector<PendingUse> uses_of(const Number& number, bool in_derivative) const {
+  /// The calls that a composite will make with a number, or else those of the op's node.
+  std::vector<PendingUse> uses_of(std::span<const Number> numbers, bool in_derivative) const {
     std::vector<PendingUse> uses;
-    if (number.rule != nullptr && !number.is_wrapped && (needs_gradient_ || !in_derivative)) {
-      for (ScalarUse use : in_derivative ? number.rule->derivative : number.rule->parts) {
-        use.argument = use.argument.empty() ? parameter(number.position).name() : use.argument;
-        uses.push_back({use, number.value, number.tensor});
+    for (const Number& number : numbers) {
+      if (number.rule != nullptr && !number.is_wrapped && (needs_gradient_ || !in_derivative)) {
+        std::ranges::move(
+            pending_uses(in_derivative ? number.rule->derivative : number.rule->parts,
+                         parameter(number.position).name(), number.value, number.tensor),
+            std::back_inserter(uses));
       }
     }
     return uses;
   }
 
-  /// Whether each use will happen, and can be told from the others by its op and its value.
-  bool can_follow(const Number& number, bool in_derivative) const {
-    for (const PendingUse& own : uses_of(number, in_derivative)) {
-      const auto looks_alike = [&](const PendingUse& other) {
-        return other.use.op == own.use.op && other.use.argument == own.use.argument &&
-               is_same_number(number_passed(other).toDouble(), number_passed(own));
-      };
-      ptrdiff_t alike = 0;
-      for (const Number& other : numbers_) {
-        alike +=
-            other.item < 0 ? std::ranges::count_if(uses_of(other, in_derivative), looks_alike) : 0;
-      }
-      if (alike > 1 || (own.use.skips_one && number.value.toDouble() == 1) ||
-          (!own.use.function.is_exact && at::globalContext().deterministicAlgorithms())) {
-        return false;
-      }
-    }
-    return true;
-  }
-
-  c10::SmallVector<ScalarFunction, 2> domains_of(const ScalarRule& rule) const {
-    c10::SmallVector<ScalarFunction, 2> domains;
-    if (rule.domain) {
-      domains.push_back(rule.domain);
-    }
-    if (rule.derivative_domain && needs_gradient_) {
-      domains.push_back(rule.derivative_domain);
-    }
-    return domains;
+  std::array<ScalarFunction, 2> domains_of(const ScalarRule& rule) const {
+    return {rule.domain, needs_gradient_ ? rule.derivative_domain : ScalarFunction()};
   }
 
   bool admits(const Number& number) const {
-    const auto holds = [&](const ScalarFunction& domain) {
-      return domain.on_host(number.value.toDouble()) != 0;
+    const auto holds = [&](const ScalarFunction& domain) { return domain.holds_at(number.value); };
+    const auto follows = [&](bool in_derivative) {
+      const std::vector<PendingUse> own = uses_of({&number, 1}, in_derivative);
+      return own.empty() || can_follow(own, uses_of(numbers_, in_derivative));
     };
     return is_plain_ && number.rule != nullptr &&
-           std::ranges::all_of(domains_of(*number.rule), holds) &&
-           can_follow(number, /*in_derivative=*/false) &&
-           can_follow(number, /*in_derivative=*/true);
+           std::ranges::all_of(domains_of(*number.rule), holds) && follows(false) && follows(true);
   }
 
   void bind(Number& number, const at::Tensor& scalar) const {
     number.tensor = scalar.to(number.value.type());
     for (const ScalarFunction& domain : domains_of(*number.rule)) {
-      check_contents(domain.in_program(number.tensor));
+      if (domain) {
+        check_contents(domain.in_program(number.tensor));
+      }
     }
   }
 
@@ -306,10 +272,8 @@ class ScalarCall {
     for (const RuntimeScalar& scalar : scope->scalars_) {
       Number& number = *find(scalar);
       if (admits(number) &&
-          std::ranges::all_of(uses_of(number, /*in_derivative=*/true), is_followed)) {
-        // A copy, since a backward pass may read it after the host has refilled its own tensor.
-        bind(number, scalar.take().to(c10::Device(at::kCPU), scalar.number.type(),
-                                      /*non_blocking=*/false, /*copy=*/true));
+          std::ranges::all_of(uses_of({&number, 1}, /*in_derivative=*/true), is_followed)) {
+        bind(number, own_copy(scalar.take()));
       }
     }
     return true;
@@ -338,7 +302,7 @@ class ScalarCall {
       }
       const auto number = std::ranges::find_if(numbers_, [&](const Number& candidate) {
         return parameter(candidate.position).name() == pending.use.argument &&
-               is_same_number(candidate.value, number_passed(pending));
+               is_same_number(candidate.value, pending.number_passed());
       });
       if (number == numbers_.end() || number->is_wrapped) {
         continue;
@@ -347,7 +311,7 @@ class ScalarCall {
         caller_->note_arrival(pending.tensor);
       }
       if (is_certain && admits(*number)) {
-        bind(*number, tensor_passed(pending));
+        bind(*number, pending.tensor_passed());
       } else {
         check_value(pending.tensor, uses);
       }
@@ -360,14 +324,10 @@ class ScalarCall {
     }
   }
 
-  void hand_on() {
+  /// Puts the recording's own wrapped numbers in place of the host's, for autograd to save.
+  void replace_wrapped_numbers() {
     for (Number& number : numbers_) {
-      if (!number.tensor.defined()) {
-        continue;
-      }
-      std::ranges::move(uses_of(number, /*in_derivative=*/false), std::back_inserter(parts_));
-      std::ranges::move(uses_of(number, /*in_derivative=*/true), std::back_inserter(saved_));
-      if (number.is_wrapped) {
+      if (number.is_wrapped && number.tensor.defined()) {
         torch::jit::peek(stack_, number.position, arguments().size()) =
             alias_of(number.tensor, /*is_wrapped=*/true);
         number.has_arrived = true;
@@ -384,9 +344,8 @@ class ScalarCall {
   bool needs_gradient_ = false;
   bool is_running_ = false;
   std::vector<Number> numbers_;
-  /// What a composite will do with its run-time scalars, and what the op's autograd node will.
+  /// What a composite will do with its run-time scalars.
   std::vector<PendingUse> parts_;
-  std::vector<PendingUse> saved_;
 };
 
 bool takes_runtime_scalars(std::string_view op) { return has_scalar_rule(rule_name(op)); }
@@ -398,6 +357,25 @@ ScalarScope::ScalarScope(std::string op, std::vector<RuntimeScalar> scalars)
       caller_(innermost_call) {}
 
 ScalarScope::~ScalarScope() { innermost_scope = outer_; }
+
+bool SavedScalar::can_vary() const {
+  const ScalarRule* rule = find_scalar_rule(op, argument);
+  if (rule == nullptr || may_run_host_code(*node)) {
+    return false;
+  }
+  const std::vector<PendingUse> uses = pending_uses(rule->derivative, argument, number, {});
+  return rule->domain.holds_at(number) && rule->derivative_domain.holds_at(number) &&
+         can_follow(uses, uses);
+}
+
+void SavedScalar::follow(const at::Tensor& scalar) const {
+  if (Recorder* recorder = Interception::recorder()) {
+    std::ranges::move(
+        pending_uses(find_scalar_rule(op, argument)->derivative, argument, number,
+                     own_copy(scalar)),
+        std::back_inserter(recorder->saved_scalars()[{node->thread_id(), node->sequence_nr()}]));
+  }
+}
 
 void call_with_scalars(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack& stack, c10::function_ref<void()> run) {

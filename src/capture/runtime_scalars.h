@@ -24,7 +24,13 @@
 #include <string_view>
 #include <vector>
 
+namespace torch::autograd {
+struct Node;
+}
+
 namespace stoker::capture {
+
+class ScalarCall;
 
 /// An argument of the host's call, whose number varies.
 struct RuntimeScalar {
@@ -60,7 +66,21 @@ class ScalarScope {
   std::vector<RuntimeScalar> scalars_;
   ScalarScope* outer_;
   /// The call that was running when the scope began.
-  const class ScalarCall* caller_;
+  const ScalarCall* caller_;
+};
+
+/// A number that an autograd node saved before the recording began.
+struct SavedScalar {
+  torch::autograd::Node* node = nullptr;
+  /// The op that made the node, as its rule names it, and the argument that held the number.
+  std::string_view op;
+  std::string_view argument;
+  c10::Scalar number;
+
+  /// Whether one recording of the node serves this value and all others for which this is true.
+  bool can_vary() const;
+  /// Makes the node use `scalar`, a tensor that the recorder knows, when it runs in this recording.
+  void follow(const at::Tensor& scalar) const;
 };
 
 // For the dispatcher's hook and the recorder.

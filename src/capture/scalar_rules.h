@@ -18,6 +18,8 @@ struct ScalarFunction {
   bool is_exact = true;
 
   explicit operator bool() const { return on_host != nullptr; }
+  /// For a predicate. One that is not given holds everywhere.
+  bool holds_at(const c10::Scalar& x) const { return !*this || on_host(x.toDouble()) != 0; }
 };
 
 /// A call that ATen's code makes with the number.
@@ -58,13 +60,5 @@ std::string_view rule_name(std::string_view op);
 bool has_scalar_rule(std::string_view name);
 /// Null if there is none.
 const ScalarRule* find_scalar_rule(std::string_view name, std::string_view argument);
-
-/// A use that is yet to come, of a number that a composite was given or an autograd node saved.
-struct PendingUse {
-  ScalarUse use;
-  c10::Scalar number;
-  /// The run-time scalar. Undefined if the number is a constant.
-  at::Tensor tensor;
-};
 
 }  // namespace stoker::capture

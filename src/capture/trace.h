@@ -20,8 +20,8 @@
 
 #include "capture/call_nodes.h"
 #include "capture/facts.h"
+#include "capture/pending_use.h"
 #include "capture/refusal.h"
-#include "capture/scalar_rules.h"
 #include "capture/weak_tensor.h"
 #include "capture/work.h"
 #include "runtime/warning_log.h"
@@ -166,7 +166,7 @@ struct Overwrite {
 
 /// What autograd's nodes will do with the run-time scalars that they saved, by each node's thread
 /// and sequence number. These tensors are the recording's own, so it may hold them.
-using SavedScalars = std::map<std::pair<uint64_t, uint64_t>, std::vector<PendingUse>>;
+using NodeUses = std::map<std::pair<uint64_t, uint64_t>, std::vector<PendingUse>>;
 
 struct Trace {
   Modes modes;
@@ -214,7 +214,7 @@ struct Trace {
   std::unordered_map<const c10::TensorImpl*, WeakTensor> derived;
   /// The user's line that made each autograd node, by sequence number.
   std::unordered_map<uint64_t, Location> node_lines;
-  SavedScalars saved_scalars;
+  NodeUses saved_scalars;
 
   void refuse(Refusal reason, bool is_transient = false) {
     if (!refusal) {

@@ -46,10 +46,11 @@ void BackwardProgram::note_recording(const Details& details) {
   last_recorded_ = details;
 }
 
+bool BackwardProgram::has_changed(size_t node) const { return number_changes_[node] > 0; }
+
 std::vector<size_t> BackwardProgram::varying_nodes() const {
   std::vector<size_t> nodes;
   if (has_varying_nodes_) {
-    const std::lock_guard lock(mutex_);
     for (size_t node = 0; node < number_changes_.size(); ++node) {
       if (driver::BackwardPolicy::keeps_changing(number_changes_[node])) {
         nodes.push_back(node);

@@ -28,8 +28,11 @@ class BackwardProgram {
 
   /// Notes that a run with these details was recorded.
   void note_recording(const Details& details);
-  /// The nodes, in order, that keep getting new numbers, as from an annealed loss weight. A number
-  /// is a constant of the program, so these are better run between two programs than inside one.
+  /// Whether the node's numbers have changed, as an annealed loss weight does. From then on, those
+  /// that can be are run-time scalars.
+  bool has_changed(size_t node) const;
+  /// The nodes, in order, whose constants keep changing all the same, as an index may. These are
+  /// better run between two programs than inside one.
   std::vector<size_t> varying_nodes() const;
 
  private:
@@ -41,7 +44,8 @@ class BackwardProgram {
 
   mutable std::mutex mutex_;
   Details last_recorded_;
-  std::vector<int> number_changes_;
+  /// By node. Every pass reads them.
+  std::vector<std::atomic<int>> number_changes_;
   std::atomic<bool> has_varying_nodes_ = false;
 };
 

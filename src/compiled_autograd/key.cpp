@@ -92,6 +92,8 @@ Wording wording_of(Field field) {
       return {"accumulates for a tensor of", tensor_text};
     case Field::Grad:
       return {"finds a .grad of", tensor_text};
+    case Field::Scalar:
+      return {"saved another kind of number", nullptr};
     case Field::Number:
       return {"saved the number", number_text};
     case Field::Integers:
@@ -186,6 +188,10 @@ std::optional<Details::Difference> Details::difference_from(const Details& earli
   }
   if (now.done() && then.done()) {
     return std::nullopt;
+  }
+  if (!now.done() && !then.done() && now.field() == Field::Scalar &&
+      then.field() == Field::Number) {
+    return Difference{now.node(), "saved a number that changes, which was a constant"};
   }
   if (now.done() || then.done() || now.field() != then.field()) {
     return Difference{now.node(), "saved or received other values"};

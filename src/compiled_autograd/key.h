@@ -55,7 +55,8 @@ class Details {
     Saved,       ///< A saved tensor.
     Leaf,        ///< The tensor whose `.grad` is accumulated.
     Grad,        ///< Its `.grad` beforehand.
-    Number,      ///< A Python number that the forward op was given.
+    Scalar,      ///< The dtype of a number that the forward op was given, and that is an argument.
+    Number,      ///< Such a number that is a constant.
     Integers,    ///< Sizes, strides and indices that the node keeps.
     Attributes,  ///< The rest of what it keeps, as bytes.
   };

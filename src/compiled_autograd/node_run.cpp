@@ -2,6 +2,7 @@
 
 #include "compiled_autograd/node_run.h"
 
+#include <ATen/ScalarOps.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -15,6 +16,7 @@
 #include <utility>
 
 #include "capture/facts.h"
+#include "compiled_autograd/saved_scalars.h"
 #include "driver/forward/host_code.h"
 #include "support/check.h"
 #include "support/hash.h"
@@ -40,9 +42,20 @@ void collect_inlined(const driver::CompiledBackward& node, dynamo::CompiledNodeA
   collected.collect(node.roots_read());
 }
 
-std::array<int64_t, 3> bits_of_number(const at::Tensor& wrapped) {
-  std::array<int64_t, 3> bits{static_cast<int64_t>(wrapped.scalar_type())};
-  std::memcpy(&bits[1], wrapped.const_data_ptr(), wrapped.element_size());
+c10::Scalar number_in(const at::Tensor& wrapped) {
+  switch (wrapped.scalar_type()) {
+    case at::kDouble:
+      return *wrapped.const_data_ptr<double>();
+    case at::kLong:
+      return *wrapped.const_data_ptr<int64_t>();
+    default:
+      return wrapped.item();
+  }
+}
+
+std::array<int64_t, 3> bits_of_number(const c10::Scalar& number) {
+  std::array<int64_t, 3> bits{static_cast<int64_t>(number.type())};
+  std::memcpy(&bits[1], number.data_ptr(), c10::elementSize(number.type()));
   return bits;
 }
 
@@ -134,6 +147,8 @@ bool NodeRun::collect_saved(size_t index) {
 
   dynamo::NodeCall node_call(0, visit.node->getptr());
   dynamo::CompiledNodeArgs collected(collector_, node_call);
+  const SavedScalars scalars = collect_scalars(*visit.node, collected);
+  const size_t scalar_bytes = collected.key().key_size;
   const auto* compiled = driver::as_compiled(*visit.node);
   try {
     if (compiled != nullptr) {
@@ -173,14 +188,23 @@ bool NodeRun::collect_saved(size_t index) {
     }
   }
   for (const at::Tensor& saved : std::span(collector_.tensor_args.inputs).subspan(first_tensor)) {
-    add_saved(saved);
+    add_saved(index, saved);
   }
   integers.clear();
   for (const dynamo::SizeInput& size : collector_.all_size_inputs) {
     integers.push_back(size.value);
   }
   details_.add(Field::Integers, integers);
-  details_.add_bytes(Field::Attributes, {key.key, key.key_size});
+  // The scalars were collected twice. If another torch puts them elsewhere, they stay constants.
+  std::span<const uint8_t> attributes = std::span(key.key, key.key_size).subspan(scalar_bytes);
+  if (attributes.size() >= scalar_bytes &&
+      std::equal(key.key, key.key + scalar_bytes, attributes.begin())) {
+    attributes = attributes.subspan(scalar_bytes);
+    for (const capture::SavedScalar& scalar : scalars) {
+      numbers_.push_back({.node = index, .member = scalar});
+    }
+  }
+  details_.add_bytes(Field::Attributes, attributes);
   return true;
 }
 
@@ -206,14 +230,34 @@ bool NodeRun::admit_packed(size_t index, size_t first_hook) {
   return true;
 }
 
-void NodeRun::add_saved(at::Tensor tensor) {
+void NodeRun::add_saved(size_t index, at::Tensor tensor) {
   if (tensor.defined() && tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-    details_.add(Field::Number, bits_of_number(tensor));
+    numbers_.push_back({.node = index, .tensor = std::move(tensor)});
     return;
   }
   details_.add_tensor(Field::Saved, tensor);
   if (tensor.defined()) {
     arguments_.push_back(std::move(tensor));
+  }
+}
+
+/// A constant can be folded, and need not be sent to a device, so a number is one until it changes.
+void NodeRun::add_numbers() {
+  for (auto& [node, tensor, member] : numbers_) {
+    const c10::Scalar number = member ? member->number : number_in(tensor);
+    const bool is_real = number.type() == at::kDouble || number.type() == at::kLong;
+    details_.add(Field::Node, static_cast<int64_t>(node));
+    if (member) {
+      // A clamp may have either of its bounds.
+      details_.add(Field::Attributes, reinterpret_cast<intptr_t>(member->argument.data()));
+    }
+    if (!is_real || !program_->has_changed(node) || (member && !member->can_vary())) {
+      details_.add(Field::Number, bits_of_number(number));
+      continue;
+    }
+    details_.add(Field::Scalar, static_cast<int64_t>(number.type()));
+    tensor = member ? c10::scalar_to_tensor(number) : tensor;
+    arguments_.push_back(tensor);
   }
 }
 
@@ -271,7 +315,7 @@ void NodeRun::unpack() {
   for (Packed& packed : packed_) {
     packed.unpacked = packed.variable->unpack(visits_[packed.node]->node->getptr());
     details_.add(Field::Node, static_cast<int64_t>(packed.node));
-    add_saved(packed.unpacked);
+    add_saved(packed.node, packed.unpacked);
   }
 }
 
@@ -287,6 +331,7 @@ void NodeRun::lock_leaves() {
 void NodeRun::call(Scope& scope, const std::shared_ptr<BackwardProgram>& program) {
   program_ = program.get();
   unpack();
+  add_numbers();
   // The pass builds no graph, so the hooks that would pack saved tensors do not apply.
   std::optional<capture::Isolation> without_hooks;
   if (capture::has_saved_tensor_hooks()) {
@@ -328,6 +373,11 @@ driver::Preparation NodeRun::prepare() {
 
 driver::Observation NodeRun::observe() {
   program_->note_recording(details_);
+  for (const auto& [node, tensor, member] : numbers_) {
+    if (member && tensor.defined()) {
+      member->follow(tensor);
+    }
+  }
   run();
   driver::Observation observation;
   std::vector<size_t> filled_exits;

@@ -2,10 +2,12 @@
 
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "capture/runtime_scalars.h"
 #include "compiled_autograd/key.h"
 #include "compiled_autograd/scope.h"
 #include "engine/graph_walk.h"
@@ -15,8 +17,9 @@ namespace stoker::compiled_autograd {
 using Visits = std::span<const GraphWalk::Visit* const>;
 
 /// Nodes that follow each other in the engine's order with no host code between them, seen as one
-/// call of a pure function. Its arguments are what the nodes saved, the leaves whose `.grad` they
-/// accumulate, and the gradients that are waiting. Its results are the gradients for later nodes.
+/// call of a pure function. Its arguments are what the nodes saved, with the numbers that have
+/// changed, the leaves whose `.grad` they accumulate, and the gradients that are waiting. Its
+/// results are the gradients for later nodes.
 class NodeRun final : public driver::Call {
  public:
   /// Takes as many of `visits` as it can from the front. It stops before a node whose saved tensors
@@ -48,10 +51,19 @@ class NodeRun final : public driver::Call {
     at::Tensor unpacked;
   };
 
+  /// A number that a node saved: a wrapped number, or else a member.
+  struct Number {
+    size_t node;
+    /// A member has one once it is a run-time scalar.
+    at::Tensor tensor;
+    std::optional<capture::SavedScalar> member;
+  };
+
   bool collect(size_t index);
   bool collect_saved(size_t index);
   bool admit_packed(size_t index, size_t first_hook);
-  void add_saved(at::Tensor tensor);
+  void add_saved(size_t index, at::Tensor tensor);
+  void add_numbers();
   void connect();
   void unpack();
   void lock_leaves();
@@ -66,6 +78,7 @@ class NodeRun final : public driver::Call {
   Details details_;
   driver::Tensors arguments_;
   std::vector<Packed> packed_;
+  std::vector<Number> numbers_;
   /// The slots of later nodes that the run sends gradients to.
   std::vector<Slot> exits_;
 

@@ -172,7 +172,7 @@ class Pass {
     size_t done = 0;
     for (const size_t index : varying) {
       run_all(visits.subspan(done, index - done));
-      evaluate(*visits[index], "saved a number that keeps changing");
+      evaluate(*visits[index], "saved a constant that keeps changing");
       done = index + 1;
     }
     run_all(visits.subspan(done));

@@ -240,3 +240,19 @@ def test_compiled_autograd_leaves_other_streams_to_the_engine(device):
         yield gradients
 
     assert "made on another stream" in compiled_passes(scenario, device).explain()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_numbers_that_change_reach_a_backward_program(device, deterministic, request):
+    """An exact op stays a call of ATen, which reads its number on the host."""
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(deterministic)
+    x = (torch.rand(40) + 0.5).to(device).requires_grad_()
+    for step in range(12):
+        number = 1.25 + step / 8
+        loss = ((x * number).clamp(max=number) ** number).sum()
+        (expected,) = torch.autograd.grad(loss, x, retain_graph=True)
+        with stoker.compiled_autograd(fullgraph=True) as scope:
+            (actual,) = torch.autograd.grad(loss, x)
+        torch.testing.assert_close(actual.cpu(), expected.cpu())
+    assert (scope.stats().replays, scope.stats().recordings) == (1, 0), scope.explain()

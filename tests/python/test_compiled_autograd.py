@@ -319,7 +319,53 @@ def test_numbers_are_never_stale_and_soon_stop_causing_recordings():
             ((x.tan() * scale).sigmoid() ** (1 + scale)).sum().backward()
         return x.grad
 
-    assert "a number that keeps changing" in matches_eager(step, steps=7).explain()
+    assert matches_eager(step).stats().replays == 1
+
+
+SAVES_A_NUMBER = {
+    "mul": lambda x, c: x * c,
+    "div": lambda x, c: x / c,
+    "mul.Scalar": torch.ops.aten.mul.Scalar,
+    "div.Scalar": torch.ops.aten.div.Scalar,
+    "add": lambda x, c: x.add(x.sin(), alpha=c),
+    "sub": lambda x, c: x.sub(x.sin(), alpha=c),
+    "rsub": lambda x, c: torch.rsub(x, x.sin(), alpha=c) + torch.ops.aten.rsub.Scalar(x, 2, c),
+    "pow": lambda x, c: x.abs() ** c,
+    "lerp": lambda x, c: x.lerp(x.sin(), c),
+    "clamp": lambda x, c: x.clamp(-c, c) + x.clamp_min(c) + x.clamp_max(c),
+    "either bound": lambda x, c: x.clamp(min=c) if c in (0.6, 2) else x.clamp(max=c),
+    "hardtanh": lambda x, c: F.hardtanh(x, -abs(c), abs(c) + 1),
+    "leaky_relu": lambda x, c: F.leaky_relu_(F.leaky_relu(x, c), abs(c)),
+    "huber_loss": lambda x, c: F.huber_loss(x, x.sin(), delta=abs(c) + 0.1),
+    "smooth_l1_loss": lambda x, c: F.smooth_l1_loss(x, x.sin(), beta=abs(c) + 0.1),
+    "native_dropout": lambda x, c: torch.native_dropout(x, min(abs(c), 1), True)[0],
+}
+
+
+@pytest.mark.parametrize("name", SAVES_A_NUMBER)
+def test_a_number_that_changes_is_an_argument_of_the_program(name):
+    def gradient(scope, number):
+        torch.manual_seed(0)
+        x = leaf(12)
+        with scope:
+            loss = SAVES_A_NUMBER[name](x * 2, number).atan().sum()
+            return torch.autograd.grad(loss, x)[0].nan_to_num(nan=99)
+
+    for number in (0.1, 0.2, 0.3, 0.4, 0.6, 1.0, 0.5, 0.0, -1.0, 2, 1, 3, 0.7):
+        scope = stoker.compiled_autograd(fullgraph=True)
+        assert_same(gradient(scope, number), gradient(contextlib.nullcontext(), number))
+        if number == 0.4:
+            assert (scope.stats().replays, scope.stats().recordings) == (1, 0), scope.explain()
+
+
+def test_a_node_whose_index_keeps_changing_runs_between_programs():
+    def step(scope):
+        x = leaf(500)
+        with scope():
+            x.tan()[int(torch.randint(500, ()))].sigmoid().backward()
+        return x.grad
+
+    assert "a constant that keeps changing" in matches_eager(step, steps=7).explain()
 
 
 def test_a_miss_names_the_node_and_the_difference():

@@ -81,8 +81,10 @@ Expr softplus_backward(Expr grad, Expr x, InRange<Number> beta, InRange<Number> 
 }
 
 Expr hardtanh_backward(Expr grad, Expr x, InRange<Number> low, InRange<Number> high) {
-  // ATen's vector and scalar loops disagree there.
-  require(high - low, [](auto width) { return width >= 0; }, "a bound is NaN or out of order");
+  for (const Number& bound : {low, high}) {
+    // ATen's vector and scalar loops disagree there.
+    require(bound, [](auto b) { return b <= kInfinity; }, "a bound is NaN");
+  }
   return where((x > low) & (x < high), grad, 0);
 }
 

@@ -86,7 +86,8 @@ Expr box_muller(Expr words, Number mean, Number deviation) {
 
 Expr bernoulli(Generator& generator, int64_t count, Number p) {
   require(
-      p * (1 - p), [](auto variance) { return variance >= 0; }, "a probability is outside [0, 1]");
+      p, [](auto chance) { return (chance >= 0) & (chance <= 1); },
+      "a probability is outside [0, 1]");
   return generator.coins(count, p);
 }
 

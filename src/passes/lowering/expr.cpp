@@ -282,6 +282,15 @@ void check(Expr condition, std::string message) {
   }
 }
 
+void check_scalar(Expr scalar, c10::function_ref<Expr(Expr)> holds, std::string message) {
+  ir::Builder& builder = scalar.builder();
+  const ir::Node& node = builder[scalar.value()];
+  const Expr source = node.op == Op::Transfer ? scalar.sibling(node.operands[0]) : scalar;
+  builder.set_device(source.type().device);
+  check(holds(source.to(DType::F64)), std::move(message));
+  builder.set_device(scalar.type().device);
+}
+
 double largest_finite(DType dtype) {
   if (is_half(dtype)) {
     return dtype == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
@@ -296,16 +305,16 @@ void check_range(Expr scalar, DType dtype) {
   if (always_fits) {
     return;
   }
-  const char* message = "a number overflows the dtype";
-  const Expr value = scalar.to(DType::F64);
-  if (is_float(dtype)) {
-    check(~(abs(value) > largest_finite(dtype)) | eq(abs(value), kInfinity), message);
-    return;
-  }
-  // Symmetric, because `sub` negates its factor. The largest i64 rounds up as a double.
-  const int bits = static_cast<int>(8 * ir::byte_size(dtype)) - (dtype == DType::U8 ? 0 : 1);
-  const double largest = std::min(std::ldexp(1.0, bits) - 1, std::nextafter(0x1p63, 0));
-  check((value >= (dtype == DType::U8 ? 0 : -largest)) & (value <= largest), message);
+  const auto fits = [dtype](Expr x) {
+    if (is_float(dtype)) {
+      return ~(abs(x) > largest_finite(dtype)) | eq(abs(x), kInfinity);
+    }
+    // Symmetric, because `sub` negates its factor. The largest i64 rounds up as a double.
+    const int bits = static_cast<int>(8 * ir::byte_size(dtype)) - (dtype == DType::U8 ? 0 : 1);
+    const double largest = std::min(std::ldexp(1.0, bits) - 1, std::nextafter(0x1p63, 0));
+    return (x >= (dtype == DType::U8 ? 0 : -largest)) & (x <= largest);
+  };
+  check_scalar(scalar, fits, "a number overflows the dtype");
 }
 
 Part::Part(Expr whole) : whole_(whole.dense()), type_(whole_.type()) {}

@@ -6,6 +6,7 @@
 // leaves them so: a rule's results are rounded once, when they are delivered. A plain number takes
 // the dtype that the operation is computed in.
 
+#include <c10/util/FunctionRef.h>
 #include <stoker/ir/builder.h>
 
 #include <concepts>
@@ -239,6 +240,10 @@ Expr take(Expr source, int64_t axis, Expr index);
 /// Fails the run unless `condition` holds everywhere.
 void check(Expr condition, std::string message);
 
+/// Fails the run unless `holds` for a run-time scalar, which it is given as an f64[]. That is
+/// tested where the scalar came from, so that the CPU need not wait for a device to hear of it.
+void check_scalar(Expr scalar, c10::function_ref<Expr(Expr)> holds, std::string message);
+
 /// Limits a rule to the numbers for which `holds`, a generic lambda, is true. It declines any other
 /// constant, and any other value of a run-time scalar fails the run.
 template <class Predicate>
@@ -246,7 +251,7 @@ void require(Number number, Predicate holds, std::string message) {
   if (number.is_constant()) {
     decline_unless(holds(number.constant().real()));
   } else {
-    check(holds(number.scalar().to(DType::F64)), std::move(message));
+    check_scalar(number.scalar(), holds, std::move(message));
   }
 }
 

@@ -39,7 +39,7 @@ Expr accumulate(Expr product, Expr addend, Number beta, Number alpha) {
 
 Expr addmm(Expr addend, Expr a, Expr b, InRange<Number> beta, InRange<Number> alpha) {
   // A library skips the product if alpha is zero, and may scale each term by an infinite one.
-  require(alpha / alpha, [](auto ratio) { return ratio > 0; }, "alpha is zero or not finite");
+  require(alpha, [](auto a) { return a / a > 0; }, "alpha is zero or not finite");
   return accumulate(any_matmul(a, b), addend, beta, alpha);
 }
 

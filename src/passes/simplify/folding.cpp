@@ -236,6 +236,9 @@ Rewritten fold_gather(Simplifier& s, const Node& node) {
 
 Rewritten fold_transfer(Simplifier& s, const Node& node) {
   const Node& source = s[node.operands[0]];
+  if (source.op == Op::Transfer && s.type(source.operands[0]) == node.type) {
+    return source.operands[0];
+  }
   if (!source.operands.empty() || source.op == Op::Input) {
     return std::nullopt;
   }

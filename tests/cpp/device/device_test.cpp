@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include <stoker/backend_tools.h>
+#include "capture/runtime_scalars.h"
 #include "hardware.h"
 
 namespace {
@@ -148,6 +149,32 @@ TEST(Device, CompiledAutogradReplays) {
   }
   EXPECT_GT(scope.stats().replays, 0);
   EXPECT_TRUE(weight.grad().cpu().equal(torch::full(4, 40.0)));
+}
+
+TEST(Device, TakesARuntimeScalarFromEitherSide) {
+  for (const c10::Device side : {c10::Device(torch::kCPU), kDevice}) {
+    double number = 0;
+    const auto step = [&](const Tensor& x, const Tensor& scalar) {
+      const stoker::capture::RuntimeScalar varying{
+          .position = 1, .number = number, .take = [&] { return scalar; }};
+      const stoker::capture::ScalarScope dropout("aten::dropout", {varying});
+      const Tensor leaf = x.detach().requires_grad_();
+      const Tensor kept = torch::dropout(leaf, number, /*train=*/true);
+      const stoker::capture::ScalarScope power("aten::pow", {varying});
+      return torch::autograd::grad({kept.add(1).pow(number).sum()}, {leaf})[0];
+    };
+    const auto compiled = stoker::compile(step, {.fullgraph = true});
+    for (int call = 1; call <= 6; ++call) {
+      number = call / 8.0;
+      const Tensor x = torch::rand({20}).to(kDevice);
+      const Tensor scalar = torch::scalar_tensor(number, torch::kFloat64).to(side);
+      seed_device(call);
+      const Tensor expected = step(x, scalar).cpu();
+      seed_device(call);
+      EXPECT_TRUE(compiled(x, scalar).cpu().allclose(expected));
+    }
+    EXPECT_EQ(compiled.stats().replays, 4) << compiled.explain();
+  }
 }
 
 }  // namespace

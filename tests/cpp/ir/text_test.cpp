@@ -47,6 +47,21 @@ return %6, %13
 
 TEST(Text, PrintsWhatItParsed) { EXPECT_EQ(to_text(parse(kEverything)), kEverything); }
 
+TEST(Text, ARuntimeScalarIsOneWideNumberThatIsOnlyRead) {
+  const auto text = [](const std::string& type, const std::string& ending) {
+    return "%0: " + type + " = input\n%1 = call %0 my::op([number $0]) -> " + ending +
+           "\nreturn %0\n";
+  };
+  const std::string valid = text("f64[]", "(f32[2]) checked");
+  EXPECT_EQ(to_text(parse(valid)), valid);
+  EXPECT_NE(digest(parse(valid)), digest(parse(std::string(valid).erase(valid.find("number"), 7))));
+  for (const std::string& invalid : {text("f32[]", "(f32[2])"), text("f64[0]", "(f32[2])"),
+                                     text("i64[]", "(i64[]) mutates [0] returns (ignored)")}) {
+    EXPECT_THAT([&] { parse(invalid); },
+                testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr("a number must")));
+  }
+}
+
 TEST(Text, InfersTypesAndTakesAnyNames) {
   const Graph graph = parse(R"(
     %x: f32[2,3]{1,2} = input  # column-major

@@ -63,6 +63,17 @@ TEST(Simplify, ShortensOnlyLosslessConversions) {
   expect_unchanged("%b: u8[4] = convert %n; %r: i64[4] = convert %b; return %r");
 }
 
+TEST(Simplify, DropsATransferThereAndBack) {
+  const std::string there = "%x: f64[] on cuda:0 = input\n%there: f64[] = transfer %x\n";
+  const auto simplified = [&](const std::string& device) {
+    const std::string rest =
+        "%on: f64[] on " + device + " = transfer %there\n%r = neg %on\nreturn %r";
+    return ir::to_text(passes::remove_dead_code(passes::simplify(ir::parse(there + rest))));
+  };
+  EXPECT_EQ(simplified("cuda:0").find("transfer"), std::string::npos);
+  EXPECT_NE(simplified("cuda:1").find("transfer"), std::string::npos);
+}
+
 TEST(Simplify, ACopyStaysOnlyWhereItsLayoutIsSeen) {
   const std::string copy = "%t: f32[4,6]{1,4} = convert %x;";
   expect_becomes(copy + "%v: f32[6]{4} = view %t offset 1; %r = exp %v; return %r",

@@ -236,14 +236,19 @@ class Sweep {
     return error.empty();
   }
 
-  /// Records at some ordinary values, and expects the others to replay.
-  void expect_replays(bool must_replay) {
+  /// Records at some ordinary values, and expects another to replay. Returns false if eager raises.
+  bool warm_up(bool must_replay) {
     const std::vector<Scalar>& values = setting_.values->ordinary;
     if (!std::ranges::all_of(values, [&](const Scalar& c) { return compare(c); })) {
-      return;
+      return false;
     }
+    expect_replay(must_replay);
+    return true;
+  }
+
+  void expect_replay(bool must_replay) {
     const stoker::Stats before = stats();
-    compare(values[3].isFloatingPoint() ? Scalar(0.625) : Scalar(9));
+    compare(setting_.values == &kReals ? Scalar(0.625) : Scalar(9));
     if (must_replay) {
       EXPECT_GT(stats().replays, before.replays) << compiled_.explain();
       EXPECT_EQ(stats().recordings + stats().eager_calls, before.recordings + before.eager_calls)
@@ -324,9 +329,10 @@ class Rule : public testing::TestWithParam<Case> {
 
   static void sweep(const Setting& setting, bool must_replay = true) {
     Sweep sweep(GetParam(), setting);
-    sweep.expect_replays(must_replay);
+    must_replay = sweep.warm_up(must_replay) && must_replay;
     for (const Scalar& number : setting.values->special) {
       sweep.compare(number);
+      sweep.expect_replay(must_replay);
     }
   }
 };
@@ -374,7 +380,7 @@ TEST_P(Rule, KeepsEagersBitsWhenDeterministic) {
 TEST_P(Rule, NeedsNoCallOfAten) {
   Sweep sweep(GetParam(),
               {.dtype = has(kSameBits) ? at::kFloat : at::kDouble, .order = gradients()});
-  sweep.expect_replays(/*must_replay=*/true);
+  sweep.warm_up(/*must_replay=*/true);
   EXPECT_EQ(sweep.stats().aten_calls > 0, has(kCallsAten));
 }
 
