@@ -487,6 +487,21 @@ bool lend_arguments(Reader& reader, const Callee& callee) {
   return true;
 }
 
+/// A function that makes a call as if from the innermost line that is not the platform's.
+py::object make_caller() {
+  static const py::handle make = imported("stoker._tape", "caller_at");
+  PyFrameObject* frame = PyEval_GetFrame();
+  auto held = borrow(reinterpret_cast<PyObject*>(frame));
+  for (py::object outer = held; !outer.is_none(); outer = outer.attr("f_back")) {
+    if (owner_of(Frame(reinterpret_cast<PyFrameObject*>(outer.ptr())).code()) !=
+        CodeOwner::kPlatform) {
+      held = outer;
+      break;
+    }
+  }
+  return make(held);
+}
+
 /// The scalars of one call of an op.
 class Loan {
  public:
@@ -596,6 +611,9 @@ Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot) {
   static const py::handle stand_in = imported("stoker._tape", "Logged");
   TapeWriter& tape = reader.tape();
   call.is_in_try = !call.scalar && Tracer::is_in_try();
+  if (!call.scalar && call.effect != Effect::kChangesContainer && ops_are_recorded()) {
+    call.caller = make_caller();
+  }
   const HostLog::Call* logged = tape.begin_call(call);
   if (!call.scalar) {
     struct Scope {

@@ -56,7 +56,6 @@ class Finder {
     effects_.varying.push_back(has_moved ? entry.owner : id);
     if (constexpr size_t kMostRefusals = 64; effects_.refusals.size() < kMostRefusals) {
       effects_.refusals.push_back(refusal_of_change(snapshot_, id, change));
-      effects_.refusals.back().may_go_on_tape = entry.accessor.kind != Kind::kQuery;
     }
   }
 

@@ -240,6 +240,11 @@ Recipe::Piece Recipe::Writer::take_apart(PyObject* object) {
     return std::move(*piece);
   }
   PyTypeObject* type = Py_TYPE(object);
+  if (PyWeakref_CheckRefExact(object) && py::handle(object).attr("__callback__").is_none()) {
+    if (PyObject* referent = Accessor{.kind = Accessor::Kind::kReferent}.read(object)) {
+      return call(as_object(type), {referent});
+    }
+  }
   if (!can_rebuild(type)) {
     throw Unbuildable(describe(object));
   }

@@ -19,8 +19,6 @@ struct HostRefusal {
   bool may_settle = false;
   /// Whether the run only filled an empty place. Its recording is sound then, if of little use.
   bool is_harmless = false;
-  /// Whether the cause is a number or a container that has changed, as opposed to a setting.
-  bool may_go_on_tape = false;
-};
+  };
 
 }  // namespace stoker::python

@@ -44,6 +44,8 @@ struct TapedCall {
   bool may_pass_through = false;
   /// Whether it is known not to look at `.grad`.
   bool ignores_gradients = false;
+  /// See `Tape::Instruction`.
+  py::object caller;
   /// Whether the function might catch its error.
   bool is_in_try = false;
 };

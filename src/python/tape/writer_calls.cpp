@@ -1,6 +1,5 @@
 // The part of a writer that decides when a replay makes each call. See Note [Host calls].
 
-#include <frameobject.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -13,21 +12,6 @@
 
 namespace stoker::python {
 namespace {
-
-/// A function that makes a call as if from the innermost line that is not the platform's.
-py::object make_caller() {
-  static const py::handle make = imported("stoker._tape", "caller_at");
-  PyFrameObject* frame = PyEval_GetFrame();
-  auto held = borrow(reinterpret_cast<PyObject*>(frame));
-  for (py::object outer = held; !outer.is_none(); outer = outer.attr("f_back")) {
-    if (owner_of(Frame(reinterpret_cast<PyFrameObject*>(outer.ptr())).code()) !=
-        CodeOwner::kPlatform) {
-      held = outer;
-      break;
-    }
-  }
-  return make(held);
-}
 
 bool overlap(PyObject* first, PyObject* second) {
   const driver::HostMemory a = memory_of_array(first);
@@ -188,11 +172,11 @@ void TapeWriter::note_data(const TapedCall& call, std::vector<at::Tensor>& tenso
 
 void TapeWriter::flush_stores() {
   const Effects effects = find_effects(snapshot_);
-  // The others are found again when the call ends.
+  for (const EntryId id : effects.varying) {
+    options_.variation->note_change(snapshot_, id);
+  }
   for (const HostRefusal& refusal : effects.refusals) {
-    if (!refusal.may_go_on_tape) {
-      refuse(refusal.reason.cause, refusal.reason.remedy, /*may_settle=*/true);
-    }
+    refuse(refusal.reason.cause, refusal.reason.remedy, /*may_settle=*/true);
   }
   for (const HostWrite& write : effects.writes) {
     add_store(write);
@@ -308,10 +292,7 @@ const HostLog::Call* TapeWriter::begin_call(const TapedCall& call) {
     refuse("it calls code that cannot be followed, with one of torch's modes changed",
            "Make that call outside the `with`.");
   }
-  if (!call.scalar && call.effect != Effect::kChangesContainer &&
-      call.effect != Effect::kReadsClock) {
-    instruction.caller = keep_(make_caller());
-  }
+  instruction.caller = keep_(call.caller);
   instruction.entries_before = snapshot_.size();
   const Effect effect = instruction.effect;
   const ValueId id = add(instruction);
@@ -465,10 +446,14 @@ Operand TapeWriter::compute(const TapedCall& call) {
   for (const Operand& operand : std::span(call.operands).subspan(1)) {
     arguments.push_back(operand.object);
   }
-  py::object result = logged != nullptr
-                          ? logged->outcome()
-                          : checked(PyObject_Vectorcall(call.operands[0].object, arguments.data(),
-                                                        arguments.size(), nullptr));
+  py::object result;
+  if (logged != nullptr) {
+    result = logged->outcome();
+  } else {
+    const capture::HostWork unrecorded;
+    result = checked(
+        PyObject_Vectorcall(call.operands[0].object, arguments.data(), arguments.size(), nullptr));
+  }
   const Operand operand = end_call(id, &result.ptr());
   return operand.is_value() ? operand : operand_of(values_[id].object.ptr());
 }
