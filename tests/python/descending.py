@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import threading
 import traceback
 import warnings
 
@@ -19,6 +20,8 @@ import stoker
 # Enough for descent to try a few levels in turn, and to replay the one that it settles on.
 STEPS = 24
 COUNTERS = ("recordings", "replays", "inner_replays")
+# A function that runs ops and takes this lock cannot be replayed whole.
+LOCK = threading.RLock()
 
 
 class Net(nn.Module):
@@ -108,19 +111,18 @@ def observe(scenario, serve):
 
 
 def refused(function):
-    calls = []
-
-    def counting(*args, **kwargs):
-        calls.append(None)
+    def locking(*args, **kwargs):
+        with LOCK:
+            pass
         return function(*args, **kwargs)
 
-    return counting
+    return locking
 
 
 def matches_eager(scenario, way, *, replays=True, backend="reference"):
     """Compares what the generator `scenario(serve)` yields. It passes its step through `serve`.
 
-    The way is "compile", "refused" to compile a function that counts the step's calls, or "enable".
+    The way is "compile", "refused" to compile a function that takes a lock first, or "enable".
     """
     functions = []
 

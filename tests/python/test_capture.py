@@ -324,7 +324,7 @@ def test_reshaping_an_input_in_place_runs_eagerly(compile):
 
 def test_a_number_that_varies_is_named_with_its_line():
     def f(x):
-        return x * x.sum().item()
+        return x.roll(x.mul(1e6).long().sum().item())
 
     f = stoker.compile(f, fullgraph=True)
     with pytest.raises(stoker.Unsupported, match=r"reads a value.*test_capture.py:\d+.*defer"):
@@ -333,10 +333,10 @@ def test_a_number_that_varies_is_named_with_its_line():
 
 
 def test_recording_resumes_after_a_warm_up():
-    f = stoker.compile(lambda x, scale: x * scale)
+    f = stoker.compile(lambda x, shift: x.roll(shift))
     with pytest.warns(UserWarning, match="different number"):
         for i in range(100):
-            assert f(torch.ones(()), min(i, 20)) == min(i, 20)
+            assert f(torch.arange(30), min(i, 20))[min(i, 20)] == 0
     assert f.stats().replays > 0
 
 

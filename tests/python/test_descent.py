@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from descending import STEPS, Net, batch, failure, make, matches_eager, state, train, under
+from descending import LOCK, STEPS, Net, batch, failure, make, matches_eager, refused, state, train, under
 from torch import nn
 
 import stoker
@@ -24,7 +24,8 @@ def logging_step(**options):
     losses = []
 
     def step(x, y):
-        losses.append(train(model, optimizer, x, y).item())
+        with LOCK:
+            losses.append(train(model, optimizer, x, y).item())
 
     return stoker.compile(step, **{"backend": "reference"} | options), losses
 
@@ -36,7 +37,8 @@ def test_a_counter_in_the_step(serve):
 
     @serve
     def step(x, y):
-        counts["steps"] += 1
+        with LOCK:
+            counts["steps"] += 1
         return train(model, optimizer, x, y)
 
     for _ in range(STEPS):
@@ -52,7 +54,8 @@ def test_a_list_that_grows_deep_in_the_model(serve):
 
         def forward(self, x):
             y = self.net(x)
-            self.means.append(y.mean().item())
+            with LOCK:
+                self.means.append(y.mean().item())
             return y
 
     model, optimizer = make(Logged())
@@ -100,7 +103,8 @@ def test_draws_from_numpy_and_random(serve):
 
     @serve
     def step():
-        rows = np.random.permutation(32)[:6]
+        with LOCK:
+            rows = np.random.permutation(32)[:6]
         x = torch.from_numpy(xs[rows]) * random.random()
         return train(model, optimizer, x, ys[rows]).numpy().item()
 
@@ -121,7 +125,8 @@ def test_a_closure_that_is_made_anew_for_each_step(serve):
             loss.backward()
             return loss
 
-        log.append(optimizer.step(closure).item())
+        with LOCK:
+            log.append(optimizer.step(closure).item())
 
     for n in range(2 * STEPS):
         step(*batch(), 1.0 if n < STEPS else 0.5)
@@ -140,7 +145,8 @@ def test_the_model_clipping_and_the_optimizer_are_each_served(way):
         def step(x, y):
             optimizer.zero_grad()
             loss = F.mse_loss(model(x), y)
-            log.append(loss.item())
+            with LOCK:
+                log.append(loss.item())
             loss.backward()
             log.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
             optimizer.step()
@@ -156,7 +162,7 @@ def test_the_model_clipping_and_the_optimizer_are_each_served(way):
     assert set(re.findall(r"% `(.*?)`", served)) == parts, served
 
 
-@both
+@under("refused", "enable")
 def test_hooks_with_effects_run_in_order(serve):
     model, optimizer = make()
     events = []
@@ -172,15 +178,15 @@ def test_hooks_with_effects_run_in_order(serve):
 @both
 def test_deferred_work_of_a_served_call(serve):
     model, optimizer = make()
-    log, calls = [], []
+    log = []
 
     def inner(x, y):
         stoker.defer(log.append, train(model, optimizer, x, y).item())
 
     @serve
     def step(x, y):
-        calls.append(None)
-        inner(x, y)
+        with LOCK:
+            inner(x, y)
 
     for _ in range(STEPS):
         yield step(*batch()), log[-1], len(log)
@@ -197,7 +203,8 @@ def test_deferred_work_waits_for_the_compiled_function_and_not_the_inner_call():
     @stoker.compile(backend="reference")
     def step(x, y):
         inner(x, y)
-        events.append("end")
+        with LOCK:
+            events.append("end")
 
     for _ in range(STEPS):
         step(*batch())
@@ -207,7 +214,7 @@ def test_deferred_work_waits_for_the_compiled_function_and_not_the_inner_call():
 
 def test_the_warning_comes_once_and_the_counters_tell_inner_from_whole():
     step, losses = logging_step()
-    with pytest.warns(stoker.EagerWarning, match="losses") as caught:
+    with pytest.warns(stoker.EagerWarning, match="LOCK") as caught:
         for _ in range(STEPS):
             step(*batch())
     assert len(caught) == 1 and len(losses) == STEPS
@@ -216,7 +223,7 @@ def test_the_warning_comes_once_and_the_counters_tell_inner_from_whole():
 
 def test_fullgraph_still_raises():
     step, _ = logging_step(fullgraph=True)
-    with pytest.raises(stoker.Unsupported, match="losses"):
+    with pytest.raises(stoker.Unsupported, match="LOCK"):
         for _ in range(STEPS):
             step(*batch())
     assert step.stats().inner_replays == 0
@@ -244,8 +251,7 @@ def test_nothing_is_served_once_the_function_has_returned():
 
 def test_dropping_the_function_frees_the_model():
     model, optimizer = make()
-    log = []
-    step = stoker.compile(lambda *args: log.append(train(*args).item()), backend="reference")
+    step = stoker.compile(refused(lambda *args: train(*args).item()), backend="reference")
     for _ in range(STEPS):
         step(model, optimizer, *batch())
     assert step.stats().inner_replays > 0
@@ -265,7 +271,8 @@ def test_a_cycle_through_the_compiled_function_is_collected():
             return train(self.model, self.optimizer, x, y)
 
         def run(self, x, y):
-            self.log.append(self.update(x, y).item())
+            with LOCK:
+                self.log.append(self.update(x, y).item())
 
     trainer = Trainer()
     for _ in range(STEPS):
@@ -290,7 +297,8 @@ def test_an_error_has_eagers_traceback_at_every_stage(serve):
 
     @serve
     def step(x, y):
-        log.append(None)
+        with LOCK:
+            log.append(None)
         return checked(x, y)
 
     for n in range(3 * STEPS):
@@ -334,8 +342,9 @@ def test_a_compiled_function_with_a_scheduler_inside_one_that_runs_eagerly():
 
         @serve
         def epoch():
-            for _ in range(4):
-                log.append((step(*batch()).item(), schedule.get_last_lr()))
+            with LOCK:
+                for _ in range(4):
+                    log.append((step(*batch()).item(), schedule.get_last_lr()))
 
         for _ in range(10):
             epoch()

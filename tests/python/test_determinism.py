@@ -8,6 +8,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from descending import LOCK
 from torch import nn, optim
 
 import stoker
@@ -143,7 +144,7 @@ def test_functions_of_a_number_have_pythons_bits():
 @pytest.mark.parametrize("replays", [True, False])
 @pytest.mark.parametrize("enabled", [True, False])
 def test_every_call_drops_the_casts_of_an_open_autocast(enabled, replays):
-    layer, x, log = nn.Linear(4, 1), torch.ones(1, 4), []
+    layer, x = nn.Linear(4, 1), torch.ones(1, 4)
     optimizer = optim.SGD(layer.parameters(), 0.1)
     predict = torch.autocast("cpu")(lambda: layer(x).sum())
 
@@ -153,7 +154,8 @@ def test_every_call_drops_the_casts_of_an_open_autocast(enabled, replays):
         (loss := predict()).backward()
         optimizer.step()
         if not replays:
-            log.append(0)
+            with LOCK:
+                pass
         return loss.item()
 
     with torch.autocast("cpu", enabled=enabled):

@@ -17,12 +17,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from descending import LOCK
 from replaying import WARM, compiled, ones, replayed, same, warmed
 from torch import nn
 
 import stoker
 
-CALLS = 0
 LATEST = None
 
 
@@ -31,39 +31,16 @@ class Box:
         vars(self).update(attributes)
 
 
-def count_globally():
-    global CALLS
-    CALLS += 1
-
-
 def refusals():
-    box, log, seen = Box(calls=0), [], collections.Counter()
-    dice, numbers, table = random.Random(0), itertools.count(), np.ones(3)
-    stream, native, lasting = (n for n in range(99)), array.array("d", [1]), ones().requires_grad_()
-    logger = logging.getLogger("speaking")
+    seen, stream = collections.Counter(), (n for n in range(99))
+    native, lasting = array.array("d", [1]), ones().requires_grad_()
     now = functools.partial(time.time)
 
-    def count(x):
-        box.calls += 1
-
     return {
-        r"`box.calls` changed from \d+ to \d+": count,
-        r"`CALLS` changed from": lambda x: count_globally(),
-        r"the length of `log` changed": lambda x: log.append(1),
         r"`seen\['a'\]` changed": lambda x: seen.update("a"),
-        r"`print`, which prints": lambda x: print(end=""),
-        r"open`, which prints or uses a file": lambda x: open(__file__).close(),
-        r"it logs a message": lambda x: logger.error(""),
-        r"uses `dice`, which draws random": lambda x: dice.uniform(0, 1),
-        r"random`, which draws random": lambda x: random.random(),
-        r"numpy.random.*, which draws random": lambda x: np.random.rand(),
         r"`time.time`, which uses the clock": lambda x: now(),
-        r"`time.sleep`, which uses the clock": lambda x: list(map(time.sleep, [0])),
-        r"`numbers`, an iterator": lambda x: next(numbers),
         r"`stream`, an iterator": lambda x: [n for n, _ in zip(stream, "a", strict=False)],
-        r"`table`, a NumPy array": lambda x: x * table[0],
         r"`native`, a native object": lambda x: x * native[0],
-        r"numpy`, which reaches a tensor's memory": lambda x: np.asarray(x),
         r"data_ptr`, which reaches a tensor's memory": lambda x: x.data_ptr(),
         r"dlpack.*, which reaches a tensor's memory": lambda x: np.from_dlpack(x),
         r"seed": lambda x: torch.manual_seed(0),
@@ -87,11 +64,12 @@ def test_a_refused_function_warns_once_at_the_line_and_runs_each_time():
     log = []
 
     def f(x):
-        log.append(inspect.currentframe().f_lineno)
+        with LOCK:
+            log.append(inspect.currentframe().f_lineno - 1)
         return x * len(log)
 
     g = compiled(f, fullgraph=False)
-    with pytest.warns(stoker.EagerWarning, match="`log`.*stoker.defer") as caught:
+    with pytest.warns(stoker.EagerWarning, match="`LOCK`.*Take the lock") as caught:
         results = [g(ones()) for _ in range(8)]
     same(results, [ones() * n for n in range(1, 9)])
     assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, log[0])]
@@ -112,7 +90,7 @@ BASE_PACKAGES = site.getsitepackages([sys.base_prefix])[0]
 )
 def test_a_warning_prefers_the_users_line_and_then_a_packages(outer, inner, blamed):
     names = {}
-    exec(compile("def g(x): print(end=''); return x * 2", f"{inner}/inner.py", "exec"), names)
+    exec(compile("def g(x): y = x * 2; y.data_ptr(); return y", f"{inner}/inner.py", "exec"), names)
     exec(compile("def f(x): return g(x)", f"{outer}/outer.py", "exec"), names)
     f = compiled(names["f"], fullgraph=False)
     with pytest.warns(stoker.EagerWarning, match=blamed):
@@ -283,12 +261,13 @@ def test_deferred_work_runs_after_an_eager_call_and_after_an_error():
 
     def f(x):
         stoker.defer(log.append, "deferred")
-        log.append("body")
+        with LOCK:
+            log.append("body")
         return x[len(log) // 6]
 
     f = compiled(f, fullgraph=False)
     with (
-        pytest.warns(stoker.EagerWarning, match="`log`"),
+        pytest.warns(stoker.EagerWarning, match="`LOCK`"),
         pytest.raises(IndexError, match="index 3 is out of bounds"),
     ):
         for _ in range(20):
@@ -338,9 +317,9 @@ def test_a_scheduler_may_be_stepped_inside_the_step(make_scheduler):
 
 def test_a_step_that_reads_its_scheduler_stays_right():
     make = functools.partial(torch.optim.lr_scheduler.StepLR, step_size=6)
-    with pytest.warns(stoker.EagerWarning, match="scheduler"):
-        _, actual = scheduled(functools.partial(compiled, fullgraph=False), make, read_rate=True)
+    step, actual = scheduled(compiled, make, read_rate=True)
     same(actual, scheduled(lambda f: f, make, read_rate=True)[1])
+    assert step.stats().replays > 0, step.explain()
 
 
 def test_the_cells_of_a_comprehension_end_with_the_call():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from descending import STEPS, Net, batch, make, train
+from descending import LOCK, STEPS, Net, batch, make, train
 from torch import nn
 
 import stoker
@@ -33,16 +33,16 @@ def share(text):
 @both
 def test_it_gives_the_share_the_line_and_the_remedy(way):
     model, optimizer = make()
-    losses = []
 
     def step():
         loss = train(model, optimizer, *batch())
-        losses.append(loss.item())
+        with LOCK:
+            return loss.item()
 
     explain = explainer(way, step)
     text, line = explain(), inspect.getsourcelines(step)[1] + 2
     assert 50 < share(text) < 100, text
-    assert re.search(rf"% because .*`losses`.*{Path(__file__).name}:{line}\b.*stoker\.defer", text)
+    assert re.search(rf"% because .*`LOCK`.*{Path(__file__).name}:{line}\b.*Take the lock", text)
     assert re.search(r"% `train`.*, \d+ times", text)
     assert "Program for" not in text and "Program for" in explain(kernels=True)
 
@@ -52,7 +52,8 @@ def test_it_names_a_decorated_function_and_counts_each_call_once(way):
     model, log = Net(), []
 
     def step():
-        log.append(None)
+        with LOCK:
+            log.append(None)
         model(batch()[0]).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
@@ -63,10 +64,9 @@ def test_it_names_a_decorated_function_and_counts_each_call_once(way):
 
 @both
 def test_it_fits_a_screen_however_many_calls_there_are(way):
-    scope = {}
+    scope = {"LOCK": LOCK}
     for n in range(20):
-        exec(f"def layer{n}(net, x):\n    log{n}.append(None)\n    return net(x)", scope)
-        scope[f"log{n}"] = []
+        exec(f"def layer{n}(net, x):\n    with LOCK:\n        return net(x)", scope)
     layers = [(scope[f"layer{n}"], Net()) for n in range(20)]
 
     def step():
@@ -101,6 +101,6 @@ def test_it_holds_no_folders_and_no_values_from_the_environment(way, monkeypatch
 
 @both
 def test_a_run_that_replays_nothing_says_so(way):
-    layer, log = nn.Identity(), []
-    text = explainer(way, lambda: log.append(layer(torch.ones(2))))()
+    layer = nn.Identity()
+    text = explainer(way, lambda: layer(torch.ones(2)).data_ptr())()
     assert share(text) == 0 and "Replayed" not in text

@@ -136,7 +136,7 @@ def test_modes_count_once_they_vary_or_the_function_asks(refused, goes_on):
         (lambda t: t.model.append(nn.Tanh()), r"self\.model.*got other items"),
         (lambda t: t.model[0].register_forward_hook(lambda *_: X), "_forward_hooks"),
         (lambda t: t.model[0].bias.register_hook(torch.neg), r"0\.bias.*hooks"),
-        (lambda t: t.optimizer.param_groups[0].update(momentum=0.9), "momentum was 0"),
+        (lambda t: t.optimizer.param_groups[0].update(momentum=0.9), r"\['momentum'\]` was replaced"),
     ],
 )
 def test_state_that_changed_since_the_last_call_is_refused(change, message, refused, goes_on):
@@ -155,13 +155,18 @@ def test_gradients_that_the_step_drops_may_be_cleared_first(goes_on):
     goes_on(step)
 
 
-def test_an_argument_is_fixed_at_its_latest_value(refused, goes_on):
+def test_an_argument_is_fixed_at_its_latest_value(goes_on):
     step = compiled(lambda x, scale: x * scale)
     warmed(step, X, scale=2)
-    step(X, scale=3)
-    refused(step, "latest calls did something other")
     warmed(step, X, scale=3)
     goes_on(step, scale=3)
+
+
+def test_an_argument_that_varies_is_refused(refused):
+    step = compiled(lambda x, number: x * min(1.0, number / 100))
+    for number in range(10):
+        step(X, number)
+    refused(step, "`number`")
 
 
 def test_batches_of_another_size_do_not_count(goes_on):
@@ -266,9 +271,8 @@ def halve_rate(optimizer):
 @pytest.mark.parametrize(
     ("finish", "message"),
     [
-        (lambda t, _: t.scheduler.step(), "steps a scheduler"),
-        (lambda t, _: stoker.defer(t.scheduler.step), "steps a scheduler"),
-        (lambda t, _: stoker.defer(lambda: t.scheduler.step()), "steps a scheduler"),
+        (lambda t, _: stoker.defer(t.scheduler.step), "defers a scheduler's step"),
+        (lambda t, _: stoker.defer(lambda: t.scheduler.step()), "defers a scheduler's step"),
         (lambda t, _: stoker.defer(halve_rate, t.optimizer), "may change an optimizer"),
         (lambda t, _: stoker.defer(t.anneal), r"may change `\w+\.scale`"),
         (lambda t, _: stoker.defer(setattr, t, "scale", 1.0), "may change any attribute"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from descending import LOCK
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.graph import saved_tensors_hooks
@@ -232,11 +233,10 @@ def test_checkpoints(reentrant, where):
 @pytest.mark.filterwarnings("ignore:stoker")
 @pytest.mark.parametrize("replayable", [False, True])
 def test_mask_is_the_same_when_a_checkpoint_repeats_it(reentrant, replayable):
-    log = []
-
     def f(x):
         if not replayable:
-            log.append(0)
+            with LOCK:
+                pass
         return checkpoint(lambda v: F.dropout(v, 0.5), x, use_reentrant=reentrant)
 
     f = stoker.compile(f)

@@ -149,7 +149,10 @@ def test_the_cache_holds_no_program_with_a_tensors_values(kind, differentiable, 
         if differentiable:
             y.sum().backward()
     assert f.stats().replays > 0
-    assert not cache()
+    assert not any(numbers_in(entry, [SECRET]) for entry in cache())
+    assert not any(struct.pack("<d", SECRET) in entry for entry in cache())
+    # These two are read inside the program, which so holds no value.
+    assert kind in ("item", "int") or not cache()
 
 
 def test_the_cache_holds_no_number_that_was_read_before_a_program_began(cache):
@@ -232,7 +235,7 @@ def f(x, index):
     data = "/home/John Smith/data.csv"  # from /mnt/share/data, as https://example.org/a says
     y = x[index] / sizes[folder]
     if loud:
-        print(y)
+        y.data_ptr()
     return y
 """
 

@@ -249,8 +249,8 @@ def test_sizes_that_never_recur_cause_few_recordings(way):
 def test_a_number_that_never_recurs_soon_leads_to_the_calls_inside(way):
     def scenario(serve):
         model, optimizer = make()
-        step = serve(lambda x, y, scale: train(model, optimizer, x * scale, y))
-        yield [step(*batch(), 1 + n / 1e3) for n in range(200)], state(model)
+        step = serve(lambda x, y, shift: train(model, optimizer, x.roll(shift), y))
+        yield [step(*batch(), n) for n in range(200)], state(model)
 
     counts = matches_eager(scenario, way).counts
     assert counts.recordings < 60 and counts.inner_replays > 100

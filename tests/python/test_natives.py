@@ -117,7 +117,7 @@ def test_whether_a_tensor_retains_its_gradient():
     return lambda: ones() * hidden.retains_grad, hidden.retain_grad
 
 
-@refused("NumPy array after making a tensor")
+@refused("NumPy array whose memory a tensor or another array may have changed")
 def test_an_array_that_a_tensor_shares():
     def f(t):
         shared = torch.from_numpy(array := np.zeros(1))

@@ -373,8 +373,8 @@ class Wrapper(optim.Optimizer):
         self.inner.step()
 
 
-@pytest.mark.parametrize(("updates", "eager_because"), [(1, None), (3, "goes back to a scheduler")])
-def test_a_scheduler_of_a_wrapped_optimizer(updates, eager_because):
+@pytest.mark.parametrize("updates", [1, 3])
+def test_a_scheduler_of_a_wrapped_optimizer(updates):
     def scenario(compile_):
         problem = Problem()
         problem.optimizer = Wrapper(problem.optimizer)
@@ -391,7 +391,7 @@ def test_a_scheduler_of_a_wrapped_optimizer(updates, eager_because):
             step()
             yield problem.p.detach().clone()
 
-    compare(scenario, eager_because)
+    compare(scenario)
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
@@ -406,19 +406,19 @@ def test_a_scheduler_that_the_closure_steps():
             step()
             yield problem.snapshot()
 
-    compare(scenario, "goes back to a scheduler")
+    compare(scenario)
 
 
 @pytest.mark.parametrize(
-    ("read", "eager_because"),
+    "read",
     [
-        (lambda rates, loss: loss * 2, None),
-        (lambda rates, loss: rates.clone(), "goes back to a scheduler"),
-        (lambda rates, loss: loss * rates, "goes back to a scheduler"),
-        (lambda rates, loss: torch.cat([rates, rates]), "goes back to a scheduler"),
+        lambda rates, loss: loss * 2,
+        lambda rates, loss: rates.clone(),
+        lambda rates, loss: loss * rates,
+        lambda rates, loss: torch.cat([rates, rates]),
     ],
 )
-def test_a_scheduler_with_a_tensor_rate(read, eager_because):
+def test_a_scheduler_with_a_tensor_rate(read):
     def scenario(compile_):
         rates = torch.full((2,), 0.1, dtype=torch.float64)
         problem = Problem(lr=rates[1])
@@ -433,19 +433,19 @@ def test_a_scheduler_with_a_tensor_rate(read, eager_because):
         for _ in range(6):
             yield step(), problem.snapshot()
 
-    compare(scenario, eager_because)
+    compare(scenario)
 
 
 @pytest.mark.parametrize(
-    ("change", "eager_because"),
+    "change",
     [
-        (lambda state: setattr(state, "unrelated", state.count), None),
-        (lambda state: setattr(state, "count", state.count + 1), "goes back to a scheduler"),
-        (lambda state: operator.iadd(state.tensor, 1), "goes back to a scheduler"),
-        (lambda state: state.items.append(None), "goes back to a scheduler"),
+        lambda state: setattr(state, "unrelated", state.count),
+        lambda state: setattr(state, "count", state.count + 1),
+        lambda state: operator.iadd(state.tensor, 1),
+        lambda state: state.items.append(None),
     ],
 )
-def test_a_schedule_that_reads_what_the_step_changes_later(change, eager_because):
+def test_a_schedule_that_reads_what_the_step_changes_later(change):
     def scenario(compile_):
         state = types.SimpleNamespace(count=1, tensor=torch.zeros(()), items=[])
         problem = Problem()
@@ -457,4 +457,4 @@ def test_a_schedule_that_reads_what_the_step_changes_later(change, eager_because
         for _ in range(7):
             yield step(), problem.snapshot()
 
-    compare(scenario, eager_because)
+    compare(scenario)

@@ -529,11 +529,12 @@ def test_an_opaque_function_with_a_side_effect_still_runs_every_time():
         return x + 1
 
     f = torch.compile(lambda x: counted(x).sin(), backend="stoker")
-    with pytest.warns(stoker.EagerWarning, match="`calls`"):
-        for _ in range(8):
-            before = len(calls)
-            f(torch.ones(2))
-            assert len(calls) > before
+    f(torch.ones(2))
+    traced, replays = len(calls), stoker.stats().replays
+    for number in range(1, 9):
+        f(torch.ones(2))
+        assert len(calls) == traced + number
+    assert stoker.stats().replays > replays
 
 
 def test_pytorchs_compiled_autograd():

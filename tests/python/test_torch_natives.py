@@ -74,7 +74,7 @@ def test_a_list_that_a_hook_grows():
     return lambda: torch.autograd.grad(weight.sum(), weight), lambda: None, seen.__len__
 
 
-@refused("the length of `seen`")
+@replays
 def test_a_list_that_a_hook_of_the_call_grows():
     def f():
         hidden = (x := torch.ones(3, requires_grad=True)) * 1
@@ -192,7 +192,7 @@ def test_a_rate_that_a_custom_op_sets():
     return lambda: (op(rate), descend()), lambda: rate.fill_(3), lambda: weight
 
 
-@refused("goes back to a scheduler")
+@refused("both it and a custom op use `scheduler._last_lr`")
 def test_a_rate_that_a_custom_op_reads_after_the_scheduler():
     _, optimizer, descend = descending()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -218,7 +218,7 @@ def test_a_lock_that_is_taken():
     return f, lambda: None
 
 
-@refused("a native object whose state cannot be seen")
+@refused("Store.add`, native code whose effects cannot be seen")
 def test_a_store():
     store = torch.distributed.HashStore()
     return lambda: store.add("calls", 1) and None, lambda: None, lambda: store.add("calls", 0)
@@ -278,7 +278,7 @@ def test_a_backward_pass_may_not_use_a_number_that_its_forward_only_passed_on():
             return grad * ctx.scale, None
 
     f = compiled(lambda x, scale: Scaled.apply(x, scale).sum(), fullgraph=False)
-    with pytest.warns(stoker.EagerWarning, match="a number that its forward pass read"):
+    with pytest.warns(stoker.EagerWarning, match="a value that varies in its forward pass"):
         for scale in [2.0] * 8 + [3.0]:
             x = torch.ones(1, requires_grad=True)
             assert torch.autograd.grad(f(x, torch.tensor(scale)), x)[0] == scale

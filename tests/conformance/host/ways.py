@@ -6,7 +6,6 @@ step is padded with ops, and the script makes more calls. The twin does the same
 
 import contextlib
 import functools
-import random
 import threading
 from collections.abc import Callable, Iterator
 
@@ -32,16 +31,12 @@ def padded(function: Callable) -> Callable:
 
 
 def refused(function: Callable) -> Callable:
-    """A function that is always refused, around one that need not be.
-
-    Its host call follows a check of a tensor and feeds an op, so it can run neither before a
-    program nor after one.
-    """
-    draws = random.Random(0)
+    """A function that is always refused, since it takes a lock, around one that need not be."""
+    lock = threading.Lock()
 
     def outer(*args: object) -> object:
-        if PADDING.all():
-            PADDING.mul(draws.random())
+        with lock:
+            PADDING.neg()
         return function(*args)
 
     return outer
