@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType, FunctionType
@@ -46,6 +47,14 @@ def grown(length: int, growth: int, limit: int | None) -> int:
     return length + growth if limit is None else min(length + growth, limit)
 
 
+def count_columns(rows: list[Any]) -> int:
+    return min(map(len, rows), default=0)
+
+
+def column(rows: list[Any], index: int) -> tuple[Any, ...]:
+    return tuple([row[index] for row in rows])
+
+
 def copy_of_array(array: Any) -> Any:
     return array.copy("K")
 
@@ -54,6 +63,21 @@ def _sum(items: Iterable[Any], /, start: Any = 0) -> Any:
     for item in items:
         start = start + item
     return start
+
+
+def _len(sized: Any, /) -> int:
+    length = type(sized).__len__(sized)
+    if type(length) is not int:
+        length = operator.index(length)
+    if length < 0:
+        raise ValueError("__len__() should return >= 0")
+    return length
+
+
+def _tolist(tensor: Any, /) -> Any:
+    return (
+        tensor.item() if tensor.dim() == 0 else [_tolist(row) for row in tensor.detach().unbind()]
+    )
 
 
 def _operator(symbol: str) -> Callable[[Any, Any], Any]:
@@ -76,7 +100,7 @@ _SYMBOLS |= {"mod": "%", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">
 IN_PYTHON: dict[str, Callable[..., Any]] = {
     name: _operator(symbol) for name, symbol in _SYMBOLS.items()
 }
-IN_PYTHON |= {"neg": lambda a: -a, "sum": _sum}
+IN_PYTHON |= {"neg": lambda a: -a, "len": _len, "sum": _sum, "tolist": _tolist}
 
 
 class Logged:

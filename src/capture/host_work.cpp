@@ -79,6 +79,21 @@ uint64_t hash_assignments() {
   return hash;
 }
 
+bool keeps_to_itself(size_t first) {
+  const Recorder* recorder = Interception::recorder();
+  if (recorder == nullptr) {
+    return true;
+  }
+  const Trace& trace = recorder->trace();
+  const auto is_made = [&](const Region& region) { return trace.buffers[region.buffer].made; };
+  return std::ranges::all_of(std::span(trace.events).subspan(first), [&](const Event& event) {
+    const auto* dispatch = std::get_if<Event::Dispatch>(&event.what);
+    return std::ranges::all_of(event.operands, is_made) &&
+           (dispatch == nullptr ||
+            (!dispatch->draw && dispatch->spec.effect != ir::Effect::Ordered));
+  });
+}
+
 bool ops_commute_with_host(int first_own) {
   const Recorder* recorder = Interception::recorder();
   if (recorder == nullptr) {

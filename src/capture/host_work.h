@@ -24,6 +24,8 @@ size_t count_events();
 size_t count_writes(const at::Tensor& tensor);
 /// Of what the call has so far done to the `.grad` and `requires_grad` of roots. 0 for nothing.
 uint64_t hash_assignments();
+/// Whether the events from `first` on use only tensors that the call made, and draw nothing.
+bool keeps_to_itself(size_t first);
 /// Whether host code may as well run before all the ops so far: none can fail or has an effect, and
 /// none has read an argument before number `first_own`, or state.
 bool ops_commute_with_host(int first_own);

@@ -79,7 +79,7 @@ bool bind(Request& request, const VariantRef& variant, Tensors arguments, BoundT
   Prologue prologue = variant->guard->begin(
       request.call, arguments, [&] { return signature.fits_so_far(arguments, nullptr); });
   if (prologue.has_failed || !signature.bind(arguments, bound)) {
-    if (!request.nearest) {
+    if (!request.nearest || (request.nearest->is_hosts_doing && !prologue.has_failed)) {
       request.nearest = {variant, std::move(arguments), prologue.has_failed};
     }
     return false;

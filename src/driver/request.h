@@ -29,7 +29,7 @@ struct Request {
   /// The check that failed, if a variant got that far.
   std::optional<std::string> failure;
   std::vector<VariantRef> failed;
-  /// The first variant whose guard accepted the call, but whose prologue or signature did not.
+  /// A variant whose guard accepted the call, but whose signature or else whose prologue did not.
   struct NearMiss {
     VariantRef variant;
     Tensors arguments;

@@ -128,6 +128,14 @@ bool is_python_callable(PyObject* callable) {
 
 }  // namespace
 
+Continuation note_iteration(Reader& reader, PyObject* iterable) {
+  reader.use(iterable, Depth::kItems);
+  if (PyGen_Check(iterable)) {
+    return kDirect;
+  }
+  return Py_TYPE(iterable) == &PyMap_Type ? Continuation{Continuation::Kind::kMapped} : kNative;
+}
+
 Continuation note_call(Reader& reader, PyObject* callable, Operands arguments, bool is_open) {
   if (PyFunction_Check(callable)) {
     if constexpr (!kFramesKnowTheirFunction) {

@@ -19,6 +19,9 @@ namespace stoker::python {
 /// The positional arguments and then the others. For a method, the object comes first.
 using Operands = std::span<PyObject* const>;
 
+/// Native code takes the items of `iterable` one by one, and only keeps them.
+Continuation note_iteration(Reader& reader, PyObject* iterable);
+
 /// Notes what the native part of a call is about to read and write, or refuses the recording.
 Continuation note_call(Reader& reader, PyObject* callable, Operands arguments,
                        bool is_open = false);

@@ -15,6 +15,8 @@ struct Continuation {
     kNative,
     /// It may also go on from there along the paths in `subject`. See `follow_paths`.
     kPaths,
+    /// Native code collects it from a `map`, and looks into no array.
+    kMapped,
     /// It sets another trace function.
     kDebugs,
     /// The result is a number read from a tensor. `subject` is `True` if that holds floats.

@@ -77,8 +77,7 @@ Continuation use_second(const Instruction& it) {
 
 template <size_t depth>
 Continuation advance(const Instruction& it) {
-  it.reader.use(it.peek(depth), Depth::kItems);
-  return PyGen_Check(it.peek(depth)) ? kDirect : kNative;
+  return note_iteration(it.reader, it.peek(depth));
 }
 
 Continuation hand_back(const Instruction& it) {
@@ -88,7 +87,8 @@ Continuation hand_back(const Instruction& it) {
   }
   // `item` and its like hand on what a `__torch_function__` gives them.
   const bool is_passed_on = caller.kind == Continuation::Kind::kDirect ||
-                            (caller.kind == Continuation::Kind::kNumber && is_number(it.peek(1)));
+                            (caller.kind == Continuation::Kind::kNumber && is_number(it.peek(1))) ||
+                            (caller.kind == Continuation::Kind::kMapped && is_array(it.peek(1)));
   return is_passed_on ? kNative : use_top<1, Depth::kDeep>(it);
 }
 
@@ -314,7 +314,7 @@ constexpr InstructionRow<Note> kInstructionRows[] = {
      "POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE "
      "JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP"},
     {use_top<1, Depth::kItems>,
-     "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND DICT_UPDATE DICT_MERGE "
+     "GET_ITER GET_YIELD_FROM_ITER DICT_UPDATE DICT_MERGE "
      "BEFORE_WITH SETUP_WITH"},
     {compare_objects, "COMPARE_OP"},
     {use_top<1, Depth::kDeep>,
@@ -336,7 +336,7 @@ constexpr InstructionRow<Note> kInstructionRows[] = {
     {use_counted<1>, "BUILD_SLICE BUILD_SET RAISE_VARARGS"},
     {use_counted<2>, "BUILD_MAP"},
     {use_second, "MAP_ADD"},
-    {advance<1>, "FOR_ITER"},
+    {advance<1>, "FOR_ITER LIST_EXTEND UNPACK_EX UNPACK_SEQUENCE"},
     {advance<2>, "SEND YIELD_FROM"},
     {return_value, "RETURN_VALUE"},
     {hand_back, "YIELD_VALUE"},

@@ -106,6 +106,7 @@ void Reader::use_container(PyObject* container, Depth depth, Pending& pending) {
       snapshot_.read_size(id);
       return;
     }
+    tape_.load_floats(id);
     snapshot_.read_contents(id);
     // A copy has these too.
     if (PyObject_TypeCheck(container, known_types().deque) != 0) {

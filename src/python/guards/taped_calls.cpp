@@ -109,7 +109,7 @@ Taped as_pure_function(TapeWriter& tape, const Callee& callee) {
                        is_one_of(callee.owner(), "builtins.str builtins.float builtins.int") ||
                        (callee.owner() == "builtins" &&
                         is_one_of(callee.method(), "all any divmod format repr str sum"));
-  if (!is_pure || (callee.code != nullptr)) {
+  if (!is_pure || callee.code != nullptr) {
     return std::nullopt;
   }
   if (const Survey survey = Survey::of(tape, callee.operands); !survey.is_data || !survey.varies) {
@@ -154,6 +154,7 @@ Taped as_change_of_container(TapeWriter& tape, const Callee& callee) {
   TapedCall call = callee.as({.effect = Effect::kChangesContainer, .written = callee[0]});
   if (method.starts_with("append")) {
     call.growth = 1;
+    call.inserts = true;
   } else if (method.starts_with("pop")) {
     call.growth = -1;
     // A tensor that comes back out is likely to be worked on.
@@ -381,13 +382,17 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
   }
   if (callee.name == "builtins.list.append" && callee.operands.size() == 2 &&
       !tape.is_lasting(callee[0]) && PyList_Check(callee[0])) {
-    shadow.put(callee[0], Accessor::index(Py_SIZE(callee[0])), callee.operands[1]);
+    if (tape.needs_shadow(callee.operands[1])) {
+      shadow.put(callee[0], Accessor::index(Py_SIZE(callee[0])), callee.operands[1]);
+    }
     return true;
   }
   if (callee.name == "builtins.dict" && callee.positional() == 0 &&
       callee.callable == as_object(&PyDict_Type)) {
     for (size_t index = 0; index < callee.operands.size(); ++index) {
-      flight.items.emplace_back(Accessor::item(callee.keyword_of(index)), callee.operands[index]);
+      if (tape.needs_shadow(callee.operands[index])) {
+        flight.items.emplace_back(Accessor::item(callee.keyword_of(index)), callee.operands[index]);
+      }
       flight.spared.push_back(callee.operands[index].object);
     }
     return true;
@@ -401,9 +406,11 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
   if (is_one_of(method, "__setattr__ __setitem__ setattr") && callee.operands.size() == 3) {
     shadow.pin(callee.operands[0]);
     shadow.pin(callee.operands[1]);
-    flight.passed.push_back({.operand = callee.operands[2],
-                             .position = callee.name == "builtins.setattr" ? 2 : -1,
-                             .may_be_stored = true});
+    if (tape.needs_shadow(callee.operands[2])) {
+      flight.passed.push_back({.operand = callee.operands[2],
+                               .position = callee.name == "builtins.setattr" ? 2 : -1,
+                               .may_be_stored = true});
+    }
     return true;
   }
   if (callee.name == "builtins.locals") {
@@ -412,18 +419,35 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
   return false;
 }
 
+bool hides_values(const Callee& callee) {
+  static PyObject* const length = intern("__len__");
+  PyObject* first = callee[0];
+  if (first == nullptr) {
+    return false;
+  }
+  if (callee.name == "builtins.sum" && PyGen_Check(first)) {
+    const py::object names = py::handle(first).attr("gi_code").attr("co_names");
+    return names.contains("item") || names.contains("float");
+  }
+  if (callee.name == "builtins.len") {
+    PyObject* method = _PyType_Lookup(Py_TYPE(first), length);
+    return method != nullptr && PyFunction_Check(method) &&
+           owner_of(reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(method))) !=
+               CodeOwner::kPlatform;
+  }
+  if (callee.name == "torch._C.TensorBase.tolist") {
+    return !callee.is_bound && holds_few_floats(first);
+  }
+  return callee.owner() == "_operator" && std::ranges::any_of(callee.operands, &Operand::is_value);
+}
+
 /// Puts Python code in the place of a native function that would hide what becomes of a value.
 void expose(const Callee& callee, PyObject*& slot) {
   static PyObject* const in_python = imported("stoker._tape", "IN_PYTHON");
-  bool hides_values =
-      callee.owner() == "_operator" && std::ranges::any_of(callee.operands, &Operand::is_value);
-  if (callee.name == "builtins.sum" && callee[0] != nullptr && PyGen_Check(callee[0])) {
-    const py::object names = py::handle(callee[0]).attr("gi_code").attr("co_names");
-    hides_values = names.contains("item") || names.contains("float");
-  }
   if (PyObject* function =
-          hides_values ? PyDict_GetItemString(in_python, std::string(callee.method()).c_str())
-                       : nullptr) {
+          hides_values(callee)
+              ? PyDict_GetItemString(in_python, std::string(callee.method()).c_str())
+              : nullptr) {
     Py_DECREF(std::exchange(slot, Py_NewRef(function)));
   }
 }
@@ -562,16 +586,21 @@ Survey Survey::of(TapeWriter& tape, std::span<const Operand> operands, bool allo
     const auto [object, value] = pending.back();
     pending.pop_back();
     PyTypeObject* type = Py_TYPE(object);
-    const bool is_plain_container = type == &PyTuple_Type || type == &PyList_Type ||
-                                    type == &PyDict_Type || type == known_types().deque;
+    const bool is_plain_container =
+        type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type;
     if (value != kNoValue || tape.is_live(object)) {
       survey.varies = true;
     } else if (is_plain_container && seen < kMostItemsSurveyed) {
+      const EntryId id = tape.entry_of(object);
+      if (id != kNoEntry) {
+        tape.load_floats(id);
+      }
       survey.varies |= !tape.shadow().places_of(object).empty();
-      survey.is_data = type != known_types().deque;
       for (const py::handle item :
            type == &PyDict_Type ? py::list(checked(PyDict_Values(object))) : members_of(object)) {
         pending.push_back(tape.operand_of(item.ptr()));
+        // It has no entry until the container is read.
+        survey.varies |= id != kNoEntry && is_array(item.ptr());
       }
     } else if (is_tensor(object)) {
       survey.varies = true;

@@ -279,6 +279,36 @@ Followed unpack(const Instruction& it) {
   return std::nullopt;
 }
 
+/// `zip(*rows)`, as a sample of transitions is taken apart. It becomes an iterator over columns
+/// that are values, and so may hold other numbers on each replay.
+Followed unpack_arguments(const Instruction& it) {
+  static PyObject* const count_columns = imported("stoker._tape", "count_columns");
+  static PyObject* const column = imported("stoker._tape", "column");
+  TapeWriter& tape = it.reader.tape();
+  PyObject*& callable = it.slot(kUnpackingCallDepth);
+  PyObject* rows = it.slot(1);
+  const auto is_row = [](py::handle row) {
+    return PyTuple_Check(row.ptr()) || PyList_Check(row.ptr());
+  };
+  if (it.argument != 0 || callable != as_object(&PyZip_Type) || !PyList_CheckExact(rows) ||
+      !tape.is_live(rows) ||
+      !std::all_of(PySequence_Fast_ITEMS(rows), PySequence_Fast_ITEMS(rows) + Py_SIZE(rows),
+                   is_row)) {
+    return std::nullopt;
+  }
+  const Operand count = tape.compute({.operands = {{count_columns}, {rows}}});
+  tape.shadow().pin(count);
+  py::list columns;
+  for (Py_ssize_t index = 0; index < PyLong_AsSsize_t(count.object); ++index) {
+    const Operand one =
+        tape.compute({.operands = {{column}, {rows}, {it.reader.keep(py::int_(index))}}});
+    columns.append(py::handle(one.object));
+  }
+  Py_DECREF(std::exchange(callable, Py_NewRef(builtin("builtins", "iter"))));
+  Py_DECREF(std::exchange(it.slot(1), py::make_tuple(columns).release().ptr()));
+  return kNative;
+}
+
 Followed iterate(const Instruction& it) {
   const EntryId id = PyList_CheckExact(it.slot(1)) ? it.reader.find(it.slot(1)) : kNoEntry;
   if (operand_at(it, 1).is_value() || (id != kNoEntry && it.reader.snapshot()[id].stage > 0 &&
@@ -591,6 +621,7 @@ Followed access_item(const Instruction& it, int depth, const Operand& key, const
                (key.is_value() || tape.has_changed(container.object)) && !container.is_value() &&
                !PySlice_Check(key.object) && tape.may_change(container.object);
     call.effect = Effect::kChangesContainer;
+    call.inserts = true;
   }
   if (!is_taped || !of_key.is_data || (is_of_array && !tape.follows_state())) {
     return std::nullopt;
@@ -764,6 +795,7 @@ constexpr InstructionRow<Follower> kFollowers[] = {
     {{release_top}, "MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE"},
     {{unpack}, "UNPACK_SEQUENCE"},
     {{iterate}, "GET_ITER"},
+    {{unpack_arguments}, "CALL_FUNCTION_EX"},
 
     {{test_for_none, 0},
      "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE "

@@ -100,7 +100,8 @@ class PythonCall : public driver::Call {
   TapeValues values;
   HostLog log;
   std::shared_ptr<Memo> memo;
-  /// Says why the first tape to fail did.
+  /// Of the tape that came furthest before it failed: how far, and why.
+  ValueId tape_progress = kNoValue;
   std::string tape_failure;
   /// The caller's modes, for a guard that is checked again in the middle of a replay.
   std::unique_ptr<at::ThreadLocalState> modes;

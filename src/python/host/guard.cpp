@@ -73,7 +73,8 @@ driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments
   const ValueId failed = player.run_prologue(call.arguments, arguments, fit);
   // A host call may have changed an optimizer.
   prologue.has_failed = failed != kNoValue || (!call.log.empty() && change_in_optimizers());
-  if (failed != kNoValue && call.tape_failure.empty()) {
+  if (failed > call.tape_progress) {
+    call.tape_progress = failed;
     call.tape_failure = player.difference(failed, call.arguments);
   }
   prologue.memory = player.memory_of_arrays();

@@ -208,7 +208,8 @@ std::optional<Recipe::Piece> Recipe::Writer::take_apart_callable(PyObject* objec
     }
     return call(get_attribute, {self, py::object(callable.attr("__name__")).ptr()});
   }
-  if (Py_TYPE(object) == &PyMethodDescr_Type || Py_TYPE(object) == &PyWrapperDescr_Type) {
+  if (Py_TYPE(object) == &PyMethodDescr_Type || Py_TYPE(object) == &PyWrapperDescr_Type ||
+      std::string_view(Py_TYPE(object)->tp_name).ends_with("cython_function_or_method")) {
     return Piece{.object = object};
   }
   if (Py_TYPE(object) == known_types().partial) {

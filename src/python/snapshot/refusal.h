@@ -19,6 +19,6 @@ struct HostRefusal {
   bool may_settle = false;
   /// Whether the run only filled an empty place. Its recording is sound then, if of little use.
   bool is_harmless = false;
-  };
+};
 
 }  // namespace stoker::python

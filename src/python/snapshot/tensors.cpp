@@ -8,6 +8,7 @@
 #include <string_view>
 #include <typeinfo>
 
+#include "capture/facts.h"
 #include "capture/recording.h"
 #include "engine/nodes.h"
 #include "python/cpython/objects.h"
@@ -61,6 +62,13 @@ PyObject* accumulator_hooks(PyObject* tensor, bool after) {
 }
 
 bool holds_floats(PyObject* tensor) { return THPVariable_Unpack(tensor).is_floating_point(); }
+
+bool holds_few_floats(PyObject* tensor) {
+  constexpr int64_t kMostFloats = 32;
+  return THPVariable_CheckExact(tensor) && holds_floats(tensor) &&
+         !capture::unsupported_kind(THPVariable_Unpack(tensor)) &&
+         THPVariable_Unpack(tensor).numel() <= kMostFloats;
+}
 
 bool has_history(PyObject* tensor) { return engine::has_history(THPVariable_Unpack(tensor)); }
 

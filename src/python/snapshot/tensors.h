@@ -18,6 +18,8 @@ std::array<Py_ssize_t, 2> hook_table_offsets(PyObject* tensor);
 /// The dictionary of the Python hooks on the node that accumulates the tensor's gradient, or null.
 PyObject* accumulator_hooks(PyObject* tensor, bool after);
 bool holds_floats(PyObject* tensor);
+/// Whether it is a plain tensor of no more floats than a step would log.
+bool holds_few_floats(PyObject* tensor);
 /// Whether it has a `grad_fn`.
 bool has_history(PyObject* tensor);
 bool share_storage(PyObject* first, PyObject* second);

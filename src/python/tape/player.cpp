@@ -294,7 +294,7 @@ TapePlayer::Delivery TapePlayer::run_epilogue(std::span<const at::Tensor> tensor
     if (instruction.op == Op::kStore) {
       instruction.accessor.write(operand(0).ptr(), operand(1).ptr());
     } else if (is_recorded) {
-      if (instruction.effect == Effect::kChangesContainer && values_[id]) {
+      if (instruction.inserts_fresh) {
         replace_item(operand(1), values_[id], operand(instruction.operands.size() - 1));
       }
     } else if (instruction.op == Op::kItem) {

@@ -19,8 +19,8 @@
 //    the call, and until then does not see what the call changed.
 //  - A draw from a known generator may also pass ops, since it can be undone.
 //  - Otherwise in the epilogue, after the stores that precede it, if no op overwrites what it is
-//    given. Code that is not known may read or change anything, so no op may follow it, and what
-//    the function reads after it is read anew.
+//    given. Code that is not known may read or change anything, so the ops that follow it
+//    may use only what the call has made, and what the function reads after it is read anew.
 // A recording that fits none of these is refused.
 
 #include <c10/util/SmallVector.h>
@@ -96,6 +96,8 @@ struct Tape {
     PyObject* caller = nullptr;
     /// For a draw that an attempt undoes when it fails.
     bool is_speculative = false;
+    /// Whether it puts its last operand, which the call has made, in a container.
+    bool inserts_fresh = false;
     /// How many entries the snapshot had.
     EntryId entries_before = 0;
     /// For unknown code in the epilogue: the places that the function relies on after it, as the

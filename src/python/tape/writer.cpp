@@ -18,6 +18,9 @@ namespace {
 
 using Op = Tape::Op;
 
+/// A longer container holds data, and not settings or totals.
+constexpr Py_ssize_t kMostItemsLoaded = 256;
+
 /// Flags, names and modes are better guarded: the code branches on them.
 bool may_vary(PyObject* constant) {  // NOLINT(misc-no-recursion): as deep as tuples are nested
   if (PyTuple_CheckExact(constant)) {
@@ -185,6 +188,34 @@ Operand TapeWriter::load_varying(PyObject* owner, EntryId id, const Accessor& ac
   return loaded.is_value() ? loaded : operand_of(now);
 }
 
+void TapeWriter::load_floats(EntryId container) {
+  PyObject* owner = snapshot_[container].value;
+  const bool is_dictionary = PyDict_Check(owner);
+  if (!follows_state() || barrier_ || snapshot_[container].whole ||
+      snapshot_[container].is_on_tape || !(is_dictionary || PyList_Check(owner)) ||
+      size_of(owner) > kMostItemsLoaded) {
+    return;
+  }
+  Py_ssize_t index = 0;
+  for (const py::handle member : members_of(owner)) {
+    const Accessor place = is_dictionary && is_constant(member.ptr()) ? Accessor::item(member.ptr())
+                                                                      : Accessor::index(index++);
+    PyObject* item = is_dictionary && !is_constant(member.ptr()) ? nullptr : place.read(owner);
+    if (item == nullptr || !PyFloat_CheckExact(item)) {
+      continue;
+    }
+    if (const Operand loaded = load(owner, container, place); loaded.is_value()) {
+      auto own = borrow(item);
+      adopt(own.ptr(), loaded);
+      place.write(owner, own.ptr());
+      // A replay has nothing to store, unless the code writes to the place too.
+      Entry& entry = snapshot_[snapshot_.place(container, place)];
+      entry.written = true;
+      entry.stored = own.ptr();
+    }
+  }
+}
+
 void TapeWriter::label(size_t first, const std::string& name) {
   for (Tape::Instruction& instruction : std::span(tape_.instructions).subspan(first)) {
     instruction.label = keep_(py::str(name));
@@ -243,11 +274,10 @@ ValueId TapeWriter::adopt_array(PyObject* array) {
 }
 
 bool TapeWriter::is_live(PyObject* container) {
-  const bool is_sequence =
-      PyList_CheckExact(container) || Py_TYPE(container) == known_types().deque;
-  const EntryId id = is_sequence || PyDict_CheckExact(container) || PySet_CheckExact(container)
-                         ? snapshot_.find(container)
-                         : kNoEntry;
+  PyTypeObject* type = Py_TYPE(container);
+  const bool is_plain = type == &PyList_Type || type == &PyTuple_Type || type == &PyDict_Type ||
+                        type == &PySet_Type || type == known_types().deque;
+  const EntryId id = is_plain ? snapshot_.find(container) : kNoEntry;
   if (id == kNoEntry || !follows_state()) {
     return false;
   }
@@ -260,7 +290,8 @@ bool TapeWriter::is_live(PyObject* container) {
   }
   // Only the first look shows the length that the call began with.
   if (!entry.varies && entry.size < 0 && !PyDict_Check(container)) {
-    entry.varies = entry.stage > 0 || options_.variation->varies(snapshot_, id);
+    entry.varies =
+        entry.stage > 0 || (type != &PyTuple_Type && options_.variation->varies(snapshot_, id));
   }
   return entry.varies;
 }
@@ -383,6 +414,7 @@ std::optional<Recipe::Piece> TapeWriter::piece_for(PyObject* object, bool copies
   }
   if (const EntryId id = snapshot_.find(object); id != kNoEntry) {
     if (copies_containers && is_container(snapshot_[id].object_kind) && !is_live(object)) {
+      load_floats(id);
       snapshot_.read_contents(id);
       return std::nullopt;
     }
@@ -528,7 +560,7 @@ Tape TapeWriter::finish(bool has_backward) {
       refuse_at(line, "it overwrites a tensor that the host has read", "Give the host a clone.");
     }
   }
-  if (barrier_ && (capture::count_events() != barrier_->events ||
+  if (barrier_ && (!capture::keeps_to_itself(barrier_->events) ||
                    capture::hash_assignments() != barrier_->assignments)) {
     refuse_at(barrier_->line, "it calls code that cannot be followed, between its tensor work",
               "Make that call first or last, or outside the function.");
@@ -561,9 +593,7 @@ Tape TapeWriter::finish(bool has_backward) {
 TapeValues TapeWriter::recorded_values() const {
   TapeValues values;
   for (ValueId id = 0; id < std::ssize(values_); ++id) {
-    const bool appends =
-        tape_.instructions[id].effect == Effect::kChangesContainer && values_[id].object.is_none();
-    values.push_back(appends ? values_[id].appended : values_[id].object);
+    values.push_back(values_[id].inserted ? values_[id].inserted : values_[id].object);
   }
   return values;
 }

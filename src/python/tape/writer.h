@@ -32,6 +32,8 @@ struct TapedCall {
   PyObject* written = nullptr;
   /// How much that container grows, if that is known.
   std::optional<int> growth;
+  /// Whether it puts its last operand in that container.
+  bool inserts = false;
   /// Whether it takes lasting containers as they are, although they do not vary.
   bool picks_items = false;
   /// Whether it makes a tensor of an array's memory, or the reverse, and so reads none of it.
@@ -93,6 +95,9 @@ class TapeWriter {
   Operand load_varying(PyObject* owner, EntryId id, const Accessor& accessor);
   /// The same for an argument of the call, by its entry.
   Operand load_argument(EntryId id);
+  /// Native code is about to take the items of a lasting container. The floats among them that vary
+  /// are replaced by their values.
+  void load_floats(EntryId container);
   /// `slot` holds `operand`'s object, and is to hold its value. The object may be replaced by an
   /// equal one. Returns the value if the slot needs a shadow.
   Operand adopt(PyObject*& slot, const Operand& operand);
@@ -104,7 +109,8 @@ class TapeWriter {
   bool may_change(PyObject* container);
   /// Whether it has.
   bool has_changed(PyObject* container) const;
-  bool is_lasting(PyObject* object) const { return snapshot_.find(object) != kNoEntry; }
+  EntryId entry_of(PyObject* object) const { return snapshot_.find(object); }
+  bool is_lasting(PyObject* object) const { return entry_of(object) != kNoEntry; }
   /// Whether any of them, or of their items, is late.
   bool is_late(std::span<const Operand> operands);
   /// Whether it is a value that its object does not show.
@@ -193,7 +199,7 @@ class TapeWriter {
     bool is_written_late = false;
     bool may_meet_ops = false;
     /// What a call has put in a container, if that holds tensors.
-    py::object appended;
+    py::object inserted;
   };
   /// A fresh object that the epilogue builds once, and its fingerprint when it was first needed.
   struct Escape {

@@ -274,6 +274,7 @@ const HostLog::Call* TapeWriter::begin_call(const TapedCall& call) {
     if (!tensors.empty()) {
       instruction.effect = std::max(instruction.effect, Effect::kReadsData);
     }
+    instruction.inserts_fresh = call.inserts && !tensors.empty();
     schedule(call);
     note_data(call, tensors);
     if (instruction.is_late) {
@@ -304,9 +305,8 @@ const HostLog::Call* TapeWriter::begin_call(const TapedCall& call) {
     }
     operands_of_calls_.push_back(operands);
   }
-  if (call.effect == Effect::kChangesContainer && call.growth == 1 &&
-      tape_.recipe[tape_.instructions[id].operands.back()].kind != Recipe::Kind::kValue) {
-    values_[id].appended = borrow(call.operands.back().object);
+  if (tape_.instructions[id].inserts_fresh) {
+    values_[id].inserted = borrow(call.operands.back().object);
   }
   shadow_.flight().call = id;
   return options_.log != nullptr ? options_.log->take(effect) : nullptr;

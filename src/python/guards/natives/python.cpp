@@ -124,9 +124,13 @@ Continuation grows(const NativeCall& call) {
   return kNative;
 }
 
-Continuation advances(const NativeCall& call) {
-  call.reader.use(call[0], Depth::kItems);
-  return PyGen_Check(call[0]) ? kDirect : kNative;
+Continuation advances(const NativeCall& call) { return note_iteration(call.reader, call[0]); }
+
+Continuation collects(const NativeCall& call) {
+  const bool is_plain =
+      call.size() == 1 && !call.is_open &&
+      (call.callable == as_object(&PyList_Type) || call.callable == as_object(&PyTuple_Type));
+  return is_plain ? advances(call) : reads<Depth::kItems>(call);
 }
 
 /// With one operand, `iter` calls nothing.
@@ -401,7 +405,8 @@ constexpr Row kPythonFunctions[] = {
      "callable classmethod id method object property staticmethod super"},
     {{makes_class}, "builtins", "__build_class__ type type.__new__"},
     {kReadsClasses, "builtins", "object.__new__ object.__init__ property.getter property.setter"},
-    {kReadsItems, "builtins", "enumerate list reversed tuple tuple.__new__ zip"},
+    {kReadsItems, "builtins", "enumerate reversed tuple.__new__ zip"},
+    {{collects}, "builtins", "list tuple"},
     {{reads<Depth::kLength>}, "builtins", "bool len"},
     {{gets_attribute<false>, 2}, "builtins", "getattr"},
     {{tests_attribute, 2}, "builtins", "hasattr"},
@@ -444,7 +449,9 @@ constexpr Row kPythonFunctions[] = {
      "issubset issuperset pop remove symmetric_difference symmetric_difference_update union update"},
     {{grows<Depth::kItems>, 1}, "builtins.set", "add"},
     {kReadsAll, "builtins.dict collections.OrderedDict collections.defaultdict",
-     "__copy__ clear copy fromkeys items keys move_to_end popitem update values"},
+     "clear fromkeys move_to_end popitem update"},
+    {kReadsItems, "builtins.dict collections.OrderedDict collections.defaultdict",
+     "__copy__ copy items keys values"},
     {{looks_up, 2}, "builtins.dict collections.OrderedDict collections.defaultdict", "get"},
     {{removes_item, 2}, "builtins.dict collections.OrderedDict collections.defaultdict",
      "__delitem__ pop"},
