@@ -65,6 +65,16 @@ def _sum(items: Iterable[Any], /, start: Any = 0) -> Any:
     return start
 
 
+def _join(separator: str, parts: Iterable[str], /) -> str:
+    return separator.join(list(parts))
+
+
+def _update(target: dict[Any, Any], other: dict[Any, Any] | None = None, /, **more: Any) -> None:
+    for source in (other or {}, more):
+        for key, value in source.items():
+            target[key] = value
+
+
 def _len(sized: Any, /) -> int:
     length = type(sized).__len__(sized)
     if type(length) is not int:
@@ -100,7 +110,14 @@ _SYMBOLS |= {"mod": "%", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">
 IN_PYTHON: dict[str, Callable[..., Any]] = {
     name: _operator(symbol) for name, symbol in _SYMBOLS.items()
 }
-IN_PYTHON |= {"neg": lambda a: -a, "len": _len, "sum": _sum, "tolist": _tolist}
+IN_PYTHON |= {
+    "neg": lambda a: -a,
+    "join": _join,
+    "len": _len,
+    "sum": _sum,
+    "tolist": _tolist,
+    "update": _update,
+}
 
 
 class Logged:

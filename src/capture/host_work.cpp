@@ -94,24 +94,14 @@ bool keeps_to_itself(size_t first) {
   });
 }
 
-bool ops_commute_with_host(int first_own) {
+bool ops_commute_with_host() {
   const Recorder* recorder = Interception::recorder();
-  if (recorder == nullptr) {
-    return true;
-  }
-  const Trace& trace = recorder->trace();
-  const auto is_own = [&](const Region& region) {
-    return trace.buffers[region.buffer].made || std::ranges::any_of(trace.roots, [&](auto& root) {
-             return root.region.buffer == region.buffer && root.source == Root::Source::Argument &&
-                    root.index >= first_own;
-           });
-  };
-  return std::ranges::all_of(trace.events, [&](const Event& event) {
-    const auto* dispatch = std::get_if<Event::Dispatch>(&event.what);
-    return std::holds_alternative<Event::Literal>(event.what) ||
-           (dispatch != nullptr && is_harmless(*dispatch) &&
-            std::ranges::all_of(event.operands, is_own));
-  });
+  return recorder == nullptr ||
+         std::ranges::all_of(recorder->trace().events, [](const Event& event) {
+           const auto* dispatch = std::get_if<Event::Dispatch>(&event.what);
+           return std::holds_alternative<Event::Literal>(event.what) ||
+                  (dispatch != nullptr && is_harmless(*dispatch));
+         });
 }
 
 bool has_initial_modes() {

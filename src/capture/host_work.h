@@ -26,9 +26,8 @@ size_t count_writes(const at::Tensor& tensor);
 uint64_t hash_assignments();
 /// Whether the events from `first` on use only tensors that the call made, and draw nothing.
 bool keeps_to_itself(size_t first);
-/// Whether host code may as well run before all the ops so far: none can fail or has an effect, and
-/// none has read an argument before number `first_own`, or state.
-bool ops_commute_with_host(int first_own);
+/// Whether none of the ops so far can fail, draws or writes.
+bool ops_commute_with_host();
 /// Whether the thread's modes are those that the call began in.
 bool has_initial_modes();
 

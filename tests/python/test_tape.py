@@ -825,7 +825,10 @@ def test_an_average_of_weights_whose_decay_warms_up():
 
 
 def warm_up_then_cosine(optimizer):
-    parts = [lr_scheduler.LinearLR(optimizer, 0.1, 1, 7), lr_scheduler.CosineAnnealingLR(optimizer, 50)]
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 0.1, 1, 7),
+        lr_scheduler.CosineAnnealingLR(optimizer, 50),
+    ]
     return lr_scheduler.SequentialLR(optimizer, parts, [7])
 
 

@@ -348,7 +348,8 @@ capture::Refusal RecordingPolicy::churn() const {
   return {.cause = misses_.size() > 1 && !has_compiled_
                        ? "it keeps needing new recordings, as its tensors keep changing their sizes"
                        : "it keeps needing new recordings, lately as " + last_cause_,
-          .remedy = "Pad to fewer shapes, and pass numbers that vary as tensors."};
+          .remedy = misses_.size() > 1 ? "Pad to fewer shapes."
+                                       : "Keep what changes in a tensor, or out of the function."};
 }
 
 int64_t RecordingPolicy::take_calls_to_skip() {

@@ -15,6 +15,7 @@ class Frame {
  public:
   explicit Frame(PyFrameObject* frame) : frame_(frame) {}
 
+  PyObject* object() const { return reinterpret_cast<PyObject*>(frame_); }
   PyCodeObject* code() const;
   /// The code of the frame that called it, or null.
   PyCodeObject* caller() const;

@@ -90,6 +90,9 @@ Continuation note_object_call(Reader& reader, PyObject* callable, Operands argum
     if (PyType_Check(callable)) {
       note_constructors(reader, as_type(callable), arguments);
     }
+    if (is_named_tuple(callable)) {
+      return kDirect;
+    }
     return note_native_call(reader, callable, arguments, is_open);
   }
   if (PyObject_TypeCheck(method, &PyProperty_Type) == 0 ||
@@ -127,6 +130,14 @@ bool is_python_callable(PyObject* callable) {
 }
 
 }  // namespace
+
+bool is_named_tuple(PyObject* callable) {
+  static PyObject* const make = intern("__new__");
+  static PyObject* const initialise = intern("__init__");
+  return Py_TYPE(callable) == &PyType_Type && native_base(as_type(callable)) == &PyTuple_Type &&
+         override_of(as_type(callable), make) != nullptr &&
+         override_of(as_type(callable), initialise) == nullptr;
+}
 
 Continuation note_iteration(Reader& reader, PyObject* iterable) {
   reader.use(iterable, Depth::kItems);

@@ -19,6 +19,9 @@ namespace stoker::python {
 /// The positional arguments and then the others. For a method, the object comes first.
 using Operands = std::span<PyObject* const>;
 
+/// Whether calling it runs only the Python code that makes a tuple of its arguments.
+bool is_named_tuple(PyObject* callable);
+
 /// Native code takes the items of `iterable` one by one, and only keeps them.
 Continuation note_iteration(Reader& reader, PyObject* iterable);
 

@@ -276,7 +276,7 @@ Continuation call_unpacking(const Instruction& it) {
   const bool is_sequence = PyTuple_Check(positional) || PyList_Check(positional);
   Shadow& shadow = it.reader.tape().shadow();
   shadow.pin(it.reader.tape().operand_at(positional));
-  if (is_sequence && shadow.has_places()) {
+  if (is_sequence) {
     shadow.flight().spared = {positional, keywords};
   }
   it.reader.use(positional, Depth::kItems);

@@ -148,6 +148,12 @@ bool apply_platform_rule(const PlatformRule& rule, Reader& reader, const Frame& 
     reader.refuse(std::string(rule.cause), std::string(rule.remedy));
   } else if (rule.note != nullptr) {
     rule.note(reader, frame.variables());
+  } else if (reader.tape().has_values()) {
+    // Its result may still depend on its arguments.
+    for (PyObject* variable : frame.variables()) {
+      reader.tape().use(variable);
+      reader.tape().shadow().release(variable);
+    }
   }
   return rule.is_followed;
 }

@@ -97,6 +97,9 @@ void Reader::look_up(PyObject* container, PyObject* key) {
   tape_.use(container);
   if (const std::optional<Accessor> place =
           id == kNoEntry ? place_in_fresh(container, key) : place_of_item(id, key)) {
+    if (id != kNoEntry && place->read(container) == nullptr) {
+      tape_.rely_on(id);
+    }
     load(container, id, *place);
   } else if (id != kNoEntry || object_kind == ObjectKind::kNative) {
     use(container, Depth::kItems);
@@ -174,6 +177,9 @@ void Reader::test_membership(PyObject* container, PyObject* item) {
   static PyObject* const hook = intern("__contains__");
   adopt_class(Py_TYPE(container));
   if (PyDict_Check(container) && override_of(Py_TYPE(container), hook) == nullptr) {
+    if (const EntryId id = find(container); id != kNoEntry) {
+      tape_.rely_on(id);
+    }
     look_up(container, item);
     tape_.shadow().flight().offers.clear();
     return;

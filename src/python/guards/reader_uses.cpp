@@ -98,15 +98,19 @@ void Reader::use_special_methods(PyObject* object, ObjectKind object_kind, Depth
 }
 
 void Reader::use_container(PyObject* container, Depth depth, Pending& pending) {
+  const EntryId id = find(container);
   if (depth > Depth::kLength) {
+    if (id != kNoEntry) {
+      tape_.load_numbers(id);
+    }
     tape_.shadow().release(container);
   }
-  if (const EntryId id = find(container); id != kNoEntry) {
+  if (id != kNoEntry) {
+    tape_.rely_on(id);
     if (depth == Depth::kLength) {
       snapshot_.read_size(id);
       return;
     }
-    tape_.load_floats(id);
     snapshot_.read_contents(id);
     // A copy has these too.
     if (PyObject_TypeCheck(container, known_types().deque) != 0) {

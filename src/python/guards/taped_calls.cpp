@@ -107,6 +107,7 @@ Taped as_pure_function(TapeWriter& tape, const Callee& callee) {
   const bool is_math = callee.owner() == "math";
   const bool is_pure = scalar != kScalarFunctions.end() || is_math ||
                        is_one_of(callee.owner(), "builtins.str builtins.float builtins.int") ||
+                       is_one_of(callee.name, "_bisect.bisect_left _bisect.bisect_right") ||
                        (callee.owner() == "builtins" &&
                         is_one_of(callee.method(), "all any divmod format repr str sum"));
   if (!is_pure || callee.code != nullptr) {
@@ -307,7 +308,8 @@ Taped as_advance(TapeWriter& tape, const Callee& callee) {
 
 Taped as_unknown_code(TapeWriter& tape, const Callee& callee) {
   if (callee.code != nullptr) {
-    return tape.options().variation->is_host_call(callee.code)
+    return (callee.owner() == "queue" && !callee.method().starts_with("_")) ||
+                   tape.options().variation->is_host_call(callee.code)
                ? Taped(callee.as({.effect = Effect::kUnknown}))
                : std::nullopt;
   }
@@ -341,17 +343,14 @@ constexpr std::array kKindsOfCalls = {as_pure_function,
 /// runs one and nothing else looks at the arguments.
 std::optional<Py_ssize_t> first_parameter(PyObject* callable) {
   static PyObject* const call = intern("__call__");
-  static PyObject* const make = intern("__new__");
   if (PyFunction_Check(callable)) {
     return 0;
   }
   PyObject* method = PyMethod_Check(callable) ? PyMethod_GET_FUNCTION(callable)
                                               : _PyType_Lookup(Py_TYPE(callable), call);
   PyTypeObject* base = PyType_Check(callable) ? native_base(as_type(callable)) : nullptr;
-  const bool is_named_tuple =
-      base == &PyTuple_Type && override_of(as_type(callable), make) != nullptr;
   return (method != nullptr && PyFunction_Check(method)) || base == &PyBaseObject_Type ||
-                 is_named_tuple
+                 is_named_tuple(callable)
              ? std::optional(1)
              : std::nullopt;
 }
@@ -363,7 +362,7 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
   Shadow::Flight& flight = shadow.flight();
   const std::string_view method = callee.method();
   const auto copy_items = [&](PyObject* source) {
-    flight.spared.push_back(source);
+    tape.spare(source);
     std::ranges::copy(shadow.places_of(source), std::back_inserter(flight.items));
   };
   const auto is_sequence = [](PyObject* one) {
@@ -413,13 +412,18 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
     }
     return true;
   }
+  if (callee.owner() == "builtins.dict" && is_one_of(method, "items keys values") &&
+      callee[0] != nullptr) {
+    // The view shows the dictionary's shadows, to whatever goes on to use it.
+    flight.spared.push_back(callee[0]);
+  }
   if (callee.name == "builtins.locals") {
     shadow.pin_variables();
   }
   return false;
 }
 
-bool hides_values(const Callee& callee) {
+bool hides_values(const TapeWriter& tape, const Callee& callee) {
   static PyObject* const length = intern("__len__");
   PyObject* first = callee[0];
   if (first == nullptr) {
@@ -428,6 +432,15 @@ bool hides_values(const Callee& callee) {
   if (callee.name == "builtins.sum" && PyGen_Check(first)) {
     const py::object names = py::handle(first).attr("gi_code").attr("co_names");
     return names.contains("item") || names.contains("float");
+  }
+  if (callee.name == "builtins.dict.update") {
+    const bool has_values =
+        tape.has_values() || std::ranges::any_of(callee.operands, &Operand::is_value);
+    return has_values && !callee.is_bound && PyDict_CheckExact(first) && callee.positional() <= 2 &&
+           (callee[1] == nullptr || PyDict_CheckExact(callee[1])) && callee[1] != first;
+  }
+  if (callee.name == "builtins.str.join") {
+    return !callee.is_bound && callee[1] != nullptr && PyGen_Check(callee[1]);
   }
   if (callee.name == "builtins.len") {
     PyObject* method = _PyType_Lookup(Py_TYPE(first), length);
@@ -442,10 +455,10 @@ bool hides_values(const Callee& callee) {
 }
 
 /// Puts Python code in the place of a native function that would hide what becomes of a value.
-void expose(const Callee& callee, PyObject*& slot) {
+void expose(const TapeWriter& tape, const Callee& callee, PyObject*& slot) {
   static PyObject* const in_python = imported("stoker._tape", "IN_PYTHON");
   if (PyObject* function =
-          hides_values(callee)
+          hides_values(tape, callee)
               ? PyDict_GetItemString(in_python, std::string(callee.method()).c_str())
               : nullptr) {
     Py_DECREF(std::exchange(slot, Py_NewRef(function)));
@@ -462,7 +475,7 @@ std::optional<Callee> callee_of(TapeWriter& tape, const CallSite& site) {
     const std::string_view module =
         text_of(PyDict_GetItemString(PyFunction_GET_GLOBALS(function), "__name__"));
     if (!tape.follows_state() ||
-        !(is_one_of(module, "logging random") || module.starts_with("numpy.") ||
+        !(is_one_of(module, "logging queue random") || module.starts_with("numpy.") ||
           tape.options().variation->is_host_call(callee.code))) {
       return std::nullopt;
     }
@@ -593,7 +606,7 @@ Survey Survey::of(TapeWriter& tape, std::span<const Operand> operands, bool allo
     } else if (is_plain_container && seen < kMostItemsSurveyed) {
       const EntryId id = tape.entry_of(object);
       if (id != kNoEntry) {
-        tape.load_floats(id);
+        tape.load_numbers(id);
       }
       survey.varies |= !tape.shadow().places_of(object).empty();
       for (const py::handle item :
@@ -623,7 +636,7 @@ void lend_to_op(Reader& reader, const std::string& op, std::span<const OpArgumen
       loan->add(argument, argument.operand, -1);
       continue;
     }
-    tape.shadow().flight().spared.push_back(object);
+    tape.spare(object);
     for (Py_ssize_t index = 0; index < Py_SIZE(object); ++index) {
       PyObject* item = PySequence_Fast_ITEMS(object)[index];
       const ValueId value = tape.shadow().at(object, Accessor::index(index));
@@ -687,7 +700,7 @@ std::optional<Continuation> follow_call(Reader& reader, const CallSite& site) {
       return std::nullopt;
     }
     shadow.flight().takes_offers = callee->name != "builtins.hasattr";
-    expose(*callee, site.callable);
+    expose(tape, *callee, site.callable);
   }
   pass_arguments(reader, site);
   return std::nullopt;

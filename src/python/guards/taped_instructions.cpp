@@ -182,7 +182,7 @@ Followed extend_list(const Instruction& it) {
   Shadow& shadow = shadow_of(it);
   PyObject* list = it.slot(it.argument + 1);
   if (PyObject* source = it.slot(1); PyList_CheckExact(source) || PyTuple_CheckExact(source)) {
-    shadow.flight().spared.push_back(source);
+    it.reader.tape().spare(source);
     const auto places = shadow.places_of(source);
     for (const auto& [place, item] : std::vector(places.begin(), places.end())) {
       shadow.put(list, Accessor::index(Py_SIZE(list) + place.number), item);
@@ -195,12 +195,12 @@ Followed update_map(const Instruction& it) {
   Shadow& shadow = shadow_of(it);
   PyObject* map = it.slot(it.argument + 1);
   PyObject* source = it.slot(1);
-  if (!PyDict_CheckExact(source) || !shadow.has_places()) {
+  if (!PyDict_CheckExact(source)) {
     shadow.release(map);
     return std::nullopt;
   }
-  shadow.flight().spared.push_back(source);
-  for (const py::handle key : members_of(source)) {
+  it.reader.tape().spare(source);
+  for (const py::handle key : shadow.has_places() ? members_of(source) : py::list()) {
     if (is_constant(key.ptr())) {
       const Accessor place = Accessor::item(key.ptr());
       shadow.put(map, place, {place.read(source), shadow.at(source, place)});
@@ -309,13 +309,62 @@ Followed unpack_arguments(const Instruction& it) {
   return kNative;
 }
 
+/// The list, tuple or dictionary that an iterator or a view goes through from the front, or null.
+PyObject* container_behind(PyObject* window) {
+  PyTypeObject* type = Py_TYPE(window);
+  const bool is_plain = type == &PyListIter_Type || type == &PyTupleIter_Type ||
+                        type == &PyDictIterItem_Type || type == &PyDictIterValue_Type ||
+                        type == &PyDictIterKey_Type || type == &PyDictItems_Type ||
+                        type == &PyDictValues_Type || type == &PyDictKeys_Type;
+  const std::vector<PyObject*> referents =
+      is_plain ? referents_of(window) : std::vector<PyObject*>();
+  return referents.empty() || !is_container(kind_of(referents[0])) ? nullptr : referents[0];
+}
+
 Followed iterate(const Instruction& it) {
   const EntryId id = PyList_CheckExact(it.slot(1)) ? it.reader.find(it.slot(1)) : kNoEntry;
   if (operand_at(it, 1).is_value() || (id != kNoEntry && it.reader.snapshot()[id].stage > 0 &&
                                        it.reader.snapshot()[id].owner == kNoEntry)) {
     expose_items(it);
   }
+  PyObject* iterable = it.slot(1);
+  if (!operand_at(it, 1).is_value()) {
+    const bool is_plain =
+        PyList_CheckExact(iterable) || PyTuple_CheckExact(iterable) || PyDict_CheckExact(iterable);
+    shadow_of(it).flight().spared.push_back(is_plain ? iterable : container_behind(iterable));
+  }
   return std::nullopt;
+}
+
+Followed take_next(const Instruction& it) {
+  Shadow& shadow = shadow_of(it);
+  PyObject* iterator = it.slot(1);
+  PyObject* container = shadow.has_places() ? container_behind(iterator) : nullptr;
+  if (container == nullptr || shadow.places_of(container).empty()) {
+    return std::nullopt;
+  }
+  shadow.flight().spared.push_back(container);
+  const Py_ssize_t left = PyObject_LengthHint(iterator, 0);
+  if (left <= 0 || Py_TYPE(iterator) == &PyDictIterKey_Type) {
+    return std::nullopt;
+  }
+  const Py_ssize_t position = size_of(container) - left;
+  const py::object key =
+      PyDict_Check(container) ? py::object(members_of(container)[position]) : py::object();
+  if (key && !is_constant(key.ptr())) {
+    return std::nullopt;
+  }
+  const Accessor place = key ? Accessor::item(key.ptr()) : Accessor::index(position);
+  const Operand item{place.read(container), shadow.at(container, place)};
+  if (!item.is_value()) {
+    return std::nullopt;
+  }
+  if (Py_TYPE(iterator) == &PyDictIterItem_Type) {
+    shadow.flight().items.emplace_back(Accessor::index(1), item);
+  } else {
+    shadow.flight().offers.push_back(item);
+  }
+  return kDirect;
 }
 
 // Tests.
@@ -369,6 +418,33 @@ Followed test_truth_and_keep(const Instruction& it) {
     shadow_of(it).take(&it.slot(1));
   }
   return truth ? Followed(kNative) : std::nullopt;
+}
+
+/// `item in container`, where one of them varies. The answer is guarded.
+Followed test_membership(const Instruction& it) {
+  static PyObject* const hook = intern("__contains__");
+  TapeWriter& tape = it.reader.tape();
+  const Operand item = operand_at(it, 2);
+  PyObject* container = it.slot(1);
+  const bool is_plain =
+      is_constant(container) ||
+      (is_container(kind_of(container)) && override_of(Py_TYPE(container), hook) == nullptr &&
+       (tape.has_changed(container) || (item.is_value() && tape.may_change(container))));
+  if (!(item.is_value() || tape.has_changed(container)) || !is_constant(item.object) || !is_plain ||
+      !Survey::of(tape, {&item, 1}).is_data ||
+      (is_constant(container) && !PyTuple_Check(container) && !PyRange_Check(container)) ||
+      PySlice_Check(item.object)) {
+    return std::nullopt;
+  }
+  const Operand answer =
+      tape.compute({.operands = {{builtin("operator", "contains")}, take_at(it, 1), take_at(it, 2)},
+                    .picks_items = true});
+  tape.shadow().pin(answer);
+  // In a rerun the container may hold other items by now.
+  const py::tuple stand_in =
+      answer.object == Py_True ? py::tuple(py::make_tuple(py::handle(item.object))) : py::tuple();
+  Py_DECREF(std::exchange(it.slot(1), Py_NewRef(stand_in.ptr())));
+  return kNative;
 }
 
 // Operators.
@@ -445,6 +521,16 @@ Followed apply_operator(const Instruction& it, const Operator& what, bool in_pla
   TapeWriter& tape = it.reader.tape();
   const std::array operands{operand_at(it, 2), operand_at(it, 1)};
   const auto [left, right] = operands;
+  if (in_place && what.scalar == ScalarOp::Add && PyList_CheckExact(left.object) &&
+      !left.is_value() && left.object != right.object &&
+      (PyList_CheckExact(right.object) || PyTuple_CheckExact(right.object)) &&
+      tape.is_live(left.object)) {
+    return begin_taped_call(it.reader,
+                            {.operands = {{special("i", what.name)}, left, take_at(it, 1)},
+                             .effect = Effect::kChangesContainer,
+                             .written = left.object},
+                            it.slot(2));
+  }
   const bool formats = what.scalar == ScalarOp::Mod && PyUnicode_CheckExact(left.object);
   if (!left.is_value() && !right.is_value() && !formats) {
     return std::nullopt;
@@ -724,10 +810,22 @@ Followed format_top(const Instruction& it, int count, const std::string& pattern
   return begin_taped_call(it.reader, std::move(call), it.slot(count));
 }
 
+/// The text that its `__format__` returns is the instruction's result.
+Followed format_tensor(const Instruction& it, int count) {
+  for (PyObject*& slot : it.stack.last(count)) {
+    shadow_of(it).pin(shadow_of(it).take(&slot));
+    it.reader.use(slot, Depth::kDeep);
+  }
+  return kDirect;
+}
+
 constexpr std::array kConversions{"", "!s", "!r", "!a"};
 
 Followed format_operand(const Instruction& it) {
   const bool has_format = (it.argument & 4) != 0;
+  if ((it.argument & 3) == 0 && is_tensor(it.slot(has_format ? 2 : 1))) {
+    return format_tensor(it, has_format ? 2 : 1);
+  }
   return format_top(it, has_format ? 2 : 1,
                     concat('{', kConversions[it.argument & 3], has_format ? ":{}}" : "}"));
 }
@@ -738,7 +836,8 @@ Followed convert_operand(const Instruction& it) {
 
 template <int count>
 Followed format_plainly(const Instruction& it) {
-  return format_top(it, count, count == 1 ? "{}" : "{:{}}");
+  return is_tensor(it.slot(count)) ? format_tensor(it, count)
+                                   : format_top(it, count, count == 1 ? "{}" : "{:{}}");
 }
 
 Followed join_strings(const Instruction& it) {
@@ -762,7 +861,7 @@ constexpr InstructionRow<Follower> kFollowers[] = {
     {{no_values, 0, true},
      "NOP RESUME PRECALL KW_NAMES EXTENDED_ARG JUMP_FORWARD JUMP_BACKWARD JUMP_ABSOLUTE "
      "JUMP_BACKWARD_NO_INTERRUPT DELETE_ATTR DELETE_SUBSCR DELETE_DEREF DELETE_GLOBAL MAKE_CELL "
-     "SETUP_FINALLY POP_BLOCK POP_EXCEPT END_FOR SET_ADD SET_UPDATE FOR_ITER"},
+     "SETUP_FINALLY POP_BLOCK POP_EXCEPT END_FOR SET_ADD SET_UPDATE"},
     {{load_fast, 0, true}, "LOAD_FAST LOAD_FAST_CHECK"},
     {{load_fast_and_clear, 0, true}, "LOAD_FAST_AND_CLEAR"},
     {{store_fast, 0, true}, "STORE_FAST"},
@@ -779,7 +878,7 @@ constexpr InstructionRow<Follower> kFollowers[] = {
     {{rotate<3>, 0, true}, "ROT_THREE"},
     {{rotate<4>, 0, true}, "ROT_FOUR"},
     {{rotate<0>, 0, true}, "ROT_N"},
-    {{return_top, 0, true}, "RETURN_VALUE"},
+    {{return_top, 0, true}, "RETURN_VALUE YIELD_VALUE"},
     {{store_in_variable, 0, true}, "STORE_DEREF STORE_GLOBAL"},
     {{store_in_attribute, 0, true}, "STORE_ATTR"},
 
@@ -795,12 +894,14 @@ constexpr InstructionRow<Follower> kFollowers[] = {
     {{release_top}, "MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE"},
     {{unpack}, "UNPACK_SEQUENCE"},
     {{iterate}, "GET_ITER"},
+    {{take_next, 0}, "FOR_ITER"},
     {{unpack_arguments}, "CALL_FUNCTION_EX"},
 
     {{test_for_none, 0},
      "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE "
      "POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE"},
     {{test_identity}, "IS_OP"},
+    {{test_membership}, "CONTAINS_OP"},
     {{test_truth, 0},
      "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE "
      "POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE"},

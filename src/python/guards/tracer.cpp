@@ -135,7 +135,10 @@ void Tracer::enter(PyFrameObject* raw) {
 void Tracer::begin_frame(PyFrameObject* raw) {
   const Activation caller = stack_.back();
   Reader& reader = is_in_custom_op() ? custom_op_reader_ : reader_;
-  reader_.ran_custom_ops |= is_in_custom_op();
+  if (is_in_custom_op()) {
+    reader_.ran_custom_ops = true;
+    reader_.tape().note_custom_op();
+  }
   reader_.wrote_before_custom_op |= is_in_custom_op() && reader_.has_written;
   stack_.push_back({.frame = raw,
                     .reader = &reader,

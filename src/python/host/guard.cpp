@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "export/choice.h"
 #include "python/guards/tracer.h"
 #include "python/host/call.h"
 
@@ -88,7 +89,13 @@ TapeValues Guard::present_values() {
     values[id] = borrow(parts_->paths.look_up(parts_->table.entries(), tape.instructions[id].entry)
                             .value_or(nullptr));
   }
-  for (const auto& [id, number] : parts_->latest_numbers) {
+  for (const auto& [id, number, has_changed] : parts_->latest_numbers) {
+    if (!values[id] && has_changed) {
+      exporting::decline(
+          '`', name_of(parts_->table.entries(), tape.instructions[id].entry),
+          "` changes from call to call, and a file would fix it. Pass it as a tensor, "
+          "or count inside the function.");
+    }
     values[id] = values[id] ? values[id] : number;
   }
   HostLog log;
@@ -96,9 +103,8 @@ TapeValues Guard::present_values() {
   driver::Tensors tensors;
   if (const ValueId failed = player.run_prologue({}, tensors, [] { return true; });
       failed != kNoValue) {
-    throw std::invalid_argument(concat("cannot export the step: since its last replay, ",
-                                       player.difference(failed, {}),
-                                       ". Call the step until it replays again."));
+    exporting::decline("since its last replay, ", player.difference(failed, {}),
+                       ". Call the step until it replays again.");
   }
   return values;
 }
@@ -227,7 +233,8 @@ std::string Guard::why_not(driver::Call& any_call) {
 void Guard::deliver(driver::Call& any_call, std::span<at::Tensor> results) {
   PythonCall& call = as_python(any_call);
   const Tape& tape = parts_->tape;
-  for (auto& [id, number] : parts_->latest_numbers) {
+  for (auto& [id, number, has_changed] : parts_->latest_numbers) {
+    has_changed = !same_value(number.ptr(), call.values[id].ptr());
     number = call.values[id];
   }
   // Also if a host call raises an error: the results have their autograd nodes by now.

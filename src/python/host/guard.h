@@ -58,6 +58,13 @@ class Guard final : public driver::HostGuard {
     Reader::Fresh fresh;
   };
 
+  /// A load, with its value in the latest call, and whether the call before that had another.
+  struct LatestNumber {
+    ValueId load;
+    py::object number;
+    bool has_changed = true;
+  };
+
   struct Parts {
     KeepAlive keep;
     GuardTable table;
@@ -73,8 +80,8 @@ class Guard final : public driver::HostGuard {
     /// The places that it writes, if it writes any before such an op. See custom_ops.h.
     std::vector<EntryId> written;
     WarningEvents warnings;
-    /// The loads of numbers among the arguments, each with its value in the latest call.
-    std::vector<std::pair<ValueId, py::object>> latest_numbers;
+    /// The numbers among the arguments that the tape loads.
+    std::vector<LatestNumber> latest_numbers;
   };
 
   explicit Guard(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}

@@ -201,6 +201,12 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors, const void* an
         table.difference(arguments()), ". Make that change after the backward pass."));
   }
 
+  for (EntryId id = 0; std::cmp_less(id, entries.size()); ++id) {
+    if (entries[id].is_dropped && entries[id].object_kind != ObjectKind::kTuple) {
+      rollback.cover_contents(table.found(id));
+    }
+  }
+
   HostLog log(Effect::kReadsData);
   std::vector<std::pair<const Tape::Instruction*, py::object>> stores;
   for (ValueId id = 0; id < std::ssize(tape.instructions); ++id) {

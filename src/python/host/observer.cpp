@@ -195,9 +195,10 @@ void Observer::write_epilogue(std::span<const HostWrite> writes, driver::Observa
     reader_.refuse(concat(action, " ", error.what(), ", which a replay cannot make"),
                    "Use tensors, numbers, strings, containers and plain objects.");
   }
+  int host_calls = 0;
   for (const Tape::Instruction& instruction : tape.instructions) {
     if (instruction.effect > Effect::kReadsData) {
-      seen.effects.push_back({concat("makes a host call (number ", seen.effects.size() + 1, ")"),
+      seen.effects.push_back({concat("makes its host call number ", ++host_calls),
                               instruction.operands.size(), location_of(instruction.line)});
     }
   }
@@ -210,6 +211,10 @@ std::optional<HostRefusal> Observer::judge(const Effects& effects, GuardTable& t
     return traced ? *traced : effects.refusals.front();
   }
   if (!function_.pure && !table.holds_again(call_.arguments)) {
+    // A flag that turns on each call leads to a program for each side.
+    if (const EntryId id = table.failed(); id != kNoEntry && snapshot_[id].type == &PyBool_Type) {
+      return std::nullopt;
+    }
     return refusal_of_failed_recheck(snapshot_, table, call_.arguments);
   }
   return std::nullopt;
@@ -328,7 +333,7 @@ driver::Observation Observer::observe() {
       written.push_back(id);
     }
   }
-  std::vector<std::pair<ValueId, py::object>> numbers;
+  std::vector<Guard::LatestNumber> numbers;
   for (const ValueId id : tape.loads[0]) {
     EntryId root = tape.instructions[id].entry;
     const Entry& entry = snapshot_[root];
@@ -337,7 +342,7 @@ driver::Observation Observer::observe() {
     }
     if (entry.object_kind == ObjectKind::kConstant &&
         snapshot_[root].accessor.kind == Accessor::Kind::kArgument) {
-      numbers.emplace_back(id, borrow(entry.value));
+      numbers.push_back({id, borrow(entry.value)});
     }
   }
   seen.guard = std::make_shared<Guard>(

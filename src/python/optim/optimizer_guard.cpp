@@ -231,6 +231,8 @@ optim::Flags OptimizerAssumptions::read_flags(Reader& reader, const StockStep& s
     }
     const py::object value = options[text_of(key.ptr())] = group[key];
     if (was_set(reader.snapshot(), group, Accessor::item(key.ptr()))) {
+      Shadow& shadow = reader.tape().shadow();
+      shadow.pin({value.ptr(), shadow.at(group.ptr(), Accessor::item(key.ptr()))});
       reader.use(value.ptr(), Depth::kDeep);
     } else {
       assume_entry(group, key, concat(name, ".", text_of(key.ptr())));

@@ -23,6 +23,7 @@ class StateRollback {
 
   /// Notes what the place holds now.
   void cover(PyObject* owner, const Accessor& accessor);
+  void cover_contents(PyObject* container);
   /// Puts `value`, which may be null, in an entry's place, if that can be reached and written.
   void put(EntryId id, py::object value);
   /// Makes an entry that is no argument tensor hold again, given that those before it do.
@@ -32,7 +33,6 @@ class StateRollback {
   PyObject* look_up(EntryId id) const;
 
  private:
-  void cover_contents(PyObject* container);
   Py_ssize_t least_size(EntryId id) const;
   void restore_class(PyObject* object, PyTypeObject* type);
   void restore_shape(EntryId id);

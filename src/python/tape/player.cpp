@@ -117,30 +117,44 @@ bool TapePlayer::run_unknown_code(ValueId id, const Arguments& arguments,
                                   Recipe::Builder& builder) {
   const Tape::Instruction& instruction = tape_.instructions[id];
   const std::span<const Entry> entries = table_.entries().first(instruction.entries_before);
-  const auto is_loose = [](const Entry& entry) {
-    return entry.expect == Entry::Expect::kStructure && entry.stage == 0;
+  py::list roots = arguments.list();
+  std::vector<EntryId> results;
+  for (const ValueId earlier : tape_.prologue) {
+    if (earlier < id && tape_.instructions[earlier].entry != kNoEntry) {
+      results.push_back(tape_.instructions[earlier].entry);
+      roots.append(values_[earlier]);
+    }
+  }
+  const auto holds = [&] {
+    return table_.holds(arguments) && std::ranges::all_of(results, [&](EntryId root) {
+             return table_.holds_for_result(
+                 root, PyList_GET_ITEM(roots.ptr(), entries[root].accessor.number));
+           });
   };
-  if (!table_.holds(arguments)) {
+  if (!holds()) {
     return false;
   }
   std::vector<py::object> before(entries.size());
   for (EntryId entry = 0; entry < std::ssize(entries); ++entry) {
-    before[entry] = borrow(is_loose(entries[entry]) ? table_.found(entry) : nullptr);
+    before[entry] =
+        borrow(entries[entry].expect == Entry::Expect::kStructure ? table_.found(entry) : nullptr);
   }
 
   HostLog::Call& logged = make_or_take(instruction, builder);
-  bool is_unchanged = table_.holds(arguments);
+  bool is_unchanged = holds();
   for (EntryId entry = 0; is_unchanged && entry < std::ssize(entries); ++entry) {
     is_unchanged = !before[entry] || same_value(before[entry].ptr(), table_.found(entry));
   }
   if (!is_unchanged) {
-    logged.rollback = std::make_unique<StateRollback>(entries, arguments.list());
+    logged.rollback = std::make_unique<StateRollback>(entries, roots);
     for (EntryId entry = 0; entry < std::ssize(entries); ++entry) {
       logged.rollback->restore(entry, before[entry].ptr());
     }
     return false;
   }
-  load(0);
+  for (int stage = 0; stage <= std::ssize(results); ++stage) {
+    load(stage);
+  }
   values_[id] = logged.result;
   return !logged.error;
 }

@@ -62,8 +62,16 @@ void Shadow::receive(const Frame& frame, Flight::Passed& passed) {
 void Shadow::enter(const Frame& frame, bool is_followed) {
   Flight& caller = flight();
   const bool may_resume = (frame.code()->co_flags & (CO_GENERATOR | CO_COROUTINE)) != 0;
-  frames_.push_back(
-      {.stack = frame.stack_bottom(), .is_followed = is_followed, .may_resume = may_resume});
+  frames_.push_back({.stack = frame.stack_bottom(),
+                     .is_followed = is_followed,
+                     .resumable = borrow(may_resume ? frame.object() : nullptr)});
+  if (const auto suspended = suspended_.find(frame.object()); suspended != suspended_.end()) {
+    frames_.back().slots = std::move(suspended->second.slots);
+    suspended_.erase(suspended);
+    if (!is_followed) {
+      pin_variables();
+    }
+  }
   if (caller.call != kNoValue) {
     return;
   }
@@ -104,8 +112,10 @@ void Shadow::pin_loose_ends(Flight& flight) {
 void Shadow::leave() {
   Activation& frame = frames_.back();
   pin_loose_ends(frame.flight);
-  for (const Slot& slot : frame.may_resume ? std::span(frame.slots) : std::span<Slot>()) {
-    pin(slot.operand);
+  if (frame.resumable && !frame.slots.empty()) {
+    PyObject* key = frame.resumable.ptr();
+    suspended_.insert_or_assign(
+        key, Activation{.slots = std::move(frame.slots), .resumable = frame.resumable});
   }
   frames_.pop_back();
 }

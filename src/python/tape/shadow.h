@@ -121,7 +121,8 @@ class Shadow {
     /// The bottom of its stack.
     PyObject* const* stack = nullptr;
     bool is_followed = true;
-    bool may_resume = false;
+    /// The frame, if it may be resumed.
+    py::object resumable;
   };
   struct Places {
     py::object owner;
@@ -133,6 +134,8 @@ class Shadow {
 
   std::function<void(ValueId)> pin_;
   std::deque<Activation> frames_{1};
+  /// The generators that have shadows, by their frames.
+  std::unordered_map<PyObject*, Activation> suspended_;
   std::unordered_map<PyObject*, Places> places_;
   KeepAlive keys_;
 };

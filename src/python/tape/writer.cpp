@@ -64,7 +64,6 @@ TapeWriter::TapeWriter(Snapshot& snapshot, Reporter reporter)
 
 void TapeWriter::start(Options options) {
   options_ = options;
-  first_own_argument_ = static_cast<int>(snapshot_.arguments().size());
   snapshot_.on_result_tensor = [this](EntryId id) {
     add_argument(load_entry(id), THPVariable_Unpack(snapshot_[id].value));
   };
@@ -140,7 +139,8 @@ Operand TapeWriter::load(PyObject* owner, EntryId id, const Accessor& accessor) 
   const EntryId known = id == kNoEntry ? kNoEntry : snapshot_.place(id, accessor);
   if (barrier_ && id != kNoEntry &&
       (known == kNoEntry || !snapshot_[known].written || snapshot_[known].stored)) {
-    if (PyObject* now = accessor.read(owner); now != nullptr && is_constant(now)) {
+    if (PyObject* now = accessor.read(owner);
+        now != nullptr && (is_constant(now) || is_tensor(now))) {
       const ValueId value = add({.op = Op::kReload,
                                  .is_late = true,
                                  .operands = {tape_.recipe.add_value(load_entry(id))},
@@ -188,7 +188,7 @@ Operand TapeWriter::load_varying(PyObject* owner, EntryId id, const Accessor& ac
   return loaded.is_value() ? loaded : operand_of(now);
 }
 
-void TapeWriter::load_floats(EntryId container) {
+void TapeWriter::load_numbers(EntryId container) {
   PyObject* owner = snapshot_[container].value;
   const bool is_dictionary = PyDict_Check(owner);
   if (!follows_state() || barrier_ || snapshot_[container].whole ||
@@ -201,18 +201,46 @@ void TapeWriter::load_floats(EntryId container) {
     const Accessor place = is_dictionary && is_constant(member.ptr()) ? Accessor::item(member.ptr())
                                                                       : Accessor::index(index++);
     PyObject* item = is_dictionary && !is_constant(member.ptr()) ? nullptr : place.read(owner);
-    if (item == nullptr || !PyFloat_CheckExact(item)) {
+    if (!is_number(item)) {
+      continue;
+    }
+    const EntryId known = snapshot_.place(container, place);
+    if (known != kNoEntry && snapshot_[known].written) {
       continue;
     }
     if (const Operand loaded = load(owner, container, place); loaded.is_value()) {
       auto own = borrow(item);
-      adopt(own.ptr(), loaded);
+      shadow_.put(owner, place, adopt(own.ptr(), loaded));
       place.write(owner, own.ptr());
       // A replay has nothing to store, unless the code writes to the place too.
       Entry& entry = snapshot_[snapshot_.place(container, place)];
       entry.written = true;
       entry.stored = own.ptr();
     }
+  }
+}
+
+void TapeWriter::spare(PyObject* container) {
+  if (const EntryId id = snapshot_.find(container);
+      id != kNoEntry && is_container(snapshot_[id].object_kind)) {
+    load_numbers(id);
+  }
+  shadow_.flight().spared.push_back(container);
+}
+
+void TapeWriter::note_custom_op() {
+  is_past_custom_op_ = true;
+  if (has_late_call_) {
+    refuse("it calls a custom op after host work that has to wait for the tensor work",
+           "Move that work behind the op.");
+  }
+}
+
+void TapeWriter::rely_on(EntryId container) {
+  if (barrier_ && snapshot_[container].object_kind != ObjectKind::kTuple) {
+    refuse(concat("it looks into `", snapshot_.name(container),
+                  "` after a call that cannot be followed"),
+           "Make that call last.");
   }
 }
 
@@ -283,6 +311,9 @@ bool TapeWriter::is_live(PyObject* container) {
   }
   Entry& entry = snapshot_[id];
   if (entry.is_on_tape) {
+    return true;
+  }
+  if (barrier_) {
     return true;
   }
   if (entry.whole || entry.has_writes) {
@@ -365,7 +396,7 @@ void TapeWriter::use(PyObject* object) {
     if (!shadow_.is_spared(object)) {
       pin(operand.value);
     }
-  } else if (!taken_memory_.empty() && is_array(object) &&
+  } else if (!taken_memory_.empty() && object != nullptr && is_array(object) &&
              taken_memory_.contains(owner_of_memory(object))) {
     refuse("it uses a NumPy array whose memory a tensor or another array may have changed",
            "Make a copy where they part, as torch.tensor does.");
@@ -414,7 +445,7 @@ std::optional<Recipe::Piece> TapeWriter::piece_for(PyObject* object, bool copies
   }
   if (const EntryId id = snapshot_.find(object); id != kNoEntry) {
     if (copies_containers && is_container(snapshot_[id].object_kind) && !is_live(object)) {
-      load_floats(id);
+      load_numbers(id);
       snapshot_.read_contents(id);
       return std::nullopt;
     }

@@ -95,9 +95,11 @@ class TapeWriter {
   Operand load_varying(PyObject* owner, EntryId id, const Accessor& accessor);
   /// The same for an argument of the call, by its entry.
   Operand load_argument(EntryId id);
-  /// Native code is about to take the items of a lasting container. The floats among them that vary
-  /// are replaced by their values.
-  void load_floats(EntryId container);
+  /// Native code is about to take the items of a lasting container. The numbers among them that
+  /// vary become values where they are.
+  void load_numbers(EntryId container);
+  /// The running instruction moves the container's items, and sees to their shadows.
+  void spare(PyObject* container);
   /// `slot` holds `operand`'s object, and is to hold its value. The object may be replaced by an
   /// equal one. Returns the value if the slot needs a shadow.
   Operand adopt(PyObject*& slot, const Operand& operand);
@@ -127,6 +129,8 @@ class TapeWriter {
   /// `result` may be null. Returns as `adopt` does.
   Operand end_call(ValueId id, PyObject** result);
   void fail_call(ValueId id);
+  /// A custom op runs Python code, which may read and change what the tape does.
+  void note_custom_op();
   /// The call has run code of the user's.
   void distrust_call() { running_.is_trusted = false; }
   /// Makes a call that no instruction does. The writer keeps its result.
@@ -141,6 +145,8 @@ class TapeWriter {
   /// The code is about to look at the object, or only at its class.
   void use(PyObject* object);
   void use_class(const Operand& operand);
+  /// A guard is about to be put on what the container holds.
+  void rely_on(EntryId container);
   /// A tensor may come to share the memory of this array, which is no value.
   void note_shared_array(PyObject* array);
   /// The code is about to write the place, which has this entry, if any.
@@ -281,13 +287,15 @@ class TapeWriter {
   std::unordered_set<PyObject*> taken_memory_;
   std::unordered_set<PyObject*> forbidden_;
   Running running_;
-  int first_own_argument_ = 0;
   size_t arguments_ = 0;
 
   bool has_used_forbidden_ = false;
+  /// Whether it has read a lasting array or container, which a later effect could change.
   bool has_read_state_ = false;
-  bool has_read_lasting_arrays_ = false;
   bool has_speculated_ = false;
+  bool is_past_custom_op_ = false;
+  /// Of those that are not pure, and of those with an effect.
+  bool has_late_call_ = false;
   bool has_late_effect_ = false;
   bool has_late_draw_ = false;
   bool has_late_array_write_ = false;

@@ -71,9 +71,8 @@ bool TapeWriter::has_pending_writes() {
 /// Whether the prologue may have an effect that cannot be undone.
 bool TapeWriter::may_come_first(const TapedCall& call) {
   const bool is_unknown = call.effect == Effect::kUnknown;
-  return !has_late_effect_ && !has_speculated_ &&
-         !(is_unknown ? has_read_state_ : has_read_lasting_arrays_) &&
-         capture::ops_commute_with_host(first_own_argument_) &&
+  return !has_late_effect_ && !has_speculated_ && !has_read_state_ &&
+         capture::ops_commute_with_host() && capture::keeps_to_itself(0) &&
          (!is_unknown || call.ignores_gradients || call.is_output ||
           capture::hash_assignments() == 0) &&
          !(is_unknown && has_pending_writes());
@@ -102,14 +101,17 @@ void TapeWriter::schedule_array_write(const TapedCall& call) {
 void TapeWriter::schedule(const TapedCall& call) {
   Tape::Instruction& instruction = running_.instruction;
   bool& is_late = instruction.is_late;
+  bool reads_state = false;
   for (const ValueId input : running_.inputs) {
     const Value& value = values_[input];
     const Tape::Instruction& source = tape_.instructions[input];
     const bool is_entry = source.op == Tape::Op::kLoad;
     if (value.base != kNoValue) {
       const Value& base = values_[value.base];
+      reads_state |= base.is_lasting;
       is_late |= base.is_written_late || (base.is_lasting && (has_late_array_write_ || barrier_));
     } else if (is_entry && is_container(snapshot_[source.entry].object_kind)) {
+      reads_state = true;
       is_late |= snapshot_[source.entry].is_on_tape || has_late_array_write_ || barrier_;
     } else if (is_entry || !is_mutable(value.object.ptr())) {
       continue;
@@ -117,6 +119,7 @@ void TapeWriter::schedule(const TapedCall& call) {
     instruction.effect = std::max(instruction.effect, Effect::kReadsData);
   }
 
+  is_late |= is_past_custom_op_ && (call.effect != Effect::kNone || reads_state);
   switch (call.effect) {
     case Effect::kReadsClock:
       is_late |= has_late_effect_ || capture::count_events() > 0;
@@ -124,7 +127,7 @@ void TapeWriter::schedule(const TapedCall& call) {
     case Effect::kDraws:
       is_late |= has_late_draw_ || barrier_;
       instruction.is_speculative = has_speculated_ || has_late_effect_ || call.written != nullptr ||
-                                   !capture::ops_commute_with_host(first_own_argument_);
+                                   !capture::ops_commute_with_host();
       break;
     case Effect::kChangesContainer:
       is_late = true;
@@ -141,6 +144,7 @@ void TapeWriter::schedule(const TapedCall& call) {
   instruction.is_speculative &= !is_late;
   has_speculated_ |= instruction.is_speculative;
   has_late_draw_ |= is_late && call.effect == Effect::kDraws;
+  has_late_call_ |= is_late && (call.effect != Effect::kNone || reads_state);
   has_late_effect_ |= is_late && instruction.effect > Effect::kReadsData;
 }
 
@@ -149,18 +153,15 @@ void TapeWriter::note_data(const TapedCall& call, std::vector<at::Tensor>& tenso
   const bool is_late = running_.instruction.is_late;
   for (const ValueId input : running_.inputs) {
     const ValueId base_id = values_[input].base;
-    const Tape::Instruction& source = tape_.instructions[base_id == kNoValue ? input : base_id];
-    const bool is_state = source.op == Tape::Op::kLoad && snapshot_[source.entry].stage == 0;
     const bool reads = call.effect <= Effect::kDraws;
     if (base_id == kNoValue) {
-      const bool is_data = is_state && is_container(snapshot_[source.entry].object_kind);
-      has_read_state_ |= reads && is_data;
-      has_read_lasting_arrays_ |= reads && is_data;
+      const Tape::Instruction& source = tape_.instructions[input];
+      has_read_state_ |= reads && source.op == Tape::Op::kLoad &&
+                         is_container(snapshot_[source.entry].object_kind);
       continue;
     }
     Value& base = values_[base_id];
-    has_read_state_ |= reads && is_state;
-    has_read_lasting_arrays_ |= reads && base.is_lasting;
+    has_read_state_ |= reads && base.is_lasting;
     base.is_used_late |= is_late;
     base.may_meet_ops |= base.is_shared_with_tensor || (base.is_lasting && !call.shares_memory);
     base.is_shared_with_tensor |= call.shares_memory;
@@ -214,7 +215,7 @@ void TapeWriter::prepare_late_call(const TapedCall& call, std::span<const at::Te
       refuse("it hands the host a tensor with an autograd history", "Detach it, or pass item().");
     }
   }
-  if (effect == Effect::kUnknown) {
+  if (effect == Effect::kUnknown || (barrier_ && effect == Effect::kReadsData)) {
     flush_stores();
   }
 }
@@ -408,8 +409,8 @@ Operand TapeWriter::end_call(ValueId id, PyObject** result) {
   }
   const bool gives_nothing =
       *result == Py_None && (call.is_output || call.written != nullptr) && call.growth != -1;
-  if (gives_nothing) {
-    values_[id].object = py::none();
+  if (gives_nothing || (call.effect == Effect::kChangesContainer && *result == call.written)) {
+    values_[id].object = borrow(*result);
     return {};
   }
   const Operand operand = adopt_result(id, *result);
@@ -462,7 +463,7 @@ TapedCall TapeWriter::length_of(PyObject* container) {
   static PyObject* const length = imported("builtins", "len");
   static PyObject* const grown = imported("stoker._tape", "grown");
   const auto growth = growths_.find(snapshot_.find(container));
-  if (growth == growths_.end() || !growth->second.since || barrier_) {
+  if (growth == growths_.end() || !growth->second.since || barrier_ || is_past_custom_op_) {
     return {.operands = {{length}, {container}}};
   }
   // The items are added in the epilogue, and ops may need the length before that.

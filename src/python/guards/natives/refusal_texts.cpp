@@ -14,8 +14,9 @@ namespace {
 
 constexpr RefusalText kPrints{"which prints or uses a file", kDefer};
 constexpr RefusalText kClock{"which uses the clock", kDefer};
-constexpr RefusalText kRandom{"which draws random numbers on the host",
-                              "Draw them with torch, or outside the function and pass a tensor."};
+constexpr RefusalText kRandom{
+    "which makes a generator, or draws from one unseen",
+    "Make the generator outside the function, and call its methods directly."};
 constexpr RefusalText kMemory{"which reaches a tensor's memory without torch's dispatcher",
                               "Use torch ops, wrap that code in a torch.library custom op, or hand "
                               "it to stoker.defer."};
@@ -30,10 +31,9 @@ constexpr RefusalText kUnknownCode{
     "native code whose effects cannot be seen",
     "Call it outside the function, wrap it in a torch.library custom op, or hand it to "
     "stoker.defer."};
-constexpr RefusalText kArray{"a NumPy array, whose contents cannot be guarded",
-                             "Make it a tensor outside the function."};
-constexpr RefusalText kIterator{"an iterator that outlives the call",
-                                "Advance it outside the function and pass what it yields."};
+constexpr RefusalText kArray{"a NumPy array, in code that cannot be repeated",
+                             "Make a tensor of it first, with torch.as_tensor."};
+constexpr RefusalText kIterator{"an iterator that outlives the call", "Advance it with `next`."};
 constexpr RefusalText kScript{"a TorchScript module, whose state cannot be seen",
                               "Use the module as it was before scripting."};
 constexpr RefusalText kUnknownState{"a native object whose state cannot be seen",
