@@ -1,12 +1,16 @@
 """Exported steps go on exactly as the originals do, and bad files and calls change nothing."""
 
 import copy
+import inspect
+import itertools
+import random
 import struct
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 import stoker
 
@@ -302,3 +306,105 @@ def test_the_ops_that_a_version_1_file_calls_are_allowed():
     x = torch.arange(9.0).square().sin().view(3, 3)
     loaded = stoker.load(FIXTURE.with_name("version1_calls.stoker"))
     torch.testing.assert_close(loaded(x), many_calls(x))
+
+
+def scheduled(make_scheduler):
+    torch.manual_seed(0)
+    model = nn.Linear(5, 3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    scheduler = make_scheduler(optimizer)
+
+    @stoker.compile(fullgraph=True, backend="reference")
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        return loss.detach()
+
+    warm_up(step, *batch(0))
+    return step, optimizer.param_groups[0]
+
+
+SCHEDULES = {
+    "cosine": lambda o: lr_scheduler.CosineAnnealingLR(o, 30),
+    "one cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=100),
+    "warm-up": lambda o: lr_scheduler.LambdaLR(o, lambda n: min(1.0, (n + 1) / 14)),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_loaded_step_follows_its_schedule_across_saves(name, reload, path):
+    step, group = scheduled(SCHEDULES[name])
+    loaded = reload(step)
+    for number in range(1, 13):
+        if number == 4:
+            loaded.save(path)
+            loaded = stoker.load(path)
+        torch.testing.assert_close(loaded(*batch(number)), step(*batch(number)))
+        assert loaded.hyperparameters()["optimizer.0.lr"] == pytest.approx(group["lr"], 1e-12)
+
+
+def test_a_schedule_goes_on_from_the_rate_that_is_set(reload):
+    step, group = scheduled(lambda o: lr_scheduler.ExponentialLR(o, 0.9))
+    loaded = reload(step)
+    loaded.set_learning_rate(0.2)
+    group["lr"] = 0.2
+    for number in range(1, 5):
+        torch.testing.assert_close(loaded(*batch(number)), step(*batch(number)))
+    assert loaded.hyperparameters()["optimizer.0.lr"] == pytest.approx(0.2 * 0.9**4)
+
+
+def test_a_loaded_step_counts_and_averages_across_saves(reload, path):
+    state = {"count": 0, "mean": 0.0}
+
+    @stoker.compile(fullgraph=True)
+    def step(x):
+        state["count"] += 1
+        state["mean"] += (x.sum().item() - state["mean"]) / state["count"]
+        return x * (state["count"] % 5) - state["mean"]
+
+    for number in range(8):
+        step(batch(number)[0])
+    loaded = reload(step)
+    for number in range(8, 16):
+        if number == 11:
+            loaded.save(path)
+            loaded = stoker.load(path)
+        torch.testing.assert_close(loaded(batch(number)[0]), step(batch(number)[0]))
+
+
+HOST_CALLS = {
+    "print": lambda x, numbers: print(x.sum().item()),
+    "draw": lambda x, numbers: x * random.random(),
+    "next": lambda x, numbers: x * next(numbers),
+}
+
+
+@pytest.mark.parametrize("name", HOST_CALLS)
+def test_a_host_call_is_refused_by_its_line(name, path):
+    call, numbers = HOST_CALLS[name], itertools.count()
+    warm_up(step := stoker.compile(lambda x: call(x, numbers), fullgraph=True), torch.ones(2))
+    line = call.__code__.co_firstlineno
+    with pytest.raises(ValueError, match=rf"host call.*test_export\.py:{line}\b"):
+        stoker.export(step, path)
+    assert not path.exists()
+
+
+def test_a_branch_on_a_counter_that_goes_the_other_way_raises_by_its_line(reload):
+    state, total = {"count": 0}, torch.zeros(2)
+
+    def accumulate(x):
+        state["count"] += 1
+        total.add_(x * state["count"])
+        return total * 2 if state["count"] <= 10 else total * 3
+
+    warm_up(step := stoker.compile(accumulate, fullgraph=True), x := torch.ones(2))
+    loaded = reload(step)
+    for _ in range(2):
+        torch.testing.assert_close(loaded(x), step(x))
+    before, line = snapshot(loaded), inspect.getsourcelines(accumulate)[1] + 3
+    with pytest.raises(RuntimeError, match=rf"another way.*test_export\.py:{line}\b"):
+        loaded(x)
+    torch.testing.assert_close(snapshot(loaded), before, rtol=0, atol=0)

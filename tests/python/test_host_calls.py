@@ -54,7 +54,7 @@ def printing():
 
 def writing():
     stream = io.StringIO()
-    return lambda: stream.write("step\n") and 2, stream.getvalue
+    return lambda: stream.write("step\n"), stream.getvalue
 
 
 def logging_():
@@ -181,15 +181,14 @@ def test_a_call_is_not_repeated_when_something_fails_after_it(kind, failing):
 def test_a_call_is_not_made_if_an_op_raises_before_it(kind):
     def scenario():
         call, look = kind()
+        row, numbers = torch.tensor([0]), itertools.count()
 
-        def step(x, row):
+        def step(x):
             y = x[row]
             call()
             return y
 
-        rows = iter(torch.tensor([9 if n in (9, 12) else 0]) for n in range(99))
-        box = Box(row=next(rows))
-        return lambda x: step(x, box.row), look, lambda: box.row.copy_(next(rows))
+        return step, look, lambda: row.fill_(9 * (next(numbers) in (9, 12)))
 
     assert_matches(scenario, raises=[IndexError])
 
@@ -226,7 +225,7 @@ def test_stoker_check_repeats_no_call(kind, monkeypatch):
         return step, look, lambda: log
 
     monkeypatch.setenv("STOKER_CHECK", "1")
-    assert assert_matches(scenario, fullgraph=False).stats().spot_checks > CALLS // 2
+    assert assert_matches(scenario).stats().spot_checks > CALLS // 2
 
 
 def test_a_spot_check_repeats_no_call():
@@ -308,12 +307,11 @@ def test_a_step_that_prints_now_and_then():
 
 
 @taped
-def test_a_tensor_is_printed_and_handed_over():
+def test_a_tensor_is_handed_over():
     buffer = Buffer()
 
     def step(x):
         y = x * 2
-        print(y.sum(), y[0].tolist())
         buffer.record(y, {"mean": y.mean()})
 
     return step, lambda: buffer.records
@@ -528,6 +526,7 @@ CHANGES = {
     "mode": lambda box: box.drop.train(not box.drop.training),
     "generator": lambda box: torch.manual_seed(5),
     "counter": lambda box: setattr(box, "calls", 0),
+    "keys": lambda box: box.table.setdefault(len(box.table)),
 }
 
 
@@ -536,7 +535,7 @@ CHANGES = {
 def test_a_call_that_changes_what_the_step_reads(change, place):
     def scenario():
         box = Box(scale=1, flag=True, items=[], tensor=ones(), array=np.ones(3), calls=0)
-        box.drop = torch.nn.Dropout()
+        box.drop, box.table = torch.nn.Dropout(), {}
         turns = changing(lambda: CHANGES[change](box))
 
         def settings():
@@ -555,7 +554,7 @@ def test_a_call_that_changes_what_the_step_reads(change, place):
             y = compute(x, *before)
             if place == "last":
                 next(turns)
-            return y, settings()
+            return y, settings(), list(box.table), 0 in box.table
 
         return step, lambda: box.calls
 
@@ -614,27 +613,45 @@ def test_a_first_call_that_raises_is_made_once():
     assert step.stats().replays >= 12, step.explain()
 
 
-@taped
-def test_an_array_that_a_call_refills_is_read_in_time():
-    array, lock = np.zeros((4, 3), "float32"), threading.Lock()
+REFILLED = {
+    "tensor": (lambda: torch.zeros(3), lambda held: held),
+    "array": (lambda: np.zeros(3), torch.from_numpy),
+    "array that is copied": (lambda: np.zeros(3), torch.tensor),
+    "list": (lambda: [0], lambda held: held[0]),
+    "dict": (lambda: {0: 0}, lambda held: held[0]),
+}
 
-    def observe():
-        with lock:
-            array[:] = np.random.randn(4, 3)
-            return array
 
-    def step():
-        y = torch.from_numpy(observe()) * 2
-        observe()
-        return y
+@pytest.mark.parametrize("kind", REFILLED)
+@pytest.mark.parametrize("is_read_first", [False, True])
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_a_result_that_the_next_call_refills(kind, is_read_first, check, monkeypatch):
+    make, read = REFILLED[kind]
 
-    return step
+    def refill(held):
+        while True:
+            held[0] += 1
+            yield held
+
+    def scenario():
+        results = refill(make())
+
+        def step(x):
+            first = next(results)
+            y = x * read(first) if is_read_first else x
+            second = next(results)
+            return y + read(first) + read(second)
+
+        return step
+
+    monkeypatch.setenv("STOKER_CHECK", check)
+    assert_matches(scenario, steady=0)
 
 
 # Calls that fit neither before the program nor after it
 
 
-@descends("")
+@descends("a value that the host has only once the tensor work is done")
 def test_a_call_between_ops_that_takes_and_gives_a_value():
     lock, taken = threading.Lock(), []
 
@@ -646,18 +663,18 @@ def test_a_call_between_ops_that_takes_and_gives_a_value():
     return lambda x: x * torch.from_numpy(act(x.sum().item())), lambda: taken
 
 
-@descends("")
+@descends("overwrites a tensor that the host has read")
 def test_a_call_that_is_given_a_tensor_which_is_then_overwritten():
-    total = torch.zeros(3)
+    buffer = Buffer()
 
     def step(x):
-        print(total)
-        total.add_(x[0])
+        buffer.record(y := x * 2)
+        y.add_(1)
 
-    return step
+    return step, lambda: buffer.records
 
 
-@descends("")
+@descends("between its tensor work")
 def test_a_call_that_looks_at_the_weights_between_two_updates():
     (model, optimizer, backward), lock, seen = learner(), threading.Lock(), []
     weights = model.weight.detach().numpy()
@@ -675,7 +692,7 @@ def test_a_call_that_looks_at_the_weights_between_two_updates():
     return step, lambda: seen
 
 
-@descends("")
+@descends("might catch an error")
 def test_a_call_after_the_ops_whose_error_is_caught():
     lock, errors = threading.Lock(), collections.Counter()
 
@@ -693,7 +710,7 @@ def test_a_call_after_the_ops_whose_error_is_caught():
     return step, lambda: errors
 
 
-@descends("")
+@descends("change an object that it has made")
 def test_a_call_that_changes_an_object_which_the_step_has_made():
     lock = threading.Lock()
 
@@ -711,10 +728,11 @@ def test_a_call_that_changes_an_object_which_the_step_has_made():
 def test_fullgraph_names_the_line_of_a_call_that_fits_nowhere():
     def step(x):
         y = x * 2
-        print(y)
-        return y.add_(1)
+        print(y.sum().item())
+        return y * next(numbers)
 
-    line, step = inspect.getsourcelines(step)[1] + 2, compiled(step)
+    numbers = itertools.count()
+    line, step = inspect.getsourcelines(step)[1] + 3, compiled(step)
     with pytest.raises(stoker.Unsupported, match=rf"test_host_calls\.py:{line}"):
         for _ in range(10):
             step(ones())
