@@ -110,6 +110,12 @@ def observe(scenario, serve):
     return Run(counts, seen, others, ours)
 
 
+def obstruct():
+    """Keeps its callers from being replayed whole. With no op it would become a host call."""
+    with LOCK:
+        torch.zeros(())
+
+
 def refused(function):
     def locking(*args, **kwargs):
         with LOCK:

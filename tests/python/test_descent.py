@@ -10,7 +10,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from descending import LOCK, STEPS, Net, batch, failure, make, matches_eager, refused, state, train, under
+from descending import (
+    LOCK,
+    STEPS,
+    Net,
+    batch,
+    failure,
+    make,
+    matches_eager,
+    refused,
+    state,
+    train,
+    under,
+)
 from torch import nn
 
 import stoker

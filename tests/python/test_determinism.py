@@ -8,7 +8,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from descending import LOCK
+from descending import obstruct
 from torch import nn, optim
 
 import stoker
@@ -154,8 +154,7 @@ def test_every_call_drops_the_casts_of_an_open_autocast(enabled, replays):
         (loss := predict()).backward()
         optimizer.step()
         if not replays:
-            with LOCK:
-                pass
+            obstruct()
         return loss.item()
 
     with torch.autocast("cpu", enabled=enabled):

@@ -4,9 +4,6 @@ import array
 import collections
 import functools
 import inspect
-import itertools
-import logging
-import random
 import site
 import sys
 import sysconfig

@@ -136,7 +136,10 @@ def test_modes_count_once_they_vary_or_the_function_asks(refused, goes_on):
         (lambda t: t.model.append(nn.Tanh()), r"self\.model.*got other items"),
         (lambda t: t.model[0].register_forward_hook(lambda *_: X), "_forward_hooks"),
         (lambda t: t.model[0].bias.register_hook(torch.neg), r"0\.bias.*hooks"),
-        (lambda t: t.optimizer.param_groups[0].update(momentum=0.9), r"\['momentum'\]` was replaced"),
+        (
+            lambda t: t.optimizer.param_groups[0].update(momentum=0.9),
+            r"\['momentum'\]` was replaced",
+        ),
     ],
 )
 def test_state_that_changed_since_the_last_call_is_refused(change, message, refused, goes_on):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from descending import LOCK
+from descending import obstruct
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.graph import saved_tensors_hooks
@@ -235,8 +235,7 @@ def test_checkpoints(reentrant, where):
 def test_mask_is_the_same_when_a_checkpoint_repeats_it(reentrant, replayable):
     def f(x):
         if not replayable:
-            with LOCK:
-                pass
+            obstruct()
         return checkpoint(lambda v: F.dropout(v, 0.5), x, use_reentrant=reentrant)
 
     f = stoker.compile(f)

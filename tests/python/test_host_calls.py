@@ -648,6 +648,40 @@ def test_a_result_that_the_next_call_refills(kind, is_read_first, check, monkeyp
     assert_matches(scenario, steady=0)
 
 
+OP_EFFECTS = {
+    "draw": lambda box, mark: random.random(),
+    "numpy draw": lambda box, mark: np.random.rand(),
+    "append": lambda box, mark: box.log.append(mark) or 1,
+    "length": lambda box, mark: box.log.append(mark) or len(box.log),
+    "array": lambda box, mark: np.add(box.array, mark, out=box.array)[0],
+    "print": lambda box, mark: print(mark) or 1,
+}
+OP_NUMBERS = itertools.count()
+
+
+@pytest.mark.parametrize("name", OP_EFFECTS)
+def test_the_effects_of_a_custom_op_keep_their_place(name):
+    effect = OP_EFFECTS[name]
+
+    def scenario():
+        box = Box(log=[], array=np.zeros(1))
+
+        @torch.library.custom_op(f"host_calls::op{next(OP_NUMBERS)}", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            return x * effect(box, 2)
+
+        return lambda x: op(x * effect(box, 1)) * effect(box, 3), lambda: vars(box)
+
+    assert_matches(scenario, steady=0)
+
+
+@taped(steady=0)
+def test_a_last_call_that_drops_the_gradients():
+    model, optimizer, backward = learner()
+    turns = changing(optimizer.zero_grad)
+    return lambda x: (backward(x), next(turns), model.bias.grad)
+
+
 # Calls that fit neither before the program nor after it
 
 
@@ -674,7 +708,7 @@ def test_a_call_that_is_given_a_tensor_which_is_then_overwritten():
     return step, lambda: buffer.records
 
 
-@descends("between its tensor work")
+@descends("a value that the host has only once the tensor work is done")
 def test_a_call_that_looks_at_the_weights_between_two_updates():
     (model, optimizer, backward), lock, seen = learner(), threading.Lock(), []
     weights = model.weight.detach().numpy()

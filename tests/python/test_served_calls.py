@@ -9,7 +9,18 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from descending import STEPS, Net, batch, failure, make, matches_eager, state, train, under
+from descending import (
+    STEPS,
+    Net,
+    batch,
+    failure,
+    make,
+    matches_eager,
+    obstruct,
+    state,
+    train,
+    under,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import error_of
@@ -24,13 +35,13 @@ def busy(x):
     return (x.sin() * x.cos() + x.tanh()).exp().log1p().sqrt() - x.sigmoid() / 2
 
 
-def piecewise(model, optimizer, log):
+def piecewise(model, optimizer):
     """A step that cannot be served whole, so that its forward and backward are served apart."""
 
     def step(x, y):
         optimizer.zero_grad()
         loss = F.mse_loss(model(x), y)
-        log.append(loss.item())
+        obstruct()
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -91,7 +102,6 @@ def test_closures_that_share_their_code(serve):
 
 @both
 def test_a_fresh_closure_that_writes_to_its_cell(serve):
-    log = []
 
     @serve
     def step(x):
@@ -101,7 +111,7 @@ def test_a_fresh_closure_that_writes_to_its_cell(serve):
             nonlocal total
             total = total + busy(x)
 
-        log.append(None)
+        obstruct()
         add()
         return total
 
@@ -178,7 +188,7 @@ CHANGES = {
 def test_a_change_in_the_middle_of_a_run(way, change):
     def scenario(serve):
         model, optimizer = make(type("Patchable", (Net,), {})())
-        step = serve(piecewise(model, optimizer, []))
+        step = serve(piecewise(model, optimizer))
         for n in range(28):
             if n == 16:
                 replays.append(stoker.stats().replays - first)
@@ -193,7 +203,7 @@ def test_a_change_in_the_middle_of_a_run(way, change):
 @both
 def test_training_and_evaluation_in_turn(serve):
     model, optimizer = make(nn.Sequential(nn.BatchNorm1d(4), Net()))
-    step = serve(piecewise(model, optimizer, []))
+    step = serve(piecewise(model, optimizer))
     evaluate = serve(torch.no_grad()(lambda x: model(x)))
     for _ in range(5):
         model.train()
@@ -213,7 +223,7 @@ def test_checkpoints(way, reentrant):
         def forward(x):
             return checkpoint(model[1], model[0](x), use_reentrant=reentrant)
 
-        step = serve(piecewise(forward, optimizer, []))
+        step = serve(piecewise(forward, optimizer))
         for _ in range(STEPS):
             yield step(*batch()), state(model)
 
@@ -228,13 +238,14 @@ def test_checkpoints_of_a_block_with_an_effect(way, reentrant):
         log = []
 
         def block(x):
+            obstruct()
             log.append(None)
             return model[1](x)
 
         def forward(x):
             return checkpoint(block, model[0](x), use_reentrant=reentrant)
 
-        step = serve(piecewise(forward, optimizer, []))
+        step = serve(piecewise(forward, optimizer))
         for _ in range(STEPS):
             yield step(*batch()), state(model), len(log)
 
@@ -246,13 +257,12 @@ def test_checkpoints_of_a_block_with_an_effect(way, reentrant):
 def test_double_backward(way, start):
     def scenario(serve):
         model, optimizer = make()
-        log = []
 
         @serve
         def step(x, is_penalized):
             optimizer.zero_grad()
             loss = model(x).square().mean()
-            log.append(None)
+            obstruct()
             if is_penalized:
                 [grad] = torch.autograd.grad(loss, x, create_graph=True)
                 loss = loss + grad.square().sum()
@@ -269,13 +279,13 @@ def test_double_backward(way, start):
 
 @both
 def test_retained_graphs(serve):
-    model, log = Net(), []
+    model = Net()
 
     @serve
     def step(x):
         model.zero_grad()
         y = model(x)
-        log.append(None)
+        obstruct()
         y[:, 0].sum().backward(retain_graph=True)
         y[:, 1].square().sum().backward()
         return y
@@ -296,12 +306,12 @@ def test_an_actor_that_starts_to_learn_after_its_critic(serve):
         def forward(self, x):
             return self.critic(x), self.actor(x)
 
-    agent, log = Agent(), []
+    agent = Agent()
     optimizers = [make(each)[1] for each in (agent.critic, agent.actor)]
 
     @serve
     def step(x, learners):
-        log.append(None)
+        obstruct()
         for y, optimizer in zip(agent(x), optimizers[:learners], strict=False):
             optimizer.zero_grad()
             y.square().mean().backward()
@@ -315,14 +325,14 @@ def test_an_actor_that_starts_to_learn_after_its_critic(serve):
 @both
 def test_a_reused_input_and_a_rare_gradient_penalty(serve):
     model, optimizer = make()
-    buffer, log = torch.zeros(6, 4), []
+    buffer = torch.zeros(6, 4)
 
     def forward(x):
         return model(x * 2).square().mean()
 
     @serve
     def step(is_penalized):
-        log.append(None)
+        obstruct()
         optimizer.zero_grad()
         loss = forward(buffer.normal_()) + forward(buffer.normal_())
         if is_penalized:
@@ -341,11 +351,9 @@ def test_a_callee_that_asks_whether_an_error_is_being_handled(serve):
     def retrying(x):
         return busy(x) * (2 if sys.exc_info()[0] else 1)
 
-    log = []
-
     @serve
     def step(x, fails):
-        log.append(None)
+        obstruct()
         try:
             if fails:
                 raise MemoryError
@@ -414,6 +422,7 @@ def test_warnings_keep_their_lines(serve):
 
     @serve
     def step(x):
+        obstruct()
         log.append(None)
         if len(log) % 5:
             return noisy(x), busy(x)
@@ -445,7 +454,7 @@ def test_an_error_in_the_backward_pass(serve):
             raise ValueError("out of patience")
 
     model.first.weight.register_hook(check)
-    step = serve(piecewise(model, optimizer, []))
+    step = serve(piecewise(model, optimizer))
     for _ in range(STEPS):
         yield step(*batch())
     limit[0] = 0
@@ -459,11 +468,9 @@ def test_a_callee_that_looks_at_its_caller(serve):
     def peeking(x):
         return busy(x) * sys._getframe(1).f_locals["scale"]
 
-    log = []
-
     @serve
     def step(x, scale):
-        log.append(None)
+        obstruct()
         return peeking(x)
 
     for n in range(2 * STEPS):
@@ -482,7 +489,7 @@ def test_a_tensor_subclass(serve):
             return super().__torch_function__(function, types, args, kwargs)
 
     model, optimizer = make()
-    step = serve(piecewise(model, optimizer, []))
+    step = serve(piecewise(model, optimizer))
     for n in range(2 * STEPS):
         x, y = batch()
         loss = step(x.as_subclass(Logged) if n >= STEPS else x, y)
@@ -510,11 +517,9 @@ def test_deep_recursion(serve):
     def descend(x, depth):
         return descend(x, depth - 1) if depth else busy(x)
 
-    log = []
-
     @serve
     def step(x, depth):
-        log.append(None)
+        obstruct()
         return descend(x, depth), busy(x)
 
     limit = sys.getrecursionlimit()
@@ -564,14 +569,14 @@ def test_disable_takes_one_function(wrong):
 @both
 def test_the_dense_part_of_a_model_with_a_sparse_embedding(serve):
     model = nn.Sequential(nn.Embedding(9, 4, sparse=True), Net())
-    step = serve(piecewise(model, torch.optim.SGD(model.parameters(), 0.05), []))
+    step = serve(piecewise(model, torch.optim.SGD(model.parameters(), 0.05)))
     for _ in range(2 * STEPS):
         yield step(torch.randint(9, (6,)), batch()[1]), list(model.parameters())
 
 
 @both
 def test_callees_that_leave_a_mode_changed(serve):
-    model, log = Net(), []
+    model = Net()
 
     def switch(x, is_enabled):
         torch.set_grad_enabled(is_enabled)
@@ -579,7 +584,7 @@ def test_callees_that_leave_a_mode_changed(serve):
 
     @serve
     def step(x):
-        log.append(None)
+        obstruct()
         return switch(x, False), model(x), switch(x, True), model(x)
 
     for _ in range(STEPS):
@@ -591,11 +596,9 @@ def test_results_that_are_or_view_the_arguments(serve):
     def function(x, options):
         return x, options, x.view(-1), busy(x)
 
-    log = []
-
     @serve
     def step(x, options):
-        log.append(None)
+        obstruct()
         same_x, same_options, view, result = function(x, options)
         view.add_(1)
         return same_x is x, same_options is options, view._base is x, x, result

@@ -821,7 +821,10 @@ def test_an_average_of_weights_whose_decay_warms_up():
 
 
 def warm_up_then_cosine(optimizer):
-    parts = [lr_scheduler.LinearLR(optimizer, 0.1, 1, 7), lr_scheduler.CosineAnnealingLR(optimizer, 50)]
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 0.1, 1, 7),
+        lr_scheduler.CosineAnnealingLR(optimizer, 50),
+    ]
     return lr_scheduler.SequentialLR(optimizer, parts, [7])
 
 
@@ -935,6 +938,35 @@ def test_an_index_past_the_end_of_a_schedule():
         return vars(box)
 
     return step, rewind
+
+
+def store(log, n, value):
+    log[n] = value
+
+
+LATE_ERRORS = {
+    "list": (IndexError, lambda: [0.0] * 15, store),
+    "array": (IndexError, lambda: np.zeros(15), store),
+    "pop": (IndexError, lambda: [0.0] * 15, lambda log, n, value: log.pop()),
+    "format": (ValueError, list, lambda log, n, value: "%d" % value),  # noqa: UP031
+}
+
+
+@each(LATE_ERRORS)
+def test_a_late_error_comes_before_the_ops_that_follow_it(case):
+    error, make, note = case
+
+    def scenario():
+        log, total = make(), torch.zeros(())
+
+        def step(x, n):
+            note(log, n, (15 - total.add_(1)).sqrt().item())
+            total.add_(0.01)
+
+        return step, lambda: (log, total)
+
+    step = assert_matches(scenario, raises=[error], steady=0)
+    assert step.stats().replays >= 8, step.explain()
 
 
 @taped(calls=32)
