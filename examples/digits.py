@@ -28,24 +28,26 @@ def train(name, wrap):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, EPOCHS * count // BATCH)
 
     def step(x, y):
+        nonlocal total
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x), y, label_smoothing=0.05)
         loss.backward()
         optimizer.step()
-        return loss.detach()
+        schedule.step()
+        total += loss.item() * len(x)
 
     step = wrap(step)
 
     times = []
     for epoch in range(1, EPOCHS + 1):
+        total = 0.0
         for batch in torch.randperm(count).split(BATCH):
             x, y = pixels[batch], labels[batch]
             start = time.perf_counter()
-            loss = step(x, y)
+            step(x, y)
             times.append(time.perf_counter() - start)
-            schedule.step()
         if epoch % 10 == 0:
-            print(f"{name:8} epoch {epoch}/{EPOCHS}  loss {loss:.3f}", flush=True)
+            print(f"{name:8} epoch {epoch}/{EPOCHS}  loss {total / count:.3f}", flush=True)
 
     guesses = model.eval()(pixels[count:]).argmax(1)
     return (guesses == labels[count:]).float().mean().item(), statistics.median(times)

@@ -1,10 +1,11 @@
-"""Exports a GPT-2 training step, for train.cpp to go on with.
+"""Exports a GPT-2 training step with its schedule, for train.cpp to go on with.
 
     python examples/export/export_gpt2.py gpt2.stoker
 
 After writing the file, it trains on as train.cpp does, so that the losses can be compared.
 """
 
+import math
 import sys
 
 import torch
@@ -13,6 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import stoker
 
 VOCABULARY, BATCH, LENGTH = 8192, 8, 128
+WARM_UP = 6
 
 
 def batch(number):
@@ -33,7 +35,10 @@ def main(path):
         use_cache=False,
     )
     model = GPT2LMHeadModel(config).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: min((done + 1) / WARM_UP, math.sqrt(WARM_UP / (done + 1)))
+    )
 
     @stoker.compile(fullgraph=True)
     def step(tokens):
@@ -42,6 +47,7 @@ def main(path):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         return loss.detach()
 
     while step.stats().replays == 0:
@@ -49,7 +55,6 @@ def main(path):
     stoker.export(step, path)
 
     for number in range(1, 7):
-        optimizer.param_groups[0]["lr"] = 1e-3 / number
         print(f"step {number}: loss {step(batch(number)):.6f}")
 
 

@@ -32,7 +32,6 @@ int main(int argc, char** argv) {
   try {
     stoker::LoadedStep step = stoker::load(argv[1]);
     for (int number = 1; number <= 6; ++number) {
-      step.set_learning_rate(1e-3 / number);
       std::printf("step %d: loss %.6f\n", number, step({batch(number)})[0].item<double>());
     }
     step.save(argv[2]);

@@ -5,7 +5,7 @@ from common import compare
 from sklearn.datasets import load_digits
 from torch import nn
 
-BATCH, NOISE = 64, 16
+BATCH, NOISE, CRITIC_STEPS = 64, 16, 5
 
 
 def mlp(inputs, outputs):
@@ -23,9 +23,11 @@ def train(wrap, steps):
     generator, critic = mlp(NOISE, 64).append(nn.Sigmoid()), mlp(64, 1)
     generator_optimizer = torch.optim.Adam(generator.parameters(), 1e-3, betas=(0.5, 0.9))
     critic_optimizer = torch.optim.Adam(critic.parameters(), 1e-3, betas=(0.5, 0.9))
+    count = 0
 
     @wrap
     def step(real):
+        nonlocal count
         fake = generator(torch.randn(BATCH, NOISE))
         between = torch.lerp(real, fake.detach(), torch.rand(BATCH, 1)).requires_grad_()
         (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
@@ -34,9 +36,11 @@ def train(wrap, steps):
         (10 * (slope.norm(dim=1) - 1).square().mean() - distance).backward()
         critic_optimizer.step()
 
-        generator_optimizer.zero_grad()
-        (-critic(fake).mean()).backward()
-        generator_optimizer.step()
+        count += 1
+        if count % CRITIC_STEPS == 0:
+            generator_optimizer.zero_grad()
+            (-critic(fake).mean()).backward()
+            generator_optimizer.step()
         return distance.item()
 
     for _ in range(steps):

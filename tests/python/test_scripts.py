@@ -43,7 +43,7 @@ def assert_replays_like_eager(run):
 
 @pytest.mark.parametrize("name", ["lstm", "transformer_encoder", "gan"])
 def test_a_plain_script(script, name):
-    assert_replays_like_eager(lambda wrap: list(script(name).train(wrap, 5)))
+    assert_replays_like_eager(lambda wrap: list(script(name).train(wrap, 16)))
 
 
 @pytest.mark.slow
