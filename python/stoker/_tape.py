@@ -47,6 +47,11 @@ def grown(length: int, growth: int, limit: int | None) -> int:
     return length + growth if limit is None else min(length + growth, limit)
 
 
+def check_index(items: Any, index: Any, growth: int) -> None:
+    """Raises an error if there is no such item, once a sequence has grown by that much."""
+    (items if hasattr(items, "shape") else range(len(items) + growth))[index]
+
+
 def count_columns(rows: list[Any]) -> int:
     return min(map(len, rows), default=0)
 

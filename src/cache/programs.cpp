@@ -13,6 +13,7 @@
 #include "ir/arguments.h"
 #include "ir/hash.h"
 #include "ir/parse.h"
+#include "ir/scalars.h"
 #include "support/check.h"
 
 namespace stoker::cache {
@@ -81,7 +82,8 @@ bool holds_tensor_values(const ir::Node& node) {
   switch (node.op) {
     case ir::Op::Constant:
       // Only a literal of zeros is recorded as one, but a spliced program has folded its others.
-      return node.get<ir::Number>() != ir::Number{};
+      return node.get<ir::Number>() != ir::Number{} &&
+             (node.origin == nullptr || node.origin->op != ir::kHostArithmetic);
     case ir::Op::Data:
       return *node.get<ir::Bytes>().data != std::vector{std::byte{1}};
     case ir::Op::Call:

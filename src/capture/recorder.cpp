@@ -4,6 +4,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <cstring>
@@ -604,6 +605,9 @@ void Recorder::check_contents(const at::Tensor& tensor) {
             .remedy = "Return the tensor, or hand it to stoker.defer, and read it there."});
     return;
   }
+  // Eager runs none of these ops.
+  const auto uncounted = c10::make_scope_exit(
+      [this, ops = trace_.progress.work.ops] { trace_.progress.work.ops = ops; });
   // Integers of the same width compare bits, so a NaN equals itself.
   const c10::ScalarType bits = tensor.element_size() == 8   ? at::kLong
                                : tensor.element_size() == 4 ? at::kInt

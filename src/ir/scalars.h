@@ -7,8 +7,12 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 namespace stoker::ir {
+
+/// The `Origin::op` of arithmetic that the user's code does on numbers.
+inline constexpr std::string_view kHostArithmetic = "arithmetic";
 
 // clang-format off
 enum class ScalarOp : uint8_t {

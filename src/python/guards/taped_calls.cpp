@@ -141,7 +141,8 @@ Taped as_function_of_items(TapeWriter& tape, const Callee& callee) {
     return tape.length_of(container);
   }
   const py::list items = members_of(container);
-  const bool holds_numbers = !items.empty() && is_constant(py::object(items[0]).ptr());
+  const bool holds_numbers =
+      items.empty() ? tape.was_taped() : is_constant(py::object(items[0]).ptr());
   return holds_numbers ? Taped(callee.as({})) : std::nullopt;
 }
 
@@ -152,7 +153,11 @@ Taped as_change_of_container(TapeWriter& tape, const Callee& callee) {
       callee[0] == nullptr || !tape.is_live(callee[0])) {
     return std::nullopt;
   }
-  TapedCall call = callee.as({.effect = Effect::kChangesContainer, .written = callee[0]});
+  // The container is the first operand, even of a bound method.
+  Callee unbound = callee;
+  unbound.callable = _PyType_Lookup(Py_TYPE(callee[0]), py::str(std::string(method)).ptr());
+  unbound.is_bound = false;
+  TapedCall call = unbound.as({.effect = Effect::kChangesContainer, .written = callee[0]});
   if (method.starts_with("append")) {
     call.growth = 1;
     call.inserts = true;
@@ -160,10 +165,13 @@ Taped as_change_of_container(TapeWriter& tape, const Callee& callee) {
     call.growth = -1;
     // A tensor that comes back out is likely to be worked on.
     const bool takes_last = method == "pop" && callee[1] == nullptr;
-    if (takes_last && (size_of(callee[0]) == 0 || PySet_Check(callee[0]) ||
-                       !is_constant(py::object(py::handle(callee[0])[py::int_(-1)]).ptr()))) {
+    if (takes_last && !tape.was_taped() &&
+        (size_of(callee[0]) == 0 || PySet_Check(callee[0]) ||
+         !is_constant(py::object(py::handle(callee[0])[py::int_(-1)]).ptr()))) {
       return std::nullopt;
     }
+    static PyObject* const first = py::int_(0).release().ptr();
+    call.index = callee[1] == nullptr ? Operand{first} : callee.operands[1];
   } else if (method == "extend" && (callee[1] == nullptr || !is_container(kind_of(callee[1])) ||
                                     callee[1] == callee[0])) {
     return std::nullopt;

@@ -318,7 +318,7 @@ PyObject* container_behind(PyObject* window) {
                         type == &PyDictValues_Type || type == &PyDictKeys_Type;
   const std::vector<PyObject*> referents =
       is_plain ? referents_of(window) : std::vector<PyObject*>();
-  return referents.empty() || !is_container(kind_of(referents[0])) ? nullptr : referents[0];
+  return referents.empty() ? nullptr : referents[0];
 }
 
 Followed iterate(const Instruction& it) {
@@ -343,7 +343,8 @@ Followed take_next(const Instruction& it) {
   if (container == nullptr || shadow.places_of(container).empty()) {
     return std::nullopt;
   }
-  shadow.flight().spared.push_back(container);
+  // An iterator over a dictionary also holds the pair that it gave last.
+  std::ranges::copy(referents_of(iterator), std::back_inserter(shadow.flight().spared));
   const Py_ssize_t left = PyObject_LengthHint(iterator, 0);
   if (left <= 0 || Py_TYPE(iterator) == &PyDictIterKey_Type) {
     return std::nullopt;
@@ -660,6 +661,9 @@ bool picks_anew(TapeWriter& tape, PyObject* container, const Operand& key, bool 
   }
   const auto item = py::reinterpret_steal<py::object>(PyObject_GetItem(container, key.object));
   clear_error_of(PyExc_Exception);
+  if (is_live && (!item || tape.has_changed(container)) && tape.was_taped()) {
+    return true;
+  }
   if (!item || is_parameter(item.ptr()) || PyUnicode_Check(item.ptr())) {
     return false;
   }
@@ -693,6 +697,7 @@ Followed access_item(const Instruction& it, int depth, const Operand& key, const
   TapedCall call{.operands = {{builtin("operator", stored == nullptr ? "getitem" : "setitem")},
                               container,
                               key},
+                 .index = key,
                  .may_pass_through = true};
   bool is_taped = container.is_value() || (is_of_array && of_key.varies);
   if (stored == nullptr) {
@@ -708,6 +713,7 @@ Followed access_item(const Instruction& it, int depth, const Operand& key, const
                !PySlice_Check(key.object) && tape.may_change(container.object);
     call.effect = Effect::kChangesContainer;
     call.inserts = true;
+    call.growth = PyList_CheckExact(container.object) ? std::optional(0) : std::nullopt;
   }
   if (!is_taped || !of_key.is_data || (is_of_array && !tape.follows_state())) {
     return std::nullopt;

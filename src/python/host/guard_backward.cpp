@@ -219,7 +219,7 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors, const void* an
     } else if (instruction.effect != Effect::kNone) {
       const py::object result =
           instruction.entry == kNoEntry ? memo[id] : borrow(rollback.look_up(instruction.entry));
-      log.add({.result = result ? result : py::none()});
+      log.add({.result = result ? result : py::none(), .line = instruction.line});
     }
   }
   log.rewind();

@@ -19,6 +19,8 @@ class HostLog {
     py::object error;
     /// Hides what it changed, until the next attempt reaches it.
     std::unique_ptr<StateRollback> rollback;
+    /// Set for a rerun.
+    Line line;
 
     /// The result, for an attempt that may write to it. Throws the error.
     py::object outcome() const;
@@ -31,6 +33,10 @@ class HostLog {
   void rewind();
   bool empty() const { return calls_.empty(); }
   bool has_more() const { return next_ < calls_.size(); }
+  bool is_next_at(const Line& line) const {
+    return has_more() && calls_[next_].line.code == line.code &&
+           calls_[next_].line.offset == line.offset;
+  }
   /// The logged call that stands in for this one, or null if it has to be made.
   Call* take(Effect effect);
   Call& add(Call call);

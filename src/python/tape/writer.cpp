@@ -290,12 +290,7 @@ ValueId TapeWriter::adopt_array(PyObject* array) {
   use(array);
   taken_memory_.insert(owner_of_memory(array));
   static PyObject* const copy = imported("stoker._tape", "copy_of_array");
-  Recipe::Writer constants(tape_.recipe, keep_,
-                           [](PyObject* object) { return Recipe::Piece{.object = object}; });
-  const ValueId id = add({.op = Op::kCall,
-                          .operands = {constants.write(copy),
-                                       constants.write(py::handle(copy)(py::handle(array)).ptr())}},
-                         array);
+  const ValueId id = add_early_call(copy, {{py::handle(copy)(py::handle(array)).ptr()}}, array);
   values_[id].base = id;
   by_identity_.emplace(array, id);
   return id;

@@ -32,6 +32,8 @@ struct TapedCall {
   PyObject* written = nullptr;
   /// How much that container grows, if that is known.
   std::optional<int> growth;
+  /// Where it takes or replaces an item of the first operand, which fails if there is none.
+  Operand index;
   /// Whether it puts its last operand in that container.
   bool inserts = false;
   /// Whether it takes lasting containers as they are, although they do not vary.
@@ -109,7 +111,10 @@ class TapeWriter {
   bool is_live(PyObject* container);
   /// Whether it may change it too.
   bool may_change(PyObject* container);
-  /// Whether it has.
+  /// In a rerun: whether the replay made a call for the running instruction. The containers have
+  /// changed since, so their items no longer tell.
+  bool was_taped() const { return options_.given && options_.log->is_next_at(reporter_.line); }
+  /// Whether the tape has changed it.
   bool has_changed(PyObject* container) const;
   EntryId entry_of(PyObject* object) const { return snapshot_.find(object); }
   bool is_lasting(PyObject* object) const { return entry_of(object) != kNoEntry; }
@@ -249,6 +254,9 @@ class TapeWriter {
   void schedule_array_write(const TapedCall& call);
   void note_data(const TapedCall& call, std::vector<at::Tensor>& tensors);
   void prepare_late_call(const TapedCall& call, std::span<const at::Tensor> tensors);
+  void check_index_early(const TapedCall& call);
+  ValueId add_early_call(PyObject* function, std::initializer_list<Operand> operands,
+                         PyObject* result = nullptr);
   void flush_stores();
   std::vector<py::object> state_now() const;
   uint64_t fingerprint_of_operands(const TapedCall& call);

@@ -188,9 +188,40 @@ void TapeWriter::flush_stores() {
   }
 }
 
+/// For a call that sees the containers and arrays before the tape has changed any. Its operands are
+/// constants, or values of the prologue.
+ValueId TapeWriter::add_early_call(PyObject* function, std::initializer_list<Operand> operands,
+                                   PyObject* result) {
+  Recipe::Writer constants(tape_.recipe, keep_,
+                           [](PyObject* one) { return Recipe::Piece{.object = one}; });
+  Tape::Instruction call{.op = Tape::Op::kCall, .operands = {constants.write(function)}};
+  for (const auto& [object, value] : operands) {
+    call.operands.push_back(value == kNoValue ? constants.write(object)
+                                              : tape_.recipe.add_value(value));
+  }
+  return add(std::move(call), result);
+}
+
+/// An index that is out of range raises its error before the ops that follow.
+void TapeWriter::check_index_early(const TapedCall& call) {
+  static PyObject* const check_index = imported("stoker._tape", "check_index");
+  if (call.index.object == nullptr || barrier_ || is_past_custom_op_ || is_late({&call.index, 1}) ||
+      !(call.index.is_value() || PyLong_CheckExact(call.index.object))) {
+    return;
+  }
+  PyObject* items = call.operands[1].object;
+  const EntryId id = snapshot_.find(items);
+  const auto growth = growths_.find(id);
+  const std::optional<int> since = growth == growths_.end() ? 0 : growth->second.since;
+  if (id != kNoEntry && since && !PyDict_Check(items)) {
+    add_early_call(check_index, {{items, load_entry(id)}, call.index, {keep_(py::int_(*since))}});
+  }
+}
+
 /// The running call is late.
 void TapeWriter::prepare_late_call(const TapedCall& call, std::span<const at::Tensor> tensors) {
   const Effect effect = running_.instruction.effect;
+  check_index_early(call);
   if (effect == Effect::kChangesContainer) {
     const EntryId id = snapshot_.find(call.written);
     const auto growth = growths_.find(id);
@@ -251,13 +282,8 @@ const HostLog::Call* TapeWriter::begin_call(const TapedCall& call) {
   if (call.effect == Effect::kChangesContainer) {
     if (const EntryId id = snapshot_.find(call.written); id != kNoEntry && !growths_.contains(id)) {
       static PyObject* const length = imported("builtins", "len");
-      Recipe::Writer writer(tape_.recipe, keep_,
-                            [](PyObject* one) { return Recipe::Piece{.object = one}; });
       const py::int_ size(size_of(call.written));
-      const ValueId before =
-          add({.op = Tape::Op::kCall,
-               .operands = {writer.write(length), tape_.recipe.add_value(load_entry(id))}},
-              size.ptr());
+      const ValueId before = add_early_call(length, {{call.written, load_entry(id)}}, size.ptr());
       growths_.emplace(id,
                        Growth{{size.ptr(), before}, barrier_ ? std::nullopt : std::optional(0)});
     }

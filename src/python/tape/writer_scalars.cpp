@@ -140,6 +140,9 @@ at::Tensor TapeWriter::lower(ValueId id) {
     given.push_back(builder.input(runtime::type_of(input)));
   }
   builder.set_device(device);
+  const capture::Location where = location_of(instruction.line);
+  builder.set_origin(std::make_shared<const ir::Origin>(
+      ir::Origin{where.file, where.line, std::string(ir::kHostArithmetic)}));
   std::vector<ir::Value> operands;
   auto next = given.begin();
   for (size_t i = 1; i < instruction.operands.size(); ++i) {
