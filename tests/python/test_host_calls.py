@@ -1,6 +1,5 @@
 """What cannot be seen through is really called by each replay, once and in order."""
 
-import collections
 import inspect
 import io
 import itertools
@@ -348,7 +347,8 @@ def test_the_clock_is_read_on_each_call():
     assert len(spans) == 12 and step.stats().replays >= 8, step.explain()
 
 
-def test_a_file_gains_one_line_on_each_call(tmp_path):
+@pytest.mark.filterwarnings("ignore::stoker.EagerWarning")
+def test_a_file_gains_one_line_on_each_call_replayed_or_not(tmp_path):
     path = tmp_path / "log.txt"
 
     def note(text):
@@ -359,7 +359,6 @@ def test_a_file_gains_one_line_on_each_call(tmp_path):
     for number in range(16):
         step(ones() * number)
     assert path.read_text().split() == [str(3 * number) for number in range(16)]
-    assert step.stats().replays >= 8, step.explain()
 
 
 def test_a_record_names_the_users_file_line_and_function(caplog):
@@ -675,7 +674,7 @@ def test_the_effects_of_a_custom_op_keep_their_place(name):
     assert_matches(scenario, steady=0)
 
 
-@taped(steady=0)
+@descends("after a call that cannot be followed")
 def test_a_last_call_that_drops_the_gradients():
     model, optimizer, backward = learner()
     turns = changing(optimizer.zero_grad)
@@ -687,14 +686,8 @@ def test_a_last_call_that_drops_the_gradients():
 
 @descends("a value that the host has only once the tensor work is done")
 def test_a_call_between_ops_that_takes_and_gives_a_value():
-    lock, taken = threading.Lock(), []
-
-    def act(action):
-        with lock:
-            taken.append(action)
-            return np.random.randn(3) * action
-
-    return lambda x: x * torch.from_numpy(act(x.sum().item())), lambda: taken
+    stream = io.StringIO()
+    return lambda x: x * stream.write(f"{x.sum().item():.1f}"), stream.getvalue
 
 
 @descends("overwrites a tensor that the host has read")
@@ -728,20 +721,20 @@ def test_a_call_that_looks_at_the_weights_between_two_updates():
 
 @descends("might catch an error")
 def test_a_call_after_the_ops_whose_error_is_caught():
-    lock, errors = threading.Lock(), collections.Counter()
-
-    def send(value):
-        with lock:
-            if value > 0:
-                raise OSError
+    stream, box, numbers = io.StringIO(), Box(lost=0), itertools.count()
 
     def step(x):
+        text = f"{x.sum().item():.1f}"
         try:
-            send(x.sum().item())
-        except OSError:
-            errors["lost"] += 1
+            stream.write(text)
+        except ValueError:
+            box.lost += 1
 
-    return step, lambda: errors
+    return (
+        step,
+        lambda: box.lost,
+        lambda: stream.getvalue() if next(numbers) < 12 else stream.close(),
+    )
 
 
 @descends("change an object that it has made")

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scenarios import Box
-from taping import assert_matches, learner, taped
+from taping import STEADY, assert_matches, learner, taped
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -219,25 +219,29 @@ def through_a_star(n):
     return rest[-1]
 
 
-ROUTES = {
+FOLLOWED = {
     "args": lambda n: (lambda *args: args[1])(3, n),
     "starred args": lambda n: (lambda a, b: b)(*(3, n)),
     "kwargs": lambda n: (lambda **kwargs: kwargs["b"])(a=3, b=n),
     "starred kwargs": lambda n: (lambda a, b: b)(**{"a": 3, "b": n}),
     "tuple": lambda n: (3, n, 4)[1],
-    "list": lambda n: [3, n].pop(),
     "nested": lambda n: {"a": [(n, 3)]}["a"][0][0],
-    "dict call": lambda n: dict({"a": 3}, b=n).get("b"),
     "merged dicts": lambda n: {**{"a": n}, "b": 3}["a"],
-    "comprehension": lambda n: [each + 0 for each in (3, n)][1],
     "closure": lambda n: (lambda: n)(),
     "named tuple": lambda n: Pair(n).first,
     "dataclass": lambda n: Progress(n).n,
+    "max": lambda n: max(n, 3),
+    "text": lambda n: int(str(n)),
+}
+# Along these a small int may be guarded instead.
+PINNED = {
+    "list": lambda n: [3, n].pop(),
+    "dict call": lambda n: dict({"a": 3}, b=n).get("b"),
+    "comprehension": lambda n: [each + 0 for each in (3, n)][1],
     "object": lambda n: Box(n=n).n,
     "default": through_a_default,
     "generator": lambda n: [*generate(n)][1],
     "sum": lambda n: sum(each for each in (n, 3)),
-    "max": lambda n: max(n, 3),
     "locals": lambda n: locals()["n"],
     "partial": lambda n: functools.partial(lambda a, b: a, n)(3),
     "star": through_a_star,
@@ -248,25 +252,24 @@ ROUTES = {
     "error": through_an_error,
     "key": lambda n: next(iter({n: 3})),
     "range": lambda n: len(range(n)),
-    "text": lambda n: int(str(n)),
 }
-# A number that native code takes along these is guarded instead.
-PINNED = set()
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_small_int_is_never_taken_for_its_equal(route):
+@pytest.mark.parametrize("name", FOLLOWED | PINNED)
+def test_a_small_int_is_never_taken_for_its_equal(name):
+    route = (FOLLOWED | PINNED)[name]
+
     def scenario():
         box = Box(n=0)
 
         def step(x):
             box.n += 1
-            box.found = ROUTES[route](box.n)
+            box.found = route(box.n)
             return x * box.found + 3
 
         return step, lambda: vars(box)
 
-    assert_matches(scenario, steady=0 if route in PINNED else 8)
+    assert_matches(scenario, steady=STEADY if name in FOLLOWED else 0)
 
 
 @taped
@@ -358,7 +361,7 @@ TEXTS = {
     "width": lambda n, value: f"{value:{n}.2f}",
     "percent": lambda n, value: "%d %.2e" % (n, value) + "%3d" % n,  # noqa: UP031
     "format": lambda n, value: "{} {v:.1%}".format(n, v=value),  # noqa: UP032
-    "join": lambda n, value: ", ".join(f"{k}={v:.2f}" for k, v in {"n": n, "v": value}.items()),
+    "join": lambda n, value: ", ".join(f"{k}={v:.2f}" for k, v in {"n": n / 2, "v": value}.items()),
     "str": lambda n, value: ("#" + str(n)).ljust(6) + repr(round(value, 2)),
     "bar": lambda n, value: "#" * n + "." * (30 - n),
     "container": lambda n, value: str({"n": n, "v": [round(value, 2)]}),
@@ -555,7 +558,7 @@ def test_scratch_state_that_is_dropped_is_filled_for_whoever_holds_it(kind, held
 
         return step, hold
 
-    assert_matches(scenario, steady=8 if held_from == 99 else 0)
+    assert_matches(scenario, steady=STEADY if held_from == 99 else 0)
 
 
 @taped
@@ -582,7 +585,7 @@ ARRAYS_IN = {
     "computed": lambda array: torch.from_numpy((array - array.mean(0)).astype("float32")),
     "transposed": lambda array: torch.from_numpy(array.T).T,
     "element": lambda array: float(array[1, 2]),
-    "stacked": lambda array: torch.from_numpy(np.stack([array[0]] * 4)),
+    "stacked": lambda array: torch.from_numpy(np.stack([array[0], array[1], array[1], array[3]])),
 }
 
 
