@@ -405,6 +405,6 @@ def test_a_branch_on_a_counter_that_goes_the_other_way_raises_by_its_line(reload
     for _ in range(2):
         torch.testing.assert_close(loaded(x), step(x))
     before, line = snapshot(loaded), inspect.getsourcelines(accumulate)[1] + 3
-    with pytest.raises(RuntimeError, match=rf"another way.*test_export\.py:{line}\b"):
+    with pytest.raises(RuntimeError, match=rf"does not hold.*test_export\.py:{line}\b"):
         loaded(x)
     torch.testing.assert_close(snapshot(loaded), before, rtol=0, atol=0)

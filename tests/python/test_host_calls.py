@@ -684,7 +684,7 @@ def test_a_last_call_that_drops_the_gradients():
 # Calls that fit neither before the program nor after it
 
 
-@descends("a value that the host has only once the tensor work is done")
+@descends("could make only after its tensor work")
 def test_a_call_between_ops_that_takes_and_gives_a_value():
     stream = io.StringIO()
     return lambda x: x * stream.write(f"{x.sum().item():.1f}"), stream.getvalue

@@ -951,7 +951,6 @@ LATE_ERRORS = {
     "list": (IndexError, lambda: [0.0] * 15, store),
     "array": (IndexError, lambda: np.zeros(15), store),
     "pop": (IndexError, lambda: [0.0] * 15, lambda log, n, value: log.pop()),
-    "format": (ValueError, list, lambda log, n, value: "%d" % value),  # noqa: UP031
 }
 
 

@@ -6,18 +6,12 @@
 
 #include "export/choice.h"
 #include "python/tape/writer.h"
-#include "support/redact.h"
 
 namespace stoker::python {
 namespace {
 
 using exporting::decline;
 using Op = Tape::Op;
-
-std::string at_line(const Tape::Instruction& instruction) {
-  const capture::Location where = location_of(instruction.line);
-  return cite_line(where.file, where.line);
-}
 
 /// Turns a tape into primitives. The numbers that it loads become state.
 class TapeLowering {
@@ -26,13 +20,14 @@ class TapeLowering {
       : parts_(guard.parts()), tape_(parts_.tape), lowered_(tape_.instructions.size()) {
     for (const Tape::Instruction& instruction : tape_.instructions) {
       if (instruction.effect >= Effect::kReadsClock) {
-        decline("it makes a host call", at_line(instruction),
+        decline("it makes a host call", cite(instruction.line),
                 ", which a file cannot hold. Make it outside the function, or hand it to "
                 "stoker.defer if the step does not use its result.");
       }
       if (instruction.effect == Effect::kReadsData && !instruction.is_late) {
-        decline("it reads an array or a list that varies", at_line(instruction),
-                ", which a file cannot hold. Pass what it needs as a tensor.");
+        decline("it reads an array or a list that varies", cite(instruction.line),
+                ", which a file cannot hold. Pass what it needs as a tensor, or if that is a "
+                "scheduler, step it outside.");
       }
     }
     values_ = guard.present_values();
@@ -99,7 +94,7 @@ class TapeLowering {
                    source.is_late && lowered_[leaf.index]) {
           std::ranges::copy(*lowered_[leaf.index], std::back_inserter(results));
         } else if (source.is_late && piece == tape_.result) {
-          decline("it returns what only the host can compute", at_line(source),
+          decline("it returns what only the host can compute", cite(source.line),
                   ". Return the tensor.");
         }
       });
@@ -199,7 +194,7 @@ class TapeLowering {
   Numbers needed(ir::Builder& builder, const Tape::Instruction& instruction, size_t operand) const {
     const std::optional<Numbers> numbers = lower_piece(builder, instruction.operands[operand]);
     if (!numbers) {
-      decline("it depends on a value that only the host can compute", at_line(instruction),
+      decline("it depends on a value that only the host can compute", cite(instruction.line),
               ". Use Python's operators and the module math.");
     }
     return *numbers;
@@ -252,8 +247,10 @@ class TapeLowering {
     const Numbers found = needed(builder, expect, 0);
     const Numbers expected = needed(builder, expect, 1);
     for (size_t i = 0; i < found.size(); ++i) {
-      builder.check(ir::apply(builder, ir::ScalarOp::Eq, std::array{found[i], expected.at(i)}),
-                    "the step's Python code would now go another way than it did");
+      builder.check(
+          ir::apply(builder, ir::ScalarOp::Eq, std::array{found[i], expected.at(i)}),
+          "the step's Python code would now take a branch that the file does not hold. If that is "
+          "a scheduler's, export the step without it, and set the rate yourself");
     }
   }
 

@@ -110,7 +110,7 @@ Taped as_pure_function(TapeWriter& tape, const Callee& callee) {
                        is_one_of(callee.name, "_bisect.bisect_left _bisect.bisect_right") ||
                        (callee.owner() == "builtins" &&
                         is_one_of(callee.method(), "all any divmod format repr str sum"));
-  if (!is_pure || callee.code != nullptr) {
+  if (callee.code == nullptr ? !is_pure : callee.name != "json.dumps") {
     return std::nullopt;
   }
   if (const Survey survey = Survey::of(tape, callee.operands); !survey.is_data || !survey.varies) {
@@ -483,7 +483,7 @@ std::optional<Callee> callee_of(TapeWriter& tape, const CallSite& site) {
     const std::string_view module =
         text_of(PyDict_GetItemString(PyFunction_GET_GLOBALS(function), "__name__"));
     if (!tape.follows_state() ||
-        !(is_one_of(module, "logging queue random") || module.starts_with("numpy.") ||
+        !(is_one_of(module, "json logging queue random") || module.starts_with("numpy.") ||
           tape.options().variation->is_host_call(callee.code))) {
       return std::nullopt;
     }
@@ -674,8 +674,8 @@ Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot) {
   }
   if (logged != nullptr) {
     const py::cpp_function outcome(
-        [effect = logged->effect, result = logged->result, error = logged->error] {
-          return HostLog::Call{effect, result, error}.outcome();
+        [result = logged->result, error = logged->error, is_own = logged->is_own_array] {
+          return HostLog::Call{.result = result, .error = error, .is_own_array = is_own}.outcome();
         });
     // The call's operands are borrowed.
     Py_DECREF(reader.keep(std::exchange(slot, stand_in(outcome).release().ptr())));

@@ -219,7 +219,9 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors, const void* an
     } else if (instruction.effect != Effect::kNone) {
       const py::object result =
           instruction.entry == kNoEntry ? memo[id] : borrow(rollback.look_up(instruction.entry));
-      log.add({.result = result ? result : py::none(), .line = instruction.line});
+      log.add({.result = result ? result : py::none(),
+               .is_own_array = instruction.gives_own_array,
+               .line = instruction.line});
     }
   }
   log.rewind();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "python/snapshot/values.h"
+#include "support/redact.h"
 
 namespace stoker::python {
 namespace {
@@ -31,6 +32,11 @@ void find_code_folders() {
   }
   // Last, since packages may lie inside the standard library's folder.
   code_folders.emplace_back(folder_of("functools"), CodeOwner::kPlatform);
+}
+
+std::string cite(Line line) {
+  const capture::Location where = location_of(line);
+  return cite_line(where.file, where.line);
 }
 
 capture::Location location_of(Line line) {

@@ -17,6 +17,8 @@ struct Line {
 };
 
 capture::Location location_of(Line line);
+/// Such as " (train.py:12)".
+std::string cite(Line line);
 
 /// Whose code it is, in ascending order of preference for the line that a message cites.
 enum class CodeOwner : uint8_t {

@@ -6,12 +6,17 @@
 
 namespace stoker::python {
 
+bool is_own_array(PyObject* object) {
+  return object != nullptr && Py_REFCNT(object) == 1 && is_array(object) &&
+         py::handle(object).attr("flags").attr("owndata").cast<bool>();
+}
+
 py::object HostLog::Call::outcome() const {
   if (error) {
     PyErr_SetObject(as_object(Py_TYPE(error.ptr())), error.ptr());
     throw py::error_already_set();
   }
-  return effect == Effect::kDraws && is_array(result.ptr()) ? result.attr("copy")("K") : result;
+  return is_own_array ? result.attr("copy")("K") : result;
 }
 
 void HostLog::rewind() {

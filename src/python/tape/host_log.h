@@ -8,6 +8,9 @@
 
 namespace stoker::python {
 
+/// Whether it is an array that has one reference, and owns its memory.
+bool is_own_array(PyObject* object);
+
 /// The host calls that have been made for one call of a function, so that no later attempt at it
 /// makes them again. See Note [Host calls].
 class HostLog {
@@ -19,6 +22,8 @@ class HostLog {
     py::object error;
     /// Hides what it changed, until the next attempt reaches it.
     std::unique_ptr<StateRollback> rollback;
+    /// Whether the result is an array that nothing else could reach.
+    bool is_own_array = false;
     /// Set for a rerun.
     Line line;
 

@@ -6,9 +6,9 @@
 
 #include <algorithm>
 
+#include "capture/facts.h"
 #include "python/cpython/frame.h"
 #include "support/check.h"
-#include "support/redact.h"
 
 namespace stoker::python {
 namespace {
@@ -32,11 +32,6 @@ PyObject* generator_of(std::span<PyObject* const> call) {
     return PyMethod_GET_SELF(call[0]);
   }
   return PyCFunction_Check(call[0]) ? PyCFunction_GET_SELF(call[0]) : call[1];
-}
-
-std::string cite(const Line& line) {
-  const capture::Location where = location_of(line);
-  return cite_line(where.file, where.line);
 }
 
 /// Puts `renewed` where the recorded call has appended `recorded`.
@@ -106,7 +101,11 @@ HostLog::Call& TapePlayer::make_or_take(const Tape::Instruction& instruction,
     return *logged;
   }
   try {
-    return log_.add({.effect = instruction.effect, .result = call(instruction, builder)});
+    py::object result = call(instruction, builder);
+    const bool is_own =
+        instruction.effect == Effect::kDraws ? is_array(result.ptr()) : is_own_array(result.ptr());
+    return log_.add(
+        {.effect = instruction.effect, .result = std::move(result), .is_own_array = is_own});
   } catch (py::error_already_set& error) {
     return log_.add({.effect = instruction.effect, .error = error.value()});
   }
@@ -140,8 +139,9 @@ bool TapePlayer::run_unknown_code(ValueId id, const Arguments& arguments,
         borrow(entries[entry].expect == Entry::Expect::kStructure ? table_.found(entry) : nullptr);
   }
 
+  const capture::Modes modes = capture::Modes::current();
   HostLog::Call& logged = make_or_take(instruction, builder);
-  bool is_unchanged = holds();
+  bool is_unchanged = modes == capture::Modes::current() && holds();
   for (EntryId entry = 0; is_unchanged && entry < std::ssize(entries); ++entry) {
     is_unchanged = !before[entry] || same_value(before[entry].ptr(), table_.found(entry));
   }
@@ -155,8 +155,8 @@ bool TapePlayer::run_unknown_code(ValueId id, const Arguments& arguments,
   for (int stage = 0; stage <= std::ssize(results); ++stage) {
     load(stage);
   }
-  values_[id] = logged.result;
-  return !logged.error;
+  values_[id] = logged.outcome();
+  return logged.is_own_array || !instruction.gives_own_array;
 }
 
 bool TapePlayer::run_early_call(ValueId id, const Arguments& arguments) {

@@ -364,7 +364,9 @@ void TapeWriter::check_unknown_code(ValueId id) {
 void TapeWriter::find_base(ValueId id) {
   Value& value = values_[id];
   value.base = id;
-  value.is_lasting = running_.call.effect == Effect::kUnknown || running_.call.picks_items;
+  value.is_lasting = running_.call.effect == Effect::kUnknown
+                         ? !tape_.instructions[id].gives_own_array
+                         : running_.call.picks_items;
   for (const Operand& operand : running_.call.operands) {
     if (is_tensor(operand.object) && THPVariable_Unpack(operand.object).is_cpu()) {
       value.tensor = THPVariable_Unpack(operand.object);
@@ -381,6 +383,8 @@ void TapeWriter::find_base(ValueId id) {
 Operand TapeWriter::adopt_result(ValueId id, PyObject*& slot) {
   const bool is_unshared = Py_REFCNT(slot) == 1;
   const bool is_late = tape_.instructions[id].is_late;
+  tape_.instructions[id].gives_own_array =
+      !is_late && tape_.instructions[id].effect == Effect::kUnknown && is_own_array(slot);
   Value& value = values_[id];
   value.object = borrow(slot);
   if (is_array(slot)) {

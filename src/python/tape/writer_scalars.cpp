@@ -8,6 +8,7 @@
 #include "capture/recording.h"
 #include "python/tape/writer.h"
 #include "runtime/aten_types.h"
+#include "support/check.h"
 
 // NOLINTBEGIN(misc-no-recursion): as long as a chain of arithmetic
 
@@ -213,6 +214,11 @@ void TapeWriter::pin_late(ValueId id) {
     for (const ValueId input : values_[id].inputs) {
       pin(input);
     }
+  } else if (instruction.effect > Effect::kChangesContainer) {
+    const std::string where = cite(instruction.line);
+    refuse(concat("it needs the result of a call", where == cite(reporter_.line) ? "" : where,
+                  " that a replay could make only after its tensor work"),
+           "Make that call first, ahead of ops and assignments, or outside the function.");
   } else {
     refuse("it relies on a value that the host has only once the tensor work is done",
            "Compute it with torch, or use it outside the function.");
