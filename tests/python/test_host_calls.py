@@ -247,18 +247,23 @@ def test_a_spot_check_repeats_no_call():
 
 
 @every_kind
-def test_a_rerun_of_a_forward_repeats_no_call(kind):
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_a_rerun_of_a_forward_repeats_no_call(kind, place):
     def run(compile_):
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         (call, look), box, log = kind(), Box(calls=0), []
+        weight = torch.randn(3, requires_grad=True)
 
         @compile_
         def forward(x):
-            scale = call()
+            is_late = place == "after"
+            scale = 2 if is_late else call()
             box.calls += 1
-            log.append(box.calls)
-            return (x * scale + box.calls).sin().sum()
+            y = (x * weight * scale + box.calls).sin().sum()
+            note = call() if is_late else box.calls
+            log.append(note)
+            return y
 
         slopes = []
         for number in range(12):

@@ -16,7 +16,7 @@ from conformance.host.ways import WAYS
 import stoker
 
 ROOT = pathlib.Path(__file__).parents[2]
-LEAST_TAPE_SHARE = 0.02
+LEAST_TAPE_SHARE = 0.3
 
 
 def fuzz(family, way, count):

@@ -65,7 +65,7 @@ STALE = {
     "now writes to `STATE.mode`": lambda x, on: setattr(STATE, "mode", on),
     "no longer writes to `STATE.kept`": lambda x, on: None if on else setattr(STATE, "kept", 1),
     "now defers work": lambda x, on: stoker.defer(int, on),
-    "now makes a host call": lambda x, on: print(end="") if on else None,
+    "now makes .*host call": lambda x, on: print(end="") if on else None,
 }
 
 

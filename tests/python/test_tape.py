@@ -232,13 +232,13 @@ FOLLOWED = {
     "dataclass": lambda n: Progress(n).n,
     "max": lambda n: max(n, 3),
     "text": lambda n: int(str(n)),
+    "comprehension": lambda n: [each + 0 for each in (3, n)][1],
+    "object": lambda n: Box(n=n).n,
 }
 # Along these a small int may be guarded instead.
 PINNED = {
     "list": lambda n: [3, n].pop(),
     "dict call": lambda n: dict({"a": 3}, b=n).get("b"),
-    "comprehension": lambda n: [each + 0 for each in (3, n)][1],
-    "object": lambda n: Box(n=n).n,
     "default": through_a_default,
     "generator": lambda n: [*generate(n)][1],
     "sum": lambda n: sum(each for each in (n, 3)),
