@@ -280,6 +280,22 @@ def test_a_rerun_of_a_forward_repeats_no_call(kind, place):
     assert forward.stats().replays > 0, forward.explain()
 
 
+def test_a_rerun_of_a_forward_repeats_no_append_that_follows_a_last_call():
+    weight, numbers, log = torch.randn(3, requires_grad=True), itertools.count(), []
+
+    @compiled
+    def forward(x):
+        y = x * weight
+        number = next(numbers)
+        log.append(number)
+        return y.atan().mean()
+
+    for number in range(8):
+        torch.autograd.grad(forward(ones()), weight, create_graph=number == 5)
+    assert log == list(range(8))
+    assert forward.stats().replays > 0, forward.explain()
+
+
 @taped
 def test_calls_of_several_kinds_keep_their_order():
     stream, buffer, numbers = io.StringIO(), Buffer(), itertools.count()
