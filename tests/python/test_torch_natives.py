@@ -167,7 +167,7 @@ def test_a_setting_that_a_custom_op_reads_in_between():
     return f, lambda: None
 
 
-@refused("a value that the host has only once the tensor work is done")
+@refused("both it and a custom op use `calls`")
 def test_a_list_that_a_custom_op_grows():
     calls = []
     op = custom_op("counted", lambda x: calls.append(1) or x + 0)

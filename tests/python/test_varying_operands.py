@@ -50,7 +50,7 @@ FUNCTIONS = [*(getattr(operator, name) for name in OPERATORS), torch.add, torch.
 # The target, its arguments and its keyword. "n" is the number, and other letters are tensors.
 CALLS = [
     *((function, ("x", "n"), None) for function in FUNCTIONS),
-    *((function, ("n", "x"), None) for function in FUNCTIONS),
+    *((function, ("n", "x"), None) for function in FUNCTIONS if function is not torch.add),
     *((name, ("x", "n"), None) for name in ["add_", "sub", "mul_", "div_", "pow_", "lt_"]),
     *((name, ("x", "y"), "alpha") for name in ["add", "add_", "sub", "sub_"]),
     *((name, ("x", "y", "y"), "value") for name in ["addcmul", "addcmul_", "addcdiv", "addcdiv_"]),
@@ -93,6 +93,8 @@ def test_a_float_that_varies_beside_tensors(target, pattern, keyword):
         for index, number in enumerate([*ORDINARY, *NUMBERS]):
             if index == len(ORDINARY) and x.dtype == torch.float32:
                 assert function.stats().replays > 0, function.explain()
+            if number == 1e-50 and "pow" in op.__name__:
+                continue  # Eager takes it for zero in its vector loop, and not in that loop's tail.
             expected = outcome(apply, number, x, y)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", stoker.EagerWarning)

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ir/number.h"
 #include "passes/lowering/rule.h"
 
 namespace stoker::passes::lowering {
@@ -9,12 +10,26 @@ namespace {
 
 using ir::Op;
 
+/// Some of ATen's kernels round a number to a half float, although they compute in f32.
+Number rounded_beside(Expr x, Number number) {
+  if (!is_half(x.dtype())) {
+    return number;
+  }
+  return number.is_constant()
+             ? Number(ir::normalized(x.dtype(), {.real = number.constant().real()}).real)
+             : Number(number.scalar().to(x.dtype()).to(DType::F64));
+}
+
+Number scale_of(Expr x, Number alpha) {
+  return x.type().device.is_cpu() ? rounded_beside(x, alpha) : alpha;
+}
+
 Expr add_scaled(Expr a, Expr b, InRange<Number> alpha) {
-  return alpha.is(1) ? a + b : fma(b, alpha, a);
+  return alpha.is(1) ? a + b : fma(b, scale_of(a, alpha), a);
 }
 
 Expr subtract_scaled(Expr a, Expr b, InRange<Number> alpha) {
-  return alpha.is(1) ? a - b : fma(b, -alpha.to(widen(b.dtype()), b.builder()), a);
+  return alpha.is(1) ? a - b : fma(b, -scale_of(a, alpha).to(widen(b.dtype()), b.builder()), a);
 }
 
 /// The bool tensor that `x` is a conversion of, if it is one.
@@ -82,7 +97,11 @@ Expr pow_tensor(Expr a, Expr b) {
 
 Expr pow_scalar(const Call& call, Expr x, InRange<Number> exponent) {
   decline_unless(x.dtype() != DType::Bool);
-  return power(is_float(x.dtype()) ? x : x.to(call.dtype()), exponent);
+  // ATen's CPU kernel for f16 makes no special case of the roots.
+  if (x.dtype() == DType::F16 && x.type().device.is_cpu() && !exponent.is(2)) {
+    return pow(x, rounded_beside(x, exponent));
+  }
+  return power(is_float(x.dtype()) ? x : x.to(call.dtype()), rounded_beside(x, exponent));
 }
 
 // Starting from the nearer end makes a weight of 0 or 1 exact.

@@ -221,7 +221,7 @@ driver::Tensors Guard::rerun(std::span<const at::Tensor> tensors, const void* an
           instruction.entry == kNoEntry ? memo[id] : borrow(rollback.look_up(instruction.entry));
       log.add({.result = result ? result : py::none(),
                .is_own_array = instruction.gives_own_array,
-               .line = instruction.line});
+               .instruction = &instruction});
     }
   }
   log.rewind();

@@ -24,8 +24,8 @@ class HostLog {
     std::unique_ptr<StateRollback> rollback;
     /// Whether the result is an array that nothing else could reach.
     bool is_own_array = false;
-    /// Set for a rerun.
-    Line line;
+    /// For a rerun: the instruction that made it.
+    const Tape::Instruction* instruction = nullptr;
 
     /// The result, for an attempt that may write to it. Throws the error.
     py::object outcome() const;
@@ -38,9 +38,9 @@ class HostLog {
   void rewind();
   bool empty() const { return calls_.empty(); }
   bool has_more() const { return next_ < calls_.size(); }
-  bool is_next_at(const Line& line) const {
-    return has_more() && calls_[next_].line.code == line.code &&
-           calls_[next_].line.offset == line.offset;
+  /// In a rerun, the instruction that the next call stands in for. Otherwise null.
+  const Tape::Instruction* next_instruction() const {
+    return has_more() ? calls_[next_].instruction : nullptr;
   }
   /// The logged call that stands in for this one, or null if it has to be made.
   Call* take(Effect effect);

@@ -113,7 +113,7 @@ class TapeWriter {
   bool may_change(PyObject* container);
   /// In a rerun: whether the replay made a call for the running instruction. The containers have
   /// changed since, so their items no longer tell.
-  bool was_taped() const { return options_.given && options_.log->is_next_at(reporter_.line); }
+  bool was_taped() const;
   /// Whether the tape has changed it.
   bool has_changed(PyObject* container) const;
   EntryId entry_of(PyObject* object) const { return snapshot_.find(object); }
@@ -248,6 +248,7 @@ class TapeWriter {
   void list_relied_on(Tape::Instruction& call, int number);
 
   void write_operands(const TapedCall& call, std::vector<at::Tensor>& tensors);
+  const Tape::Instruction* as_replayed() const;
   bool may_come_first(const TapedCall& call);
   bool has_pending_writes();
   void schedule(const TapedCall& call);
@@ -268,6 +269,7 @@ class TapeWriter {
   bool is_mixed_choice(ValueId id) const;
   bool can_lower(ValueId id) const;
   void pin_choice(ValueId id);
+  EntryId container_read_by(ValueId id) const;
   void pin_late(ValueId id);
   void check_for_errors(ValueId id);
   at::Tensor lower(ValueId id);

@@ -68,8 +68,23 @@ bool TapeWriter::has_pending_writes() {
          });
 }
 
+/// In a rerun, the replay's next call with an effect. Otherwise null.
+const Tape::Instruction* TapeWriter::as_replayed() const {
+  return options_.log == nullptr ? nullptr : options_.log->next_instruction();
+}
+
+bool TapeWriter::was_taped() const {
+  const Tape::Instruction* next = as_replayed();
+  return next != nullptr && next->line.code == reporter_.line.code &&
+         next->line.offset == reporter_.line.offset;
+}
+
 /// Whether the prologue may have an effect that cannot be undone.
 bool TapeWriter::may_come_first(const TapedCall& call) {
+  // A rerun's ops may go unrecorded.
+  if (const Tape::Instruction* replayed = as_replayed()) {
+    return !replayed->is_late;
+  }
   const bool is_unknown = call.effect == Effect::kUnknown;
   return !has_late_effect_ && !has_speculated_ && !has_read_state_ &&
          capture::ops_commute_with_host() && capture::keeps_to_itself(0) &&
@@ -122,7 +137,8 @@ void TapeWriter::schedule(const TapedCall& call) {
   is_late |= is_past_custom_op_ && (call.effect != Effect::kNone || reads_state);
   switch (call.effect) {
     case Effect::kReadsClock:
-      is_late |= has_late_effect_ || capture::count_events() > 0;
+      is_late |= as_replayed() != nullptr ? as_replayed()->is_late
+                                          : has_late_effect_ || capture::count_events() > 0;
       break;
     case Effect::kDraws:
       is_late |= has_late_draw_ || barrier_;

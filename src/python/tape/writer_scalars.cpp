@@ -200,6 +200,18 @@ void TapeWriter::check_for_errors(ValueId id) {
   }
 }
 
+/// A lasting container among the call's operands that the tape has not changed, if there is one.
+EntryId TapeWriter::container_read_by(ValueId id) const {
+  for (const ValueId input : values_[id].inputs) {
+    if (const Tape::Instruction& source = tape_.instructions[input];
+        source.op == Tape::Op::kLoad && is_container(snapshot_[source.entry].object_kind) &&
+        !snapshot_[source.entry].is_on_tape) {
+      return source.entry;
+    }
+  }
+  return kNoEntry;
+}
+
 void TapeWriter::pin_late(ValueId id) {
   const Tape::Instruction instruction = tape_.instructions[id];
   if (!capture::is_recording()) {
@@ -214,6 +226,11 @@ void TapeWriter::pin_late(ValueId id) {
     for (const ValueId input : values_[id].inputs) {
       pin(input);
     }
+  } else if (const EntryId read = container_read_by(id); read != kNoEntry && is_past_custom_op_) {
+    // A guard notices when an op changes it.
+    options_.variation->forbid(snapshot_, read);
+    refuse(concat("it looks into `", snapshot_.name(read), "` after a custom op"),
+           "Look into it first.", /*may_settle=*/true);
   } else if (instruction.effect > Effect::kChangesContainer) {
     const std::string where = cite(instruction.line);
     refuse(concat("it needs the result of a call", where == cite(reporter_.line) ? "" : where,
