@@ -137,7 +137,7 @@ class Logged:
         return object.__getattribute__(self, "_outcome")()
 
 
-_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _OTHERS = "call getattribute getitem setitem lt le eq ne gt ge neg pos invert format str repr"
-for _name in (*_BINARY, *(f"i{name}" for name in _BINARY), *_OTHERS.split()):
+for _name in f"{_BINARY} {_OTHERS}".split() + [f"i{name}" for name in _BINARY.split()]:
     setattr(Logged, f"__{_name}__", Logged._give)
