@@ -96,7 +96,7 @@ PyObject* CallTree::host_call_around(int call) const {
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the tracer holds it
     auto* code = const_cast<PyCodeObject*>(calls_[call].key.code);
     if (calls_[call].owner != CodeOwner::kPlatform && is_ordinary_function(code) &&
-        !text_of(code->co_name).starts_with("<")) {
+        !text_of(code->co_name).starts_with('<')) {
       found = reinterpret_cast<PyObject*>(code);
     }
   }

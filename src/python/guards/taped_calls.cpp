@@ -316,7 +316,7 @@ Taped as_advance(TapeWriter& tape, const Callee& callee) {
 
 Taped as_unknown_code(TapeWriter& tape, const Callee& callee) {
   if (callee.code != nullptr) {
-    return (callee.owner() == "queue" && !callee.method().starts_with("_")) ||
+    return (callee.owner() == "queue" && !callee.method().starts_with('_')) ||
                    tape.options().variation->is_host_call(callee.code)
                ? Taped(callee.as({.effect = Effect::kUnknown}))
                : std::nullopt;
@@ -540,7 +540,7 @@ py::object make_caller() {
   for (py::object outer = held; !outer.is_none(); outer = outer.attr("f_back")) {
     if (owner_of(Frame(reinterpret_cast<PyFrameObject*>(outer.ptr())).code()) !=
         CodeOwner::kPlatform) {
-      held = outer;
+      held = std::move(outer);
       break;
     }
   }
