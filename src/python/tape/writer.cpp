@@ -46,6 +46,11 @@ bool is_dtype(PyObject* object) {
   return std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.dtypes.");
 }
 
+bool is_tape_function(PyObject* object) {
+  static PyObject* const names = imported("stoker._tape", "__dict__");
+  return PyFunction_Check(object) && PyFunction_GET_GLOBALS(object) == names;
+}
+
 Recipe::Writer::ValueAt values_in(const Shadow& shadow) {
   return [&shadow](PyObject* owner, const Accessor& accessor) {
     const ValueId value = shadow.at(owner, accessor);
@@ -449,7 +454,7 @@ std::optional<Recipe::Piece> TapeWriter::piece_for(PyObject* object, bool copies
   if (is_array(object) && follows_state()) {
     return value(adopt_array(object));
   }
-  if (is_dtype(object)) {
+  if (is_dtype(object) || is_tape_function(object)) {
     return {{.object = object}};
   }
   if (!is_tensor(object)) {
