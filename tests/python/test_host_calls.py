@@ -296,6 +296,23 @@ def test_a_rerun_of_a_forward_repeats_no_append_that_follows_a_last_call():
     assert forward.stats().replays > 0, forward.explain()
 
 
+def test_a_rerun_repeats_no_append_that_follows_output_to_a_stream_of_the_users():
+    weight, log = torch.randn(3, requires_grad=True), []
+    stream = type("Stream", (), {"write": lambda self, text: None})()
+
+    @compiled
+    def forward(x):
+        y = x * weight
+        print("step", file=stream)
+        log.append(1)
+        return y.atan().mean()
+
+    for number in range(8):
+        torch.autograd.grad(forward(ones()), weight, create_graph=number == 5)
+    assert len(log) == 8
+    assert forward.stats().replays > 0, forward.explain()
+
+
 @taped
 def test_calls_of_several_kinds_keep_their_order():
     stream, buffer, numbers = io.StringIO(), Buffer(), itertools.count()
@@ -756,6 +773,21 @@ def test_a_call_after_the_ops_whose_error_is_caught():
         lambda: box.lost,
         lambda: stream.getvalue() if next(numbers) < 12 else stream.close(),
     )
+
+
+@descends("could make only after its tensor work")
+def test_a_caught_error_of_arithmetic_on_the_result_of_a_last_call():
+    numbers = itertools.count()
+
+    def step(x):
+        y = x.sum()
+        number = next(numbers)
+        try:
+            return y, 1 / (number - 12)
+        except ZeroDivisionError:
+            return y, 0.0
+
+    return step
 
 
 @descends("change an object that it has made")

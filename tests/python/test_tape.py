@@ -971,6 +971,18 @@ def test_a_late_error_comes_before_the_ops_that_follow_it(case):
     assert step.stats().replays >= 8, step.explain()
 
 
+@taped(steady=0)
+def test_a_caught_error_of_formatting_an_item():
+    def step(x, n):
+        value = (x.abs().sum() * (15 - n)).sqrt().item()
+        try:
+            return "%d" % value  # noqa: UP031
+        except ValueError:
+            return "no number"
+
+    return step
+
+
 @taped(calls=32)
 def test_an_error_that_the_step_catches():
     def step(x, n):

@@ -660,7 +660,8 @@ void lend_to_op(Reader& reader, const std::string& op, std::span<const OpArgumen
 Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot) {
   static const py::handle stand_in = imported("stoker._tape", "Logged");
   TapeWriter& tape = reader.tape();
-  call.is_in_try = !call.scalar && Tracer::is_in_try();
+  call.is_in_try =
+      (call.scalar ? ir::may_raise(*call.scalar) : !call.is_total) && Tracer::is_in_try();
   if (!call.scalar && call.effect != Effect::kChangesContainer && ops_are_recorded()) {
     call.caller = make_caller();
   }

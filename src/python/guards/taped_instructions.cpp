@@ -801,7 +801,7 @@ Followed store_in_variable(const Instruction& it) {
 /// The top `count` slots are to be the arguments of `pattern.format`.
 Followed format_top(const Instruction& it, int count, const std::string& pattern) {
   static PyObject* const format = _PyType_Lookup(&PyUnicode_Type, intern("format"));
-  TapedCall call{.operands = {{format}, {}}};
+  TapedCall call{.operands = {{format}, {}}, .is_total = true};
   for (int depth = count; depth > 0; --depth) {
     call.operands.push_back(operand_at(it, depth));
   }

@@ -96,6 +96,8 @@ struct Tape {
     PyObject* caller = nullptr;
     /// For a draw that an attempt undoes when it fails.
     bool is_speculative = false;
+    /// Whether it is the first in the epilogue to run code that is not known.
+    bool is_barrier = false;
     /// For unknown code: whether it must give an array that nothing else can reach.
     bool gives_own_array = false;
     /// Whether it puts its last operand, which the call has made, in a container.

@@ -42,6 +42,8 @@ struct TapedCall {
   bool shares_memory = false;
   /// Whether it is a function of numbers that raises an error for some.
   bool has_domain = false;
+  /// Whether it raises no error for other operands of the same classes.
+  bool is_total = false;
   /// Whether it only puts out text, unless it runs the user's code.
   bool is_output = false;
   /// Whether it may give back its operand without having written to it.

@@ -304,12 +304,13 @@ const HostLog::Call* TapeWriter::begin_call(const TapedCall& call) {
                        Growth{{size.ptr(), before}, barrier_ ? std::nullopt : std::optional(0)});
     }
   }
-  running_ = {.call = call,
-              .instruction = {.op = Tape::Op::kCall,
-                              .effect = call.effect,
-                              .scalar = call.scalar,
-                              .keywords = keep_(call.keywords)},
-              .is_trusted = call.is_output};
+  running_ = {
+      .call = call,
+      .instruction = {.op = Tape::Op::kCall,
+                      .effect = call.effect,
+                      .scalar = call.scalar,
+                      .keywords = keep_(call.keywords)},
+      .is_trusted = call.is_output && (as_replayed() == nullptr || !as_replayed()->is_barrier)};
   Tape::Instruction& instruction = running_.instruction;
   try {
     std::vector<at::Tensor> tensors;
@@ -372,6 +373,7 @@ void TapeWriter::check_unknown_code(ValueId id) {
   }
   snapshot_.note_host_call();
   if (tape_.instructions[id].is_late && !running_.is_trusted && !barrier_) {
+    tape_.instructions[id].is_barrier = true;
     barrier_ = {tape_.instructions[id].line, capture::count_events(), capture::hash_assignments()};
   }
 }

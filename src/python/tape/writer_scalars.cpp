@@ -186,8 +186,8 @@ void TapeWriter::check_for_errors(ValueId id) {
   const bool has_constant_divisor =
       instruction.scalar >= ScalarOp::Div && instruction.scalar <= ScalarOp::Mod &&
       tape_.recipe[instruction.operands[2]].kind == Recipe::Kind::kConstant;
-  const bool may_raise =
-      instruction.scalar ? ir::may_raise(*instruction.scalar) : running_.call.has_domain;
+  const bool may_raise = instruction.scalar ? ir::may_raise(*instruction.scalar)
+                                            : running_.call.has_domain || running_.call.is_in_try;
   if (!may_raise || has_constant_divisor || !capture::is_recording()) {
     return;
   }
@@ -195,7 +195,7 @@ void TapeWriter::check_for_errors(ValueId id) {
   if (can_lower(id)) {
     tensor_of(id);
   } else if (instruction.effect == Effect::kNone &&
-             std::ranges::all_of(values_[id].inputs, is_lowerable)) {
+             (running_.call.is_in_try || std::ranges::all_of(values_[id].inputs, is_lowerable))) {
     pin(id);
   }
 }
