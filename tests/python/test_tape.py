@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scenarios import Box
-from taping import STEADY, assert_matches, learner, taped
+from taping import STEADY, assert_matches, descends, learner, taped
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -971,7 +971,7 @@ def test_a_late_error_comes_before_the_ops_that_follow_it(case):
     assert step.stats().replays >= 8, step.explain()
 
 
-@taped(steady=0)
+@descends("a value from a tensor that is different on each call")
 def test_a_caught_error_of_formatting_an_item():
     def step(x, n):
         value = (x.abs().sum() * (15 - n)).sqrt().item()
