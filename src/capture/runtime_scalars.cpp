@@ -386,8 +386,11 @@ void call_with_scalars(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
   const bool may_have_scalars =
       innermost_scope != nullptr || innermost_call != nullptr || engine::current_node() != nullptr;
-  may_have_scalars&& has_trait(op, Trait::Aten) ? ScalarCall(op, stack, *recorder).run(keys, run)
-                                                : run();
+  if (may_have_scalars && has_trait(op, Trait::Aten)) {
+    ScalarCall(op, stack, *recorder).run(keys, run);
+  } else {
+    run();
+  }
 }
 
 std::vector<c10::IValue> with_scalars_wrapped(const c10::OperatorHandle& op,

@@ -99,6 +99,10 @@ def assert_matches(scenario, *, calls=CALLS, steady=STEADY, raises=(), **options
     return step
 
 
+def each(cases):
+    return pytest.mark.parametrize("case", cases.values(), ids=list(cases))
+
+
 def taped(scenario=None, **options):
     """Makes a test that the step matches eager, and ends up being replayed whole."""
     if scenario is None:

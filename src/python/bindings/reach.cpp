@@ -43,7 +43,9 @@ class Search {
       owners_.push_back(object);
     } else if (object_kind != ObjectKind::kTensor) {
       // A container, or something that holds a function: a cell, a method, a partial, a property.
-      add_referents(object);
+      for (PyObject* referent : referents_of(object)) {
+        add(referent);
+      }
     }
   }
 
@@ -92,16 +94,6 @@ class Search {
           add(Accessor::item(name.ptr()).read(table));
         }
       }
-    }
-  }
-
-  void add_referents(PyObject* object) {
-    if (PyObject_IS_GC(object) != 0) {
-      const auto visitor = [](PyObject* referent, void* search) {
-        static_cast<Search*>(search)->add(referent);
-        return 0;
-      };
-      Py_TYPE(object)->tp_traverse(object, visitor, this);
     }
   }
 

@@ -1,10 +1,8 @@
 #pragma once
 
-// Which calls go on the tape. See Note [The tape] and Note [Host calls].
+// What a call means for the values of the tape. See Note [The tape] and Note [Host calls].
 
 #include <optional>
-#include <span>
-#include <string>
 
 #include "python/guards/calls.h"
 
@@ -21,26 +19,5 @@ void pass_arguments(Reader& reader, const CallSite& site);
 /// The running instruction is about to make the call. If a logged call stands in for it, `slot`
 /// gets an object that gives its outcome.
 Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot);
-
-/// What the operands of a call are, taken together.
-struct Survey {
-  /// Whether they are only numbers, strings, arrays and containers of those.
-  bool is_data = true;
-  bool varies = false;
-
-  static Survey of(TapeWriter& tape, std::span<const Operand> operands,
-                   bool allows_tensors = false);
-};
-
-/// An argument of an op, at a position or under a keyword.
-struct OpArgument {
-  Operand operand;
-  int position = -1;
-  PyObject* keyword = nullptr;
-};
-
-/// The instruction is about to call the op, which may take these as run-time scalars. Those that it
-/// does not take are pinned.
-void lend_to_op(Reader& reader, const std::string& op, std::span<const OpArgument> arguments);
 
 }  // namespace stoker::python

@@ -93,7 +93,11 @@ void Shadow::enter(const Frame& frame, bool is_followed) {
 
 void Shadow::hand_back(const Operand& result) {
   Activation& caller = frames_[frames_.size() - 2];
-  caller.is_followed&& result.is_value() ? caller.flight.offers.push_back(result) : pin(result);
+  if (caller.is_followed && result.is_value()) {
+    caller.flight.offers.push_back(result);
+  } else {
+    pin(result);
+  }
 }
 
 void Shadow::pin_loose_ends(Flight& flight) {

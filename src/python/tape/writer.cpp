@@ -51,13 +51,6 @@ bool is_tape_function(PyObject* object) {
   return PyFunction_Check(object) && PyFunction_GET_GLOBALS(object) == names;
 }
 
-Recipe::Writer::ValueAt values_in(const Shadow& shadow) {
-  return [&shadow](PyObject* owner, const Accessor& accessor) {
-    const ValueId value = shadow.at(owner, accessor);
-    return value == kNoValue ? std::nullopt : std::optional(value);
-  };
-}
-
 }  // namespace
 
 TapeWriter::TapeWriter(Snapshot& snapshot, Reporter reporter)
@@ -65,7 +58,19 @@ TapeWriter::TapeWriter(Snapshot& snapshot, Reporter reporter)
       reporter_(std::move(reporter)),
       escaping_(
           tape_.recipe, keep_, [this](PyObject* object) { return piece_for(object, false); },
-          values_in(shadow_)) {}
+          shadowed_values()) {}
+
+Recipe::Writer::ValueAt TapeWriter::shadowed_values() const {
+  return [this](PyObject* owner, const Accessor& accessor) {
+    const ValueId value = shadow_.at(owner, accessor);
+    return value == kNoValue ? std::nullopt : std::optional(value);
+  };
+}
+
+Recipe::PieceId TapeWriter::write_constant(PyObject* object) {
+  const auto as_it_is = [](PyObject* one) { return Recipe::Piece{.object = one}; };
+  return Recipe::Writer(tape_.recipe, keep_, as_it_is).write(object);
+}
 
 void TapeWriter::start(Options options) {
   options_ = options;
@@ -378,9 +383,7 @@ void TapeWriter::pin(ValueId id) {  // NOLINT(misc-no-recursion): as long as the
   } else if (instruction.op == Op::kLoad && is_constant(object)) {
     snapshot_.pin(instruction.entry);
   } else if (is_constant(object)) {
-    Recipe::Writer constants(tape_.recipe, keep_,
-                             [](PyObject* one) { return Recipe::Piece{.object = one}; });
-    expect(Op::kExpect, id, constants.write(object));
+    expect(Op::kExpect, id, write_constant(object));
   } else if (is_array(object)) {
     refuse("it uses a NumPy array that varies in code that cannot be repeated",
            "Make a tensor of it first, with torch.as_tensor.");

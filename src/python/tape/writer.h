@@ -243,6 +243,8 @@ class TapeWriter {
   void add_argument(ValueId id, const at::Tensor& tensor);
   void refuse(std::string cause, std::string remedy, bool may_settle = false) const;
 
+  Recipe::Writer::ValueAt shadowed_values() const;
+  Recipe::PieceId write_constant(PyObject* object);
   std::optional<Recipe::Piece> piece_for(PyObject* object, bool copies_containers);
   Recipe::PieceId write_escaping(const Operand& operand);
   uint64_t fingerprint(PyObject* object);

@@ -29,10 +29,7 @@ void TapeWriter::write_operands(const TapedCall& call, std::vector<at::Tensor>& 
   Recipe::Writer copying(
       tape_.recipe, keep_,
       [&](PyObject* object) { return piece_for(object, !call.picks_items || !may_change(object)); },
-      [this](PyObject* owner, const Accessor& accessor) {
-        const ValueId value = shadow_.at(owner, accessor);
-        return value == kNoValue ? std::nullopt : std::optional(value);
-      });
+      shadowed_values());
   Tape::Instruction& instruction = running_.instruction;
   for (const Operand& operand : call.operands) {
     instruction.operands.push_back(escapes || operand.is_value() ? write_escaping(operand)
@@ -208,11 +205,9 @@ void TapeWriter::flush_stores() {
 /// constants, or values of the prologue.
 ValueId TapeWriter::add_early_call(PyObject* function, std::initializer_list<Operand> operands,
                                    PyObject* result) {
-  Recipe::Writer constants(tape_.recipe, keep_,
-                           [](PyObject* one) { return Recipe::Piece{.object = one}; });
-  Tape::Instruction call{.op = Tape::Op::kCall, .operands = {constants.write(function)}};
+  Tape::Instruction call{.op = Tape::Op::kCall, .operands = {write_constant(function)}};
   for (const auto& [object, value] : operands) {
-    call.operands.push_back(value == kNoValue ? constants.write(object)
+    call.operands.push_back(value == kNoValue ? write_constant(object)
                                               : tape_.recipe.add_value(value));
   }
   return add(std::move(call), result);

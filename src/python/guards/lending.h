@@ -1,0 +1,23 @@
+#pragma once
+
+// How the values of the tape reach ops, as run-time scalars.
+
+#include <span>
+#include <string>
+
+#include "python/guards/reader.h"
+
+namespace stoker::python {
+
+/// An argument of an op, at a position or under a keyword.
+struct OpArgument {
+  Operand operand;
+  int position = -1;
+  PyObject* keyword = nullptr;
+};
+
+/// The instruction is about to call the op, which may take these as run-time scalars. Those that it
+/// does not take are pinned.
+void lend_to_op(Reader& reader, const std::string& op, std::span<const OpArgument> arguments);
+
+}  // namespace stoker::python
