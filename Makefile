@@ -29,7 +29,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize=function -fno-sanitize-
 # LLVM's inline allocators poison memory that its library, which is not instrumented, then reuses.
 ASAN_OPTIONS := allow_user_poisoning=0
 
-.PHONY: help demo build configure test device-test gpu-check sanitize lint format bench programs overhead peak conformance install example wheel clean
+.PHONY: help demo build configure test device-test gpu-check sanitize lint format bench bench-cpp programs overhead peak conformance install example wheel clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -83,6 +83,12 @@ format: $(TOOLS) ## Format all code
 bench: $(TOOLS) build ## Time the ten workloads against every PyTorch mode
 	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-cpp: install ## Time four libtorch training steps, plain and compiled
+	cmake -S benchmarks/libtorch -B build/bench-cpp -G Ninja -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_PREFIX_PATH="$(PREFIX)"
+	cmake --build build/bench-cpp
+	build/bench-cpp/bench $(ARGS)
 
 programs: build ## Time whole training runs on other libraries, eagerly and with stoker
 	$(BIN)/pip install --quiet --group programs

@@ -67,8 +67,10 @@ def commands(build: Path, folder: Path) -> dict[Path, tuple[str, list[str]]]:
             words = shlex.split(PRECOMPILED.sub("", entry["command"]))
             flags = words[1 : words.index("-o")] + (module_flags(header, folder) if stub else [])
             found[file] = header, flags
-    # The examples and the fuzz targets are outside the build, and are parsed as tests are.
-    for file in sorted([*ROOT.glob("examples/**/*.cpp"), *ROOT.glob("tests/**/*.cpp")]):
+    # The examples, the libtorch benchmark and the fuzz targets are outside the build, and are
+    # parsed as tests are.
+    folders = ["benchmarks/libtorch", "examples", "tests"]
+    for file in sorted(file for name in folders for file in ROOT.glob(f"{name}/**/*.cpp")):
         if file not in found:
             wanted = "test_torch" if "#include <torch/" in file.read_text() else "test_std"
             like = [command for command in found.values() if command[0] == wanted]
