@@ -1,5 +1,6 @@
 // Trains an MLP and a small convolutional net twice from one seed, eagerly and compiled, checks
-// that the two runs agree, and prints the speed-up.
+// that the two runs agree, and prints the speed-up. The step is ordinary C++: it counts its calls,
+// warms up the learning rate and a loss weight, and keeps a running loss.
 
 #include <stoker/stoker.h>
 #include <torch/torch.h>
@@ -16,6 +17,8 @@ namespace nn = torch::nn;
 using torch::Tensor;
 
 constexpr int steps = 300;
+constexpr double rate_warm_up_steps = 50;
+constexpr double weight_warm_up_steps = 200;
 constexpr int64_t batch_size = 64;
 constexpr int64_t classes = 10;
 
@@ -35,6 +38,8 @@ nn::Sequential conv_net() {
 
 struct Run {
   std::vector<double> losses;
+  double running_loss = 0;
+  int steps_counted = 0;
   double microseconds = 0;
   int64_t replays = 0;
 };
@@ -45,16 +50,26 @@ Run train(nn::Sequential (*make_net)(), bool compiled) {
   const Tensor pictures = torch::randn({classes, 1, 8, 8});
   nn::Sequential net = make_net();
   torch::optim::Adam adam(net->parameters(), 1e-3);
-  torch::optim::StepLR schedule(adam, 100, 0.5);
 
-  const auto eager_step = [&](const Tensor& x, const Tensor& label) {
+  int count = 0;
+  double running = 0;
+  const auto step = [&](const Tensor& x, const Tensor& label) {
+    ++count;
+    for (auto& group : adam.param_groups()) {
+      group.options().set_lr(1e-3 * std::min(1.0, count / rate_warm_up_steps));
+    }
+    const double weight = 0.01 * std::min(1.0, count / weight_warm_up_steps);
+
     adam.zero_grad();
-    const Tensor loss = nn::functional::cross_entropy(net->forward(x), label);
+    const Tensor logits = net->forward(x);
+    const Tensor penalty = logits.square().mean();
+    const Tensor loss = nn::functional::cross_entropy(logits, label) + weight * penalty;
     loss.backward();
     adam.step();
+    running = 0.9 * running + 0.1 * loss.item<double>();
     return loss.detach();
   };
-  const auto compiled_step = stoker::compile(eager_step, {.modules = {net}, .optimizers = {&adam}});
+  const auto compiled_step = stoker::compile(step);
 
   Run run;
   std::vector<double> times;
@@ -62,12 +77,13 @@ Run train(nn::Sequential (*make_net)(), bool compiled) {
     const Tensor label = torch::randint(classes, {batch_size}, torch::kLong);
     const Tensor x = pictures.index_select(0, label) + 2 * torch::randn({batch_size, 1, 8, 8});
     const auto start = std::chrono::steady_clock::now();
-    const Tensor loss = compiled ? compiled_step(x, label) : eager_step(x, label);
+    const Tensor loss = compiled ? compiled_step(x, label) : step(x, label);
     const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-    schedule.step();
     times.push_back(time.count());
     run.losses.push_back(loss.item<double>());
   }
+  run.running_loss = running;
+  run.steps_counted = count;
   std::ranges::sort(times);
   run.microseconds = times[steps / 2];
   run.replays = compiled_step.stats().replays;
@@ -77,15 +93,19 @@ Run train(nn::Sequential (*make_net)(), bool compiled) {
 bool compare(const char* name, nn::Sequential (*make_net)()) {
   const Run eager = train(make_net, false);
   const Run compiled = train(make_net, true);
-  bool matches = compiled.replays > 0;
+  bool matches = compiled.steps_counted == eager.steps_counted &&
+                 std::abs(eager.running_loss - compiled.running_loss) < 1e-3;
   for (int i = 0; i < steps; ++i) {
     matches &= std::abs(eager.losses[i] - compiled.losses[i]) < 1e-3;
   }
-  std::printf("%-8s loss %.4f eager, %.4f compiled (%s)   %.0f us -> %.0f us a step   %.1fx\n",
-              name, eager.losses.back(), compiled.losses.back(), matches ? "match" : "MISMATCH",
-              eager.microseconds, compiled.microseconds,
-              eager.microseconds / compiled.microseconds);
-  return matches;
+  std::printf(
+      "%-8s running loss %.4f eager, %.4f compiled (%s)   %.0f us -> %.0f us a step   %.1fx\n",
+      name, eager.running_loss, compiled.running_loss, matches ? "match" : "MISMATCH",
+      eager.microseconds, compiled.microseconds, eager.microseconds / compiled.microseconds);
+  if (compiled.replays == 0) {
+    std::printf("%-8s was never replayed\n", name);
+  }
+  return matches && compiled.replays > 0;
 }
 
 }  // namespace
