@@ -45,8 +45,9 @@ add_library(stoker SHARED)
 stoker_add_sources(stoker ${stoker_sources})
 add_library(stoker::stoker ALIAS stoker)
 target_include_directories(stoker PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-# The second keeps autograd's headers from declaring every op of ATen, a quarter of their length.
-target_compile_definitions(stoker PRIVATE STOKER_VERSION="${PROJECT_VERSION}" AT_PER_OPERATOR_HEADERS)
+# The last keeps autograd's headers from declaring every op of ATen, a quarter of their length.
+target_compile_definitions(stoker PRIVATE STOKER_IMPLEMENTATION STOKER_VERSION="${PROJECT_VERSION}"
+                                          AT_PER_OPERATOR_HEADERS)
 target_link_libraries(stoker PUBLIC stoker::torch PRIVATE stoker_llvm)
 # Without --as-needed, Debian's LLVM would make the library depend on Z3.
 target_link_options(stoker PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"

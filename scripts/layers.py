@@ -17,6 +17,7 @@ LAYERS = {
     "": [
         "api python",
         "export compiled_autograd optim",
+        "deferral",
         "driver",
         "backends",
         "capture cpu cuda reference",

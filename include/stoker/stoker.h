@@ -9,12 +9,10 @@
 //         loss.backward();
 //         adam.step();
 //         return loss.detach();
-//       },
-//       {.modules = {net}, .optimizers = {&adam}});
+//       });
 //
-// A replay skips the function's C++ code, and C++ state cannot be watched. Whatever may change
-// between calls must be an argument, the contents of a tensor, or part of a listed module or
-// optimizer.
+// The function runs on every call, so it may read and change whatever it likes. Its tensor ops are
+// held back, and then run as one program.
 
 #include <stoker/compiled_autograd.h>
 #include <stoker/detail/flat.h>
@@ -53,18 +51,20 @@ struct ModuleRef {
 };
 
 struct Options {
-  /// The modules that the function uses. Their training flags, parameters, buffers and submodules
-  /// are guarded.
+  /// The modules and the optimizers that the function uses. They give an exported file its names,
+  /// and a pure function may depend on them. Optimizers must outlive the function.
   std::vector<ModuleRef> modules = {};
-  /// The optimizers that it uses, which must outlive it. Their options are read on every call.
   std::vector<torch::optim::Optimizer*> optimizers = {};
   /// Throw `Unsupported` where the function would otherwise run eagerly.
   bool fullgraph = false;
   /// "eager" or "fast". Both draw eager's exact random numbers.
   std::string rng = "eager";
-  /// From 1 to 0: trades the bytes that a compiled forward saves for recomputation.
+  /// From 1 to 0: trades the bytes that a pure forward saves for recomputation.
   double memory_budget = 1.0;
   std::string backend = "auto";
+  /// A promise that the function depends on nothing but its arguments, the contents of tensors, and
+  /// `modules` and `optimizers`, and that it changes only tensors. Replays then skip its code.
+  bool pure = false;
 };
 
 namespace detail {
@@ -88,6 +88,13 @@ using Rerun = std::function<void(Reader, Flat&)>;
 
 void defer(std::function<void(Reader&)> work, Flat arguments);
 
+/// A pointer into a tensor may be taken long before a function is compiled, and used inside it. So
+/// they are watched for from the start of any program that includes this file.
+bool watch_pointers();
+#ifndef STOKER_IMPLEMENTATION
+inline const bool kWatchesPointers = watch_pointers();
+#endif
+
 class CompiledBase {
  public:
   /// How much is replayed, what keeps the rest from it, and why the latest recordings happened.
@@ -103,7 +110,7 @@ class CompiledBase {
   /// opens. Throws `std::invalid_argument`, saying why, if no single program covers all its calls.
   void export_to(const std::filesystem::path& path) const;
 
-  struct State;
+  class Host;
 
  protected:
   CompiledBase(Options options, Rerun rerun, const std::source_location& where);
@@ -111,7 +118,7 @@ class CompiledBase {
   void call(Invocation& invocation) const;
 
  private:
-  std::shared_ptr<State> state_;
+  std::shared_ptr<Host> host_;
 };
 
 }  // namespace detail
@@ -201,8 +208,8 @@ auto compile(Callable callable, Options options = {},
 }
 
 /// Inside a compiled function: runs `work(arguments...)` after every call, replays included, with
-/// that call's tensors. Elsewhere it runs at once. Replays use the copy of `work` that was
-/// recorded, so it must capture none of the function's local variables: pass those as arguments.
+/// that call's tensors. Elsewhere it runs at once. By then the function's local variables are gone,
+/// so `work` must capture none: pass those as arguments.
 template <class Work, class... Arguments>
 void defer(Work work, const Arguments&... arguments) {
   detail::Flat flat;

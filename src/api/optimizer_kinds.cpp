@@ -1,6 +1,7 @@
 #include "api/optimizer_kinds.h"
 
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros_like.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -128,7 +129,11 @@ std::optional<std::string> check(const OptimizerKind& kind, const optim::Flags& 
 }
 
 template <class Stock, class Options, class State>
-const OptimizerKind* match(const Optimizer& optimizer, std::string_view rule) {
+const OptimizerKind* match(const Optimizer& optimizer) {
+  constexpr std::string_view rule = std::is_same_v<Stock, SGD>       ? "SGD"
+                                    : std::is_same_v<Stock, RMSprop> ? "RMSprop"
+                                    : std::is_same_v<Stock, Adagrad> ? "Adagrad"
+                                                                     : "Adam";
   // Adagrad makes its state when it is constructed.
   static const OptimizerKind kind{
       optim::rule_named(rule), read<Options>,
@@ -140,17 +145,29 @@ const OptimizerKind* match(const Optimizer& optimizer, std::string_view rule) {
 }  // namespace
 
 const OptimizerKind* kind_of(const Optimizer& optimizer) {
-  for (const OptimizerKind* kind :
-       {match<SGD, SGDOptions, SGDParamState>(optimizer, "SGD"),
-        match<Adam, AdamOptions, AdamParamState>(optimizer, "Adam"),
-        match<AdamW, AdamWOptions, AdamWParamState>(optimizer, "Adam"),
-        match<RMSprop, RMSpropOptions, RMSpropParamState>(optimizer, "RMSprop"),
-        match<Adagrad, AdagradOptions, AdagradParamState>(optimizer, "Adagrad")}) {
-    if (kind != nullptr) {
+  for (const auto matcher : {match<Adam, AdamOptions, AdamParamState>,
+                             match<AdamW, AdamWOptions, AdamWParamState>,
+                             match<SGD, SGDOptions, SGDParamState>,
+                             match<RMSprop, RMSpropOptions, RMSpropParamState>,
+                             match<Adagrad, AdagradOptions, AdagradParamState>}) {
+    if (const OptimizerKind* kind = matcher(optimizer)) {
       return kind;
     }
   }
   return nullptr;
+}
+
+std::unique_ptr<OptimizerParamState> make_zero_state(const OptimizerKind& kind,
+                                                     const optim::Flags& flags,
+                                                     const at::Tensor& value) {
+  std::unique_ptr<OptimizerParamState> state = kind.make_state();
+  const std::array<bool, 3> needs = kind.rule.needs(flags);
+  for (size_t i = 0; i < needs.size(); ++i) {
+    if (needs[i]) {
+      *kind.fields(*state).buffers[i] = at::zeros_like(value);
+    }
+  }
+  return state;
 }
 
 }  // namespace stoker::api

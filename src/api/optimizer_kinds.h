@@ -42,4 +42,11 @@ struct OptimizerKind {
 /// The stock optimizer that this one is or derives from; null if there is none.
 const OptimizerKind* kind_of(const torch::optim::Optimizer& optimizer);
 
+/// A parameter's state before its first step. `kind` must make state.
+std::unique_ptr<torch::optim::OptimizerParamState> make_zero_state(const OptimizerKind& kind,
+                                                                   const optim::Flags& flags,
+                                                                   const at::Tensor& value);
+/// Whether its `step` writes through `data()`, which leaves a parameter's version as it is.
+inline bool writes_through_data(const OptimizerKind& kind) { return kind.rule.name == "SGD"; }
+
 }  // namespace stoker::api

@@ -1,7 +1,5 @@
 #include "api/optimizers.h"
 
-#include <ATen/ops/zeros_like.h>
-
 #include <algorithm>
 
 #include "capture/recording.h"
@@ -83,12 +81,8 @@ std::optional<std::string> OptimizerUse::gather(const Group& group, size_t numbe
     }
     if (needs[0] && !fields_of(value) && kind.make_state != nullptr) {
       const capture::Pause pause;
-      auto& state = listed_->optimizer.state()[value.unsafeGetTensorImpl()] = kind.make_state();
-      for (size_t i = 0; i < needs.size(); ++i) {
-        if (needs[i]) {
-          *kind.fields(*state).buffers[i] = at::zeros_like(value);
-        }
-      }
+      listed_->optimizer.state()[value.unsafeGetTensorImpl()] =
+          make_zero_state(kind, group.options.flags, value);
       parameter.undamped = group.options.numbers[optim::Hyper::dampening] != 0;
     }
     const std::optional<StateFields> fields = fields_of(value);
@@ -98,8 +92,7 @@ std::optional<std::string> OptimizerUse::gather(const Group& group, size_t numbe
       }
       parameter.buffers[i] = updated.buffers[i] = needs[i] ? *fields->buffers[i] : at::Tensor();
     }
-    if (kind.rule.name == "SGD") {
-      // It alone writes through `data()`, which leaves the parameter's version as it is.
+    if (writes_through_data(kind)) {
       parameter.value = value.variable_data();
     }
     if (kind.rule.counts_steps()) {

@@ -4,6 +4,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <atomic>
 #include <mutex>
 #include <utility>
 
@@ -39,6 +40,10 @@ constexpr const char* kRegistrant = "registered by stoker";
 /// Whether it was stoker that switched `Fake` on. See Note [Dispatch keys].
 thread_local bool borrowed_fake = false;
 
+thread_local OpSink* diverted_to = nullptr;
+/// From then on, a thread may have inherited `Fake` from a diverted one, as under `at::launch`.
+std::atomic<bool> has_diverted = false;
+
 /// Tells whether a custom op gets as far as `Fake`, be it in a call that it makes of itself.
 class Arrival {
  public:
@@ -64,7 +69,7 @@ class Arrival {
 
 /// Whether `Fake` means for this op what torch means by it.
 bool is_fake(const OperatorHandle& op, const Stack& stack) {
-  bool found = !borrowed_fake && tls::tls_is_dispatch_key_included(kFake);
+  bool found = !borrowed_fake && !has_diverted && tls::tls_is_dispatch_key_included(kFake);
   for_each_leaf(arguments_of(op, stack), [&](const c10::IValue& value) {
     found = found || (value.isTensor() && value.toTensor().key_set().has(kFake));
   });
@@ -77,7 +82,9 @@ class SharedFallback final : public c10::OperatorKernel {
   explicit SharedFallback(c10::KernelFunction displaced) : displaced_(std::move(displaced)) {}
 
   void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
-    if (!is_fake(op, *stack)) {
+    if (OpSink* const sink = diverted_to) {
+      sink->take(op, keys & kBelowFake, *stack);
+    } else if (!is_fake(op, *stack)) {
       Arrival::note(op);
       Interception::intercept(op, keys & kBelowFake, *stack);
     } else if (displaced_.isValid() && !displaced_.isFallthrough()) {
@@ -238,6 +245,25 @@ NoInterception::~NoInterception() {
     borrowed_fake = true;
   }
 }
+
+Diversion::Diversion(OpSink* sink) : outer_(std::exchange(diverted_to, sink)) {
+  if (sink != nullptr && !has_diverted) {
+    has_diverted = true;
+  }
+  if (sink != nullptr || outer_ != nullptr) {
+    was_included_ = tls::tls_is_dispatch_key_included(kFake);
+    tls::tls_set_dispatch_key_included(kFake, sink != nullptr);
+  }
+}
+
+Diversion::~Diversion() {
+  diverted_to = outer_;
+  if (was_included_) {
+    tls::tls_set_dispatch_key_included(kFake, *was_included_);
+  }
+}
+
+bool Diversion::is_on() { return diverted_to != nullptr; }
 
 KeySwitch::KeySwitch(DispatchKey key, bool on)
     : key_(key),

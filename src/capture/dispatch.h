@@ -14,6 +14,7 @@
 //   fake tensor or runs on a thread where someone else has switched the key on.
 // - A Python mode's handler runs with all higher keys off. For that time alone `Fake` is switched
 //   on, when torch already treats every tensor as a subclass.
+// - Deferral cannot afford to stop each op twice, so it too switches `Fake` on, for one C++ call.
 //
 // In torch 2.11 `Fake` lies just above Python's modes, and is off while a handler runs. So there an
 // op that would reach a handler refuses the recording.
@@ -56,6 +57,33 @@ class NoInterception {
  private:
   c10::impl::ExcludeDispatchKeyGuard keys_;
   bool borrowed_fake_;
+};
+
+class OpSink {
+ public:
+  /// Takes an op below autograd. `keys` lead on to its kernel.
+  virtual void take(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack& stack) = 0;
+
+ protected:
+  ~OpSink() = default;
+};
+
+/// While one lives, this thread's ops go to `sink`, or to their kernels if that is null. The
+/// fallbacks must have been registered.
+class Diversion {
+ public:
+  explicit Diversion(OpSink* sink);
+  Diversion(const Diversion&) = delete;
+  Diversion& operator=(const Diversion&) = delete;
+  ~Diversion();
+
+  static bool is_on();
+
+ private:
+  OpSink* outer_;
+  /// Unset if the key was left alone.
+  std::optional<bool> was_included_;
 };
 
 /// Switches one key on or off for as long as it lives, whether or not it was excluded.

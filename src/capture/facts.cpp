@@ -273,7 +273,9 @@ constexpr c10::DispatchKeySet kIgnoredKeys =
 
 Modes Modes::current() {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  Modes modes{.included_keys = (keys.included_ - kIgnoredKeys).raw_repr(),
+  const c10::DispatchKeySet ours =
+      Diversion::is_on() ? kIgnoredKeys.add(c10::DispatchKey::Fake) : kIgnoredKeys;
+  Modes modes{.included_keys = (keys.included_ - ours).raw_repr(),
               .excluded_keys = (keys.excluded_ - kIgnoredKeys).raw_repr(),
               .default_dtype = c10::get_default_dtype_as_scalartype()};
   if (runtime::Autocast::is_on(keys.excluded_)) {
@@ -353,6 +355,12 @@ FreshCasts::~FreshCasts() {
     at::autocast::clear_cache();
   }
 }
+
+HiddenAutocast::HiddenAutocast() : scopes_(open_autocast_scopes(0)) {
+  open_autocast_scopes(-scopes_);
+}
+
+HiddenAutocast::~HiddenAutocast() { open_autocast_scopes(scopes_); }
 
 Isolation::Isolation() {
   if (has_saved_tensor_hooks()) {

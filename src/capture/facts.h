@@ -88,6 +88,18 @@ class FreshCasts {
   bool autocasts_;
 };
 
+/// While one lives, the open scopes of autocast are hidden, so that their casts are left alone.
+class HiddenAutocast {
+ public:
+  HiddenAutocast();
+  HiddenAutocast(const HiddenAutocast&) = delete;
+  HiddenAutocast& operator=(const HiddenAutocast&) = delete;
+  ~HiddenAutocast();
+
+ private:
+  int scopes_;
+};
+
 /// Keeps the caller's context out of a recording for as long as it lives. Saved-tensor hooks are
 /// the caller's host code, and autocast's cache would carry casts in and out unrecorded.
 class Isolation {

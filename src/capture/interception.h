@@ -35,6 +35,7 @@ class Interception {
   bool may_be_in_checkpoint() const;
   void keep_backward_on_this_thread();
 
+  Diversion undeferred_{nullptr};
   Recorder* recorder_;
   // As they were when the scope began.
   bool grad_mode_;

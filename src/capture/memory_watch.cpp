@@ -49,20 +49,19 @@ uint64_t sample_of(ByteSpan bytes) {
   return hash;
 }
 
-/// As after `from_blob`, `from_numpy` or `from_dlpack`.
-bool is_borrowed(const c10::DataPtr& data) {
-  static const c10::DeleterFnPtr kOfBlobs = c10::InefficientStdFunctionContext::makeDataPtr(
-                                                nullptr, [](void*) {}, c10::kCPU)
-                                                .get_deleter();
-  return data.get_context() == nullptr || data.get_deleter() == kOfBlobs;
-}
-
 bool is_shared_with_processes(const c10::Storage& storage) {
   const at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(storage.data_ptr());
   return mapping != nullptr && mapping->flags() != 0;
 }
 
 }  // namespace
+
+bool is_borrowed(const c10::DataPtr& data) {
+  static const c10::DeleterFnPtr kOfBlobs = c10::InefficientStdFunctionContext::makeDataPtr(
+                                                nullptr, [](void*) {}, c10::kCPU)
+                                                .get_deleter();
+  return data.get_context() == nullptr || data.get_deleter() == kOfBlobs;
+}
 
 bool is_shared_with_host(const c10::Storage& storage) {
   if (storage.resizable()) {

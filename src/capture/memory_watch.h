@@ -19,6 +19,8 @@
 
 namespace stoker::capture {
 
+/// As after `from_blob`, `from_numpy` or `from_dlpack`.
+bool is_borrowed(const c10::DataPtr& data);
 /// Whether NumPy or the like may hold the storage's address, and so reach it without an op.
 bool is_shared_with_host(const c10::Storage& storage);
 

@@ -54,15 +54,6 @@ std::optional<c10::Scalar> number_in(const c10::IValue& value) {
   return number.isBoolean() || number.isComplex() ? std::nullopt : std::optional(number);
 }
 
-/// Unlike a size, an axis or a mode.
-bool is_arithmetic(const c10::Type& type) {
-  using enum c10::TypeKind;
-  if (type.kind() == OptionalType || type.kind() == ListType) {
-    return is_arithmetic(*type.containedType(0));
-  }
-  return type.kind() == NumberType || type.kind() == FloatType || type.kind() == TensorType;
-}
-
 /// Whether ATen's kernels and reverse-mode formulas are all that will see the call's numbers.
 bool is_plain_call(c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments) {
   using enum c10::DispatchKey;
@@ -347,6 +338,14 @@ class ScalarCall {
   /// What a composite will do with its run-time scalars.
   std::vector<PendingUse> parts_;
 };
+
+bool is_arithmetic(const c10::Type& type) {
+  using enum c10::TypeKind;
+  if (type.kind() == OptionalType || type.kind() == ListType) {
+    return is_arithmetic(*type.containedType(0));
+  }
+  return type.kind() == NumberType || type.kind() == FloatType || type.kind() == TensorType;
+}
 
 bool takes_runtime_scalars(std::string_view op) { return has_scalar_rule(rule_name(op)); }
 

@@ -107,6 +107,8 @@ bool has_trait(const c10::OperatorHandle& op, Trait trait) {
     case Trait::View:
       return ir::has_trait(name, Trait::Aten) &&
              (returns_a_view(op.schema()) || op.hasTag(at::Tag::inplace_view));
+    case Trait::SizesFromValues:
+      return op.hasTag(at::Tag::dynamic_output_shape);
     case Trait::Random:
       // What any other op calls is not seen.
       return ir::has_trait(name, Trait::Aten) ? op.hasTag(at::Tag::nondeterministic_seeded)
@@ -152,6 +154,10 @@ bool mutates_argument(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
   return has_trait(op, Trait::UpdatesRunningStats) ||
          (has_trait(op, Trait::UpdatesRunningStatsInTraining) &&
           arguments[op.schema().argumentIndexWithName("training").value()].toBool());
+}
+
+bool may_mutate_unmarked(const c10::Argument& argument) {
+  return argument.name() == "reserve" || argument.name().starts_with("running_");
 }
 
 bool draws_from_hidden_state(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {

@@ -52,6 +52,8 @@ bool is_native_composite(const c10::OperatorHandle& op, ir::Device device);
 bool has_native_autograd_kernel(const c10::OperatorHandle& op, ir::Device device);
 bool mutates_argument(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                       size_t position);
+/// If not, its schema says whether an op of ATen's mutates it.
+bool may_mutate_unmarked(const c10::Argument& argument);
 /// See `Trait::HidesDropoutState`.
 bool draws_from_hidden_state(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 

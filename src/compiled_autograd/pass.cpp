@@ -232,7 +232,7 @@ variable_list run_compiled_pass(Scope& scope, BackwardRequest request) {
                                     [](const std::string& fault) { return fault; });
   const auto pass = make_node<CompiledPass>(scope, request);
   variable_list from_engine =
-      real_engine().execute({Edge(pass, 0)}, {request.gradients.front()}, request.keep_graph,
+      engine::real_engine().execute({Edge(pass, 0)}, {request.gradients.front()}, request.keep_graph,
                             /*create_graph=*/false, request.accumulate, request.outputs);
   return std::move(pass->captured()).value_or(std::move(from_engine));
 }

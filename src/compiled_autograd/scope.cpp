@@ -75,8 +75,7 @@ variable_list Scope::execute(BackwardRequest request) {
   if (is_ours) {
     note_eager("a pass with create_graph=True, whose work is to build an autograd graph");
   }
-  return real_engine().execute(request.roots, request.gradients, request.keep_graph,
-                               request.create_graph, request.accumulate, request.outputs);
+  return engine::run_on_real_engine(request);
 }
 
 void Scope::call(const std::shared_ptr<BackwardProgram>& program, driver::Call& call) {

@@ -25,13 +25,11 @@
 #include "capture/refusal.h"
 #include "compiled_autograd/backward_cache.h"
 #include "engine/graph_walk.h"
-
-namespace torch::autograd {
-struct Engine;
-}  // namespace torch::autograd
+#include "engine/stand_in.h"
 
 namespace stoker::compiled_autograd {
 
+using engine::BackwardRequest;
 using engine::Edge;
 using engine::edge_list;
 using engine::GraphWalk;
@@ -51,21 +49,6 @@ class BackwardHost {
   }
   virtual void warn(const capture::Location& where, const std::string& message) const;
 };
-
-/// The arguments of `Engine::execute`.
-struct BackwardRequest {
-  edge_list roots;
-  variable_list gradients;
-  bool keep_graph = false;
-  bool create_graph = false;
-  /// False for `autograd.grad`, which returns the gradients that arrive at `outputs`.
-  bool accumulate = true;
-  /// Where the pass may stop. Empty means at every leaf.
-  edge_list outputs;
-};
-
-/// The default engine, or the one that a C++ scope is standing in for.
-torch::autograd::Engine& real_engine();
 
 /// One scope's options, and what it has done.
 class Scope : public std::enable_shared_from_this<Scope> {

@@ -24,7 +24,7 @@ class Function {
   Function& operator=(const Function&) = delete;
   ~Function();
 
-  /// Inside another function's recording, the user's code simply runs, and becomes part of that.
+  /// Inside a call that is recorded or deferred, the user's code simply runs, as a part of that.
   void operator()(Call& call);
 
   /// How much is replayed, what keeps the rest from it, and why the latest recordings happened.

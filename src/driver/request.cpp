@@ -1,7 +1,5 @@
 #include "driver/request.h"
 
-#include "support/check.h"
-
 namespace stoker::driver {
 
 std::optional<HookCheck> check_hooks(const Request& request, bool records) {
@@ -17,16 +15,8 @@ void report_refusal(const Request& request, capture::Refusal refusal) {
   if (refusal.where.file.empty()) {
     refusal.where = request.call.locate();
   }
-  const Settings& settings = request.programs->settings();
-  if (settings.fullgraph) {
-    throw Unsupported(
-        concat("stoker cannot compile ", settings.name, " because ", to_text(refusal)));
-  }
-  if (request.programs->should_warn()) {
-    request.call.warn(
-        refusal.where,
-        concat("stoker runs ", settings.name, " eagerly because ", to_text(refusal),
-               settings.descends ? " The calls inside it are compiled where they can be." : ""));
+  if (const auto warning = warning_for(*request.programs, refusal)) {
+    request.call.warn(refusal.where, *warning);
   }
 }
 

@@ -18,7 +18,6 @@ using capture::Assignment;
 using capture::Root;
 using driver::CallSummary;
 using driver::Variant;
-using Runs = std::deque<driver::CallHistory::Run>;
 
 /// What a program does with one root.
 struct Use {
@@ -164,27 +163,6 @@ bool alternates(const Runs& runs, const CallSummary& other, const CallSummary& c
   return came_between && wait <= longest_wait && (turns > 1 || updates_more(other, chosen));
 }
 
-void reject_alternation(const Runs& runs, const CallSummary& chosen) {
-  constexpr std::string_view kRemedy =
-      "A file holds one program: compile a function that does the same on every call, such as a "
-      "whole cycle, and export that.";
-  bool has_run_since = false;
-  for (auto run = runs.rbegin(); run != runs.rend(); ++run) {
-    has_run_since |= run->summary.is_like(chosen);
-    if (!matters(run->summary, chosen)) {
-      continue;
-    }
-    if (alternates(runs, run->summary, chosen)) {
-      decline("its calls alternate between programs, as when gradients are accumulated. ", kRemedy);
-    }
-    if (!has_run_since) {
-      decline(
-          "its latest calls did something other than its compiled program does; explain() says "
-          "what changed. Call the step until it replays again.");
-    }
-  }
-}
-
 /// A step may leave the update, or the clearing of gradients, to the loop around it.
 void reject_half_of_a_step(const driver::Program& program) {
   const std::span<const Root> roots = program.signature().roots();
@@ -207,6 +185,27 @@ void reject_half_of_a_step(const driver::Program& program) {
 }
 
 }  // namespace
+
+void reject_alternation(const Runs& runs, const CallSummary& chosen) {
+  constexpr std::string_view kRemedy =
+      "A file holds one program: compile a function that does the same on every call, such as a "
+      "whole cycle, and export that.";
+  bool has_run_since = false;
+  for (auto run = runs.rbegin(); run != runs.rend(); ++run) {
+    has_run_since |= run->summary.is_like(chosen);
+    if (!matters(run->summary, chosen)) {
+      continue;
+    }
+    if (alternates(runs, run->summary, chosen)) {
+      decline("its calls alternate between programs, as when gradients are accumulated. ", kRemedy);
+    }
+    if (!has_run_since) {
+      decline(
+          "its latest calls did something other than its compiled program does; explain() says "
+          "what changed. Call the step until it replays again.");
+    }
+  }
+}
 
 bool only_accumulates(const driver::Program& program) {
   const std::span<const Root> roots = program.signature().roots();
@@ -245,10 +244,7 @@ driver::VariantRef choose_variant(const driver::Function& function) {
   reject_alternation(runs, chosen->summary);
   for (const driver::VariantRef& other : fitting) {
     if (other->summary.updated->size() > chosen->summary.updated->size()) {
-      decline(
-          "its arguments or its tensors' values choose between programs, and the latest updates "
-          "less than another, as an evaluation does. Compile the case that you want as a function "
-          "of its own, and export that.");
+      decline(kUpdatesLess);
     }
   }
   reject_half_of_a_step(chosen->program);

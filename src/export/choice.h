@@ -17,6 +17,16 @@ namespace stoker::exporting {
 /// them all.
 driver::VariantRef choose_variant(const driver::Function& function);
 
+constexpr const char* kUpdatesLess =
+    "its arguments or its tensors' values choose between programs, and the latest updates less than "
+    "another, as an evaluation does. Compile the case that you want as a function of its own, and "
+    "export that.";
+
+using Runs = std::deque<driver::CallHistory::Run>;
+
+/// Throws if the calls like `chosen` do not stand for all the calls that matter.
+void reject_alternation(const Runs& runs, const driver::CallSummary& chosen);
+
 /// Whether it adds to the gradients of parameters, and updates none of them.
 bool only_accumulates(const driver::Program& program);
 

@@ -39,6 +39,13 @@ enum class Trait : uint8_t {
   Bookkeeping,
   /// On the meta device it works out shapes and nothing else.
   InfersShapes,
+  /// The sizes of its results depend on the values in its operands. Most tags show that, so ask
+  /// `capture::has_trait`.
+  SizesFromValues,
+  /// Its result shares its operand's memory, until one of them is written.
+  CopiesLazily,
+  /// It is about how memory is allocated, and not about what that holds.
+  ActsOnAllocation,
   /// Its result has no memory.
   MakesZeroTensor,
   /// Processes the items of its lists in order, so one may see what it wrote to another.

@@ -5,9 +5,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <span>
+
+#include "support/redact.h"
 
 namespace stoker {
 namespace {
@@ -16,9 +19,18 @@ namespace {
 class LoadedObject {
  public:
   explicit LoadedObject(const dl_phdr_info& info)
-      : base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {}
+      : file_(file_name(info.dlpi_name)), base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {}
 
+  std::string_view file() const { return file_; }
   uintptr_t base() const { return base_; }
+  std::span<const Elf64_Phdr> segments() const { return segments_; }
+
+  bool holds(const void* address) const {
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(address) - base_;
+    return std::ranges::any_of(segments_, [&](const Elf64_Phdr& segment) {
+      return segment.p_type == PT_LOAD && offset - segment.p_vaddr < segment.p_memsz;
+    });
+  }
 
   template <class Entry>
   Entry* table(int64_t tag) const {
@@ -79,55 +91,88 @@ class LoadedObject {
     return protection;
   }
 
+  std::string_view file_;
   uintptr_t base_;
   std::span<const Elf64_Phdr> segments_;
 };
 
-struct Redirection {
-  std::string_view symbol;
-  uintptr_t replacement = 0;
-  bool found_definition = false;
-  bool failed = false;
+/// The dynamic linker's lock is held meanwhile, so no two threads change a page's protection.
+void for_each_object(c10::function_ref<void(const LoadedObject&)> visit) {
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t /*size*/, void* data) {
+        (*static_cast<decltype(visit)*>(data))(LoadedObject(*info));
+        return 0;
+      },
+      &visit);
+}
 
-  void apply(const LoadedObject& object, std::span<const Elf64_Rela> relocations) {
-    auto* symbols = object.table<Elf64_Sym>(DT_SYMTAB);
-    const char* names = object.table<const char>(DT_STRTAB);
-    for (const Elf64_Rela& relocation : relocations) {
-      Elf64_Sym& entry = symbols[ELF64_R_SYM(relocation.r_info)];
-      if (!fills_offset_table(relocation) || symbol != names + entry.st_name) {
-        continue;
-      }
-      auto* slot = reinterpret_cast<uint64_t*>(object.base() + relocation.r_offset);
-      failed = !object.overwrite(*slot, replacement) || failed;
-      if (entry.st_shndx != SHN_UNDEF) {
-        // Libraries that are loaded later look the function up here.
-        failed = !object.overwrite(entry.st_value, replacement - object.base()) || failed;
-        found_definition = true;
-      }
-    }
-  }
-
-  static bool fills_offset_table(const Elf64_Rela& relocation) {
-    const auto type = ELF64_R_TYPE(relocation.r_info);
-    return type == R_X86_64_JUMP_SLOT || type == R_X86_64_GLOB_DAT || type == R_AARCH64_JUMP_SLOT ||
-           type == R_AARCH64_GLOB_DAT;
-  }
-};
+bool stores_an_address(const Elf64_Rela& relocation) {
+  const auto type = ELF64_R_TYPE(relocation.r_info);
+  return type == R_X86_64_JUMP_SLOT || type == R_X86_64_GLOB_DAT || type == R_X86_64_64 ||
+         type == R_AARCH64_JUMP_SLOT || type == R_AARCH64_GLOB_DAT || type == R_AARCH64_ABS64;
+}
 
 }  // namespace
 
+bool redirect_calls(
+    c10::function_ref<void*(std::string_view file, const char* symbol)> replacement_for) {
+  bool succeeded = true;
+  for_each_object([&](const LoadedObject& object) {
+    auto* symbols = object.table<Elf64_Sym>(DT_SYMTAB);
+    const char* names = object.table<const char>(DT_STRTAB);
+    for (const auto& relocations :
+         {object.relocations(DT_JMPREL, DT_PLTRELSZ), object.relocations(DT_RELA, DT_RELASZ)}) {
+      for (const Elf64_Rela& relocation : relocations) {
+        Elf64_Sym& entry = symbols[ELF64_R_SYM(relocation.r_info)];
+        const auto replacement = reinterpret_cast<uintptr_t>(
+            stores_an_address(relocation) ? replacement_for(object.file(), names + entry.st_name)
+                                          : nullptr);
+        if (replacement == 0) {
+          continue;
+        }
+        auto* slot = reinterpret_cast<uint64_t*>(object.base() + relocation.r_offset);
+        succeeded &= object.overwrite(*slot, replacement);
+        if (entry.st_shndx != SHN_UNDEF) {
+          // Libraries that are loaded later look the function up here.
+          succeeded &= object.overwrite(entry.st_value, replacement - object.base());
+        }
+      }
+    }
+  });
+  return succeeded;
+}
+
 bool redirect_function(std::string_view symbol, void* replacement) {
-  Redirection redirection{.symbol = symbol,
-                          .replacement = reinterpret_cast<uintptr_t>(replacement)};
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t /*size*/, void* data) {
-        const LoadedObject object(*info);
-        static_cast<Redirection*>(data)->apply(object, object.relocations(DT_JMPREL, DT_PLTRELSZ));
-        static_cast<Redirection*>(data)->apply(object, object.relocations(DT_RELA, DT_RELASZ));
-        return 0;
-      },
-      &redirection);
-  return redirection.found_definition && !redirection.failed;
+  bool found = false;
+  const bool succeeded = redirect_calls([&](std::string_view /*file*/, const char* used) {
+    found |= symbol == used;
+    return symbol == used ? replacement : nullptr;
+  });
+  return succeeded && found;
+}
+
+bool overwrite_word(void*& word, void* value) {
+  bool succeeded = false;
+  for_each_object([&](const LoadedObject& object) {
+    if (object.holds(&word)) {
+      succeeded = object.overwrite(reinterpret_cast<uint64_t&>(word), reinterpret_cast<uint64_t>(value));
+    }
+  });
+  return succeeded;
+}
+
+std::vector<std::span<const std::byte>> code_of(
+    c10::function_ref<bool(std::string_view file)> is_chosen) {
+  std::vector<std::span<const std::byte>> code;
+  for_each_object([&](const LoadedObject& object) {
+    for (const Elf64_Phdr& segment : object.segments()) {
+      if (segment.p_type == PT_LOAD && (segment.p_flags & PF_X) != 0 && is_chosen(object.file())) {
+        code.emplace_back(reinterpret_cast<const std::byte*>(object.base() + segment.p_vaddr),
+                          segment.p_memsz);
+      }
+    }
+  });
+  return code;
 }
 
 }  // namespace stoker

@@ -125,6 +125,20 @@ constexpr int64_t kReplaysOfAShortLife = 16;
 /// A backward pass that is never the same twice would otherwise be compiled on each call.
 constexpr int kMostShortLivedPrograms = 8;
 
+// Deferral.
+
+/// A path is replayed on its third call, which among a few dozen shapes comes by then.
+constexpr int64_t kMostCallsWithoutGain = 64;
+/// A replayed op saves about as much as matching costs on this many that run eagerly.
+constexpr int64_t kEagerOpsPaidByAReplayedOne = 4;
+constexpr int kMostSetsOfConstants = 4;
+/// About 100 MB.
+constexpr int64_t kMostOpsInATree = 100'000;
+/// Copying this much takes as long as a few eager ops.
+constexpr int64_t kBytesAlwaysCopied = int64_t{256} << 10;
+/// A product may read several times what it writes. A look-up in a data set reads next to nothing.
+constexpr int64_t kMostCopiedPerOtherByte = 16;
+
 // Descent.
 
 /// A call that could save less is not looked into.
@@ -462,6 +476,24 @@ void RecordingPolicy::note_refusal(capture::Refusal reason, Severity severity) {
   refusal_ = std::move(reason);
   failures_ = 0;
   end_attempt();
+}
+
+bool DeferralPolicy::note_call(int64_t replayed_ops, int64_t eager_ops) {
+  const bool has_gained = kEagerOpsPaidByAReplayedOne * replayed_ops >= eager_ops;
+  calls_without_gain_ = has_gained ? 0 : calls_without_gain_ + 1;
+  if (calls_without_gain_ < kMostCallsWithoutGain) {
+    return false;
+  }
+  calls_without_gain_ = 0;
+  back_off_.begin(/*is_chosen=*/true);
+  return true;
+}
+
+bool DeferralPolicy::keeps_changing(int constants) { return constants >= kMostSetsOfConstants; }
+bool DeferralPolicy::holds_too_many(int64_t ops) { return ops > kMostOpsInATree; }
+
+bool DeferralPolicy::is_worth_a_copy(int64_t bytes, int64_t other_bytes) {
+  return bytes <= std::max(kBytesAlwaysCopied, kMostCopiedPerOtherByte * other_bytes);
 }
 
 bool ProgramPolicy::admit() {

@@ -206,6 +206,27 @@ class RecordingPolicy {
   bool has_compiled_ = false;
 };
 
+/// Whether the ops of a function are worth deferring. Not safe to use from several threads.
+class DeferralPolicy {
+ public:
+  /// Accounts for a call, and says whether to defer its ops.
+  bool admits() { return !back_off_.skips(); }
+  /// Accounts for a call that was deferred, with the number of ops that it ran each way. Returns
+  /// whether `admits` will now turn calls down for a while.
+  bool note_call(int64_t replayed_ops, int64_t eager_ops);
+
+  /// Whether an op that has had so many sets of constants, at one place, should run on its own.
+  static bool keeps_changing(int constants);
+  /// Whether a function that has recorded so many ops should forget them all.
+  static bool holds_too_many(int64_t ops);
+  /// Whether to copy an operand that the host may change, for an op on so many bytes besides.
+  static bool is_worth_a_copy(int64_t bytes, int64_t other_bytes);
+
+ private:
+  BackOff back_off_;
+  int64_t calls_without_gain_ = 0;
+};
+
 /// Whether a program that exists is still worth running. Threads may race here, which only shifts
 /// when the answer changes.
 class ProgramPolicy {

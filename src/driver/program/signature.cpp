@@ -197,7 +197,7 @@ bool Signature::bind_memory(BoundTensors& bound, std::string* reason) const {
   for (const Wiring::Memory& memory : memory_) {
     const int anchor = memory.roots.front().first;
     const c10::TensorImpl& first = *bound.roots[anchor].unsafeGetTensorImpl();
-    const c10::Storage& storage = first.unsafe_storage();
+    const c10::Storage& storage = first.storage();
     const int64_t start = byte_offset(first) - memory.roots.front().second;
     if (start < 0 || (memory.pinned && start != 0) ||
         start + memory.bytes > static_cast<int64_t>(storage.nbytes())) {

@@ -256,4 +256,21 @@ std::vector<std::string> ProgramCache::history() const {
   return {history_.begin(), history_.end()};
 }
 
+void throw_if_required(const Settings& settings, const capture::Refusal& refusal) {
+  if (settings.fullgraph) {
+    throw Unsupported(
+        concat("stoker cannot compile ", settings.name, " because ", to_text(refusal)));
+  }
+}
+
+std::optional<std::string> warning_for(ProgramCache& programs, const capture::Refusal& refusal) {
+  const Settings& settings = programs.settings();
+  throw_if_required(settings, refusal);
+  if (!programs.should_warn()) {
+    return std::nullopt;
+  }
+  return concat("stoker runs ", settings.name, " eagerly because ", to_text(refusal),
+                settings.descends ? " The calls inside it are compiled where they can be." : "");
+}
+
 }  // namespace stoker::driver

@@ -131,5 +131,9 @@ capture::Refusal compiler_fault(const std::exception& error);
 
 /// Such as "it does this (file:line). Do that."
 std::string to_text(const capture::Refusal& refusal);
+/// Throws `Unsupported` under `fullgraph`.
+void throw_if_required(const Settings& settings, const capture::Refusal& refusal);
+/// After that, the one warning about running eagerly, if it has yet to be given.
+std::optional<std::string> warning_for(ProgramCache& programs, const capture::Refusal& refusal);
 
 }  // namespace stoker::driver

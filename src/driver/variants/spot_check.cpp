@@ -126,10 +126,17 @@ void SpotCheck::compare_backward(const Backward& backward, const Outline& outlin
 }
 
 void SpotCheck::find(Refusal difference) {
+  const std::shared_ptr<ProgramCache> programs = programs_.lock();
+  const bool was_promised = programs != nullptr && programs->settings().unwatched;
   finding_ = {std::move(difference.where),
-              "a spot check found that its guards had missed a change: " + difference.cause,
-              "Earlier replays may have been stale. Please report this."};
-  if (const std::shared_ptr<ProgramCache> programs = programs_.lock()) {
+              concat("a spot check found that ",
+                     was_promised ? "it breaks the promise of `.pure = true`: "
+                                  : "its guards had missed a change: ",
+                     difference.cause),
+              concat("Earlier replays may have been stale. ",
+                     was_promised ? "Leave `.pure` off, or pass what changes as an argument."
+                                  : "Please report this.")};
+  if (programs != nullptr) {
     programs->invalidate(*finding_);
   }
 }

@@ -1,0 +1,342 @@
+// Edits the virtual tables of PyTorch's tensors and generators, and relies on the names of its
+// symbols, and on glibc's mutexes knowing their owner.
+
+#include "deferral/host_access.h"
+
+#include <ATen/ops/zeros.h>
+#include <c10/core/CPUAllocator.h>
+#include <dlfcn.h>
+#include <torch/csrc/autograd/input_buffer.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "capture/dispatch.h"
+#include "capture/memory_watch.h"
+#include "runtime/plain_dispatch.h"
+#include "support/redirect.h"
+
+namespace stoker::deferral {
+namespace {
+
+struct ThreadState {
+  Pending* pending = nullptr;
+  bool is_unwatched = false;
+  /// Collects the callers of the hooks, for `find_harmless_callers`.
+  std::vector<const void*>* callers = nullptr;
+};
+thread_local ThreadState this_thread;
+
+std::atomic<int> watched_threads = 0;
+
+// These two last beyond `main`, as the hooks do.
+const std::vector<std::span<const std::byte>>* library_code = nullptr;
+std::atomic<const std::vector<const void*>*> harmless_callers = nullptr;
+
+bool is_library(std::string_view file) {
+  return file.starts_with("libtorch") || file.starts_with("libc10") || file.starts_with("libstoker");
+}
+
+bool is_in_library(const void* address) {
+  return std::ranges::any_of(*library_code, [&](std::span<const std::byte> code) {
+    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(code.data()) < code.size();
+  });
+}
+
+/// The flag means nothing on the CPU, and unlike an entry in a table it ends with the storage.
+void expose(const c10::TensorImpl& tensor) {
+  c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  if (storage != nullptr && !storage->received_cuda() && tensor.is_cpu() && !this_thread.is_unwatched) {
+    storage->set_received_cuda(true);
+  }
+}
+
+[[gnu::noinline]] void settle_for(const c10::TensorImpl& tensor, const void* caller) {
+  c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  const ThreadState& thread = this_thread;
+  if (thread.callers != nullptr) {
+    thread.callers->push_back(caller);
+  }
+  const std::vector<const void*>* harmless = harmless_callers;
+  if (storage == nullptr || thread.is_unwatched ||
+      (harmless != nullptr && std::ranges::count(*harmless, caller) > 0)) {
+    return;
+  }
+  if (thread.pending != nullptr) {
+    thread.pending->settle(*storage);
+  }
+  if (Claim* claim = Claim::on(*storage)) {
+    claim->settle(*storage, /*writes=*/true);
+  }
+}
+
+/// In place of a method of `TensorImpl`.
+template <class Result>
+struct TensorHook {
+  static inline Result (*original)(const c10::TensorImpl*) = nullptr;
+
+  static Result call(const c10::TensorImpl* tensor) {
+    const void* const caller = __builtin_return_address(0);
+    if (watched_threads.load(std::memory_order_relaxed) > 0) {
+      settle_for(*tensor, caller);
+    }
+    if (!is_in_library(caller)) {
+      expose(*tensor);
+    }
+    return original(tensor);
+  }
+
+  static bool install(const c10::TensorImpl& any, Result (c10::TensorImpl::*method)() const) {
+    void*& entry = virtual_entry(&any, method);
+    original = reinterpret_cast<decltype(original)>(entry);
+    return overwrite_word(entry, reinterpret_cast<void*>(call));
+  }
+};
+
+std::vector<const void*> find_harmless_callers() {
+  /// The callers within the kernel of the sum are not wanted.
+  struct UpToTheSum final : capture::OpSink {
+    void take(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              torch::jit::Stack& stack) override {
+      this_thread.callers = nullptr;
+      const capture::Diversion off(nullptr);
+      op.redispatchBoxed(keys, &stack);
+    }
+  } sink;
+  std::vector<const void*> callers;
+  const runtime::PlainDispatch plain;
+  torch::autograd::InputBuffer buffer(1);
+  for (at::Tensor gradient : {at::zeros({1}), at::zeros({1})}) {
+    gradient = gradient.clone();
+    const capture::Diversion diversion(&sink);
+    ++watched_threads;
+    this_thread.callers = &callers;
+    buffer.add(0, std::move(gradient), std::nullopt, std::nullopt, nullptr);
+    this_thread.callers = nullptr;
+    --watched_threads;
+  }
+  return callers;
+}
+
+bool install_tensor_hooks() {
+  library_code = new std::vector(code_of(is_library));
+  const auto any = c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                        caffe2::TypeMeta(), c10::Device(c10::kCPU));
+  return TensorHook<bool>::install(*any, &c10::TensorImpl::has_storage) &&
+         TensorHook<const c10::Storage&>::install(*any, &c10::TensorImpl::storage);
+}
+
+/// In place of the typed `data_ptr`, `const_data_ptr` and `mutable_data_ptr`, of which torch 2.13 has
+/// 104.
+class PointerHooks {
+ public:
+  /// Null for any other symbol.
+  static void* replacement_for(const char* symbol) {
+    const std::string_view name = symbol;
+    if (!name.starts_with("_ZNK2at10TensorBase") || name.find("data_ptrI") == name.npos) {
+      return nullptr;
+    }
+    static void* const torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    static constexpr auto kHooks = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return std::array{&call<kIndex>...};
+    }(std::make_index_sequence<kMost>());
+    const auto original = reinterpret_cast<Function>(dlsym(torch, symbol));
+    auto* const place = std::ranges::find_if(
+        originals_, [&](Function known) { return known == original || known == nullptr; });
+    if (original == nullptr || place == originals_.end()) {
+      return nullptr;
+    }
+    *place = original;
+    return reinterpret_cast<void*>(kHooks[place - originals_.begin()]);
+  }
+
+ private:
+  using Function = void* (*)(const at::TensorBase*);
+  static constexpr size_t kMost = 160;
+
+  template <size_t kIndex>
+  static void* call(const at::TensorBase* tensor) {
+    void* const data = originals_[kIndex](tensor);
+    expose(*tensor->unsafeGetTensorImpl());
+    return data;
+  }
+
+  static inline std::array<Function, kMost> originals_{};
+};
+
+/// In place of the `kIndex`th hooked method of generators. Each class has its own original.
+template <int kIndex, class Result, class... Arguments>
+struct GeneratorHook {
+  using Function = Result (*)(const c10::GeneratorImpl*, Arguments...);
+  static inline std::array<Function, c10::COMPILE_TIME_MAX_DEVICE_TYPES> originals{};
+
+  static Function& original_for(const c10::GeneratorImpl& generator) {
+    return originals[static_cast<size_t>(generator.device().type())];
+  }
+
+  static Result call(const c10::GeneratorImpl* generator, Arguments... arguments) {
+    if (const ThreadState& thread = this_thread; thread.pending != nullptr && !thread.is_unwatched) {
+      thread.pending->settle(*generator);
+    }
+    return original_for(*generator)(generator, arguments...);
+  }
+
+  template <class Method>
+  static void install(const c10::GeneratorImpl& any, Method method) {
+    void*& entry = virtual_entry(&any, method);
+    original_for(any) = reinterpret_cast<Function>(entry);
+    overwrite_word(entry, reinterpret_cast<void*>(call));
+  }
+};
+
+struct GeneratorMethods : c10::GeneratorImpl {
+  static constexpr auto kClone = &GeneratorMethods::clone_impl;
+};
+
+bool is_claim(const c10::Allocator* allocator) {
+  return allocator != nullptr && &typeid(*allocator) == &typeid(Claim);
+}
+
+/// The claims of threads that have ended.
+struct SpareClaims {
+  std::mutex mutex;
+  std::vector<Claim*> claims;
+
+  static SpareClaims& instance() {
+    static SpareClaims& spare = *new SpareClaims;
+    return spare;
+  }
+};
+
+}  // namespace
+
+bool watch_host_accesses() {
+  static const bool has_hooks = install_tensor_hooks();
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  return has_hooks && redirect_calls([](std::string_view file, const char* symbol) {
+           return is_library(file) ? nullptr : PointerHooks::replacement_for(symbol);
+         });
+}
+
+void allow_for_autograd() {
+  static const auto* const callers = new std::vector(find_harmless_callers());
+  harmless_callers = callers;
+}
+
+void watch_generators_like(const at::Generator& generator) {
+  using Impl = c10::GeneratorImpl;
+  static std::array<std::once_flag, c10::COMPILE_TIME_MAX_DEVICE_TYPES> installed;
+  const Impl& any = *generator.unsafeGetGeneratorImpl();
+  std::call_once(installed[static_cast<size_t>(any.device().type())], [&] {
+    GeneratorHook<0, void, uint64_t>::install(any, &Impl::set_current_seed);
+    GeneratorHook<1, uint64_t>::install(any, &Impl::seed);
+    GeneratorHook<2, void, uint64_t>::install(any, &Impl::set_offset);
+    GeneratorHook<3, uint64_t>::install(any, &Impl::get_offset);
+    GeneratorHook<4, void, const c10::TensorImpl&>::install(any, &Impl::set_state);
+    GeneratorHook<5, c10::intrusive_ptr<c10::TensorImpl>>::install(any, &Impl::get_state);
+    GeneratorHook<6, Impl*>::install(any, GeneratorMethods::kClone);
+  });
+}
+
+bool is_exposed(c10::StorageImpl& storage) {
+  return storage.device_type() == c10::kCPU &&
+         (storage.received_cuda() || (!storage.resizable() && capture::is_borrowed(storage.data_ptr())));
+}
+
+Claim& Claim::of_this_thread() {
+  struct Loan {
+    Loan() {
+      SpareClaims& spare = SpareClaims::instance();
+      const std::scoped_lock lock(spare.mutex);
+      if (spare.claims.empty()) {
+        spare.claims.push_back(new Claim);
+      }
+      claim = spare.claims.back();
+      spare.claims.pop_back();
+    }
+    ~Loan() {
+      SpareClaims& spare = SpareClaims::instance();
+      const std::scoped_lock lock(spare.mutex);
+      spare.claims.push_back(claim);
+    }
+
+    Claim* claim;
+  };
+  thread_local const Loan loan;
+  return *loan.claim;
+}
+
+Claim* Claim::on(c10::StorageImpl& storage) {
+  c10::Allocator* const allocator = storage.allocator();
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return is_claim(allocator) ? static_cast<Claim*>(allocator) : nullptr;
+}
+
+bool Claim::has_rivals() { return watched_threads.load(std::memory_order_relaxed) > 1; }
+
+std::optional<c10::Allocator*> Claim::stake(c10::StorageImpl& storage) {
+  c10::Allocator* const allocator = storage.allocator();
+  if (is_claim(allocator)) {
+    return std::nullopt;
+  }
+  storage.set_allocator(this);
+  return allocator;
+}
+
+void Claim::give_up(c10::StorageImpl& storage, c10::Allocator* allocator) {
+  // Whoever finds the claim gone must find the memory written.
+  std::atomic_thread_fence(std::memory_order_release);
+  storage.set_allocator(allocator);
+}
+
+void Claim::settle(const c10::StorageImpl& storage, bool writes) {
+  const std::scoped_lock lock(mutex);
+  if (owner != nullptr) {
+    owner->settle_for_rival(storage, writes);
+  }
+}
+
+c10::DataPtr Claim::allocate(size_t bytes) { return c10::GetCPUAllocator()->allocate(bytes); }
+
+void Claim::copy_data(void* to, const void* from, size_t bytes) const {
+  default_copy_data(to, from, bytes);
+}
+
+Watched::Watched(Pending& pending) {
+  Claim& claim = Claim::of_this_thread();
+  const std::scoped_lock lock(claim.mutex);
+  claim.owner = this_thread.pending = &pending;
+  ++watched_threads;
+}
+
+Watched::~Watched() {
+  Claim& claim = Claim::of_this_thread();
+  const std::scoped_lock lock(claim.mutex);
+  claim.owner = this_thread.pending = nullptr;
+  --watched_threads;
+}
+
+Unwatched::Unwatched() : was_unwatched_(std::exchange(this_thread.is_unwatched, true)) {}
+Unwatched::~Unwatched() { this_thread.is_unwatched = was_unwatched_; }
+
+GeneratorLoan::GeneratorLoan(const c10::GeneratorImpl& generator)
+    : mutex_(const_cast<c10::GeneratorImpl&>(generator).mutex_),
+      was_held_(mutex_.native_handle()->__data.__owner == gettid()) {
+  if (was_held_) {
+    mutex_.unlock();
+  }
+}
+
+GeneratorLoan::~GeneratorLoan() {
+  if (was_held_) {
+    mutex_.lock();
+  }
+}
+
+}  // namespace stoker::deferral

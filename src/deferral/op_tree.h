@@ -1,0 +1,125 @@
+#pragma once
+
+// The recordings of a function. Each path from the root is a sequence of ops that some call ran,
+// starting from a moment when nothing was pending.
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "deferral/op_key.h"
+
+namespace stoker::deferral {
+
+struct Shortcut;
+
+/// A list that any thread may read while one adds to it.
+template <class Item>
+class Link {
+ public:
+  Link() = default;
+  /// For an item that is in no list yet.
+  Link(Link&& /*other*/) noexcept {}
+
+  const Item* get() const { return item_.load(std::memory_order_acquire); }
+  void set(const Item* item) const { item_.store(item, std::memory_order_release); }
+
+ private:
+  mutable std::atomic<const Item*> item_ = nullptr;
+};
+
+/// One op of a recording. Its tensors are *slots*, numbered along its path: the memory that the ops
+/// found, and the results that they made. Its numbers that may vary are numbered in the same way.
+struct Step {
+  struct Operand {
+    Place place;
+    int slot;
+    ir::Type type;
+    /// From the start of the slot.
+    int64_t byte_offset;
+    bool is_written;
+  };
+  struct Scalar {
+    Place place;
+    Number first_value;
+    bool is_wrapped;
+    /// Whether a recording has seen another.
+    std::unique_ptr<std::atomic<bool>> varies = std::make_unique<std::atomic<bool>>(false);
+  };
+  struct Made {
+    Place place;
+    ir::Type type;
+    int64_t bytes;
+  };
+  /// A result that is one of the arguments.
+  struct Passed {
+    int result;
+    int argument;
+  };
+
+  /// Null if no recording goes on with this call.
+  const Step* child_for(const OpKey& key) const;
+  /// How many go on with a call that differs from it in its constants alone.
+  int count_near_misses(const OpKey& key) const;
+  /// Completes "it ...", for a call that no recording goes on with.
+  std::string departure_of(const OpKey& key) const;
+  /// From the first step after `start`, or after the root, to this one.
+  std::vector<const Step*> path(const Step* start = nullptr) const;
+
+  int first_made_slot() const { return slots - static_cast<int>(made.size()); }
+  int first_number() const { return numbers - static_cast<int>(scalars.size()); }
+
+  std::vector<uint64_t> words;
+  std::vector<uint64_t> constants;
+  Link<Step> first_child;
+  Link<Step> next_sibling;
+  Link<Shortcut> first_shortcut;
+
+  /// Unique in the process.
+  uint64_t id = 0;
+  const Step* parent = nullptr;
+  /// How many steps, slots and numbers its path has, with its own.
+  int depth = 0;
+  int slots = 0;
+  int numbers = 0;
+
+  const Operation* operation = nullptr;
+  /// Its results cannot be foreseen. Such a step ends its path, and has none of what follows.
+  bool runs_alone = false;
+  bool grad_mode = false;
+  bool is_in_backward = false;
+  /// Both have undefined tensors in the places that the next four fill.
+  Stack arguments;
+  Stack results;
+  std::vector<Operand> operands;
+  std::vector<Scalar> scalars;
+  std::vector<Made> made;
+  std::vector<Passed> passed;
+};
+
+/// Appends the values to the stack, with lists of their own.
+void push_copies(Stack& stack, c10::ArrayRef<c10::IValue> values);
+void put(std::span<c10::IValue> values, Place place, c10::IValue value);
+
+/// Safe to use from several threads. Nothing is ever taken out.
+class OpTree {
+ public:
+  const Step& root() const { return root_; }
+  int64_t size() const { return size_; }
+
+  /// `step` is the call `key`, after `parent`. Returns the step that the tree has for that.
+  const Step& add(const Step& parent, const OpKey& key, Step step);
+  void add(const Step& start, std::shared_ptr<Shortcut> shortcut);
+
+ private:
+  Step root_;
+  std::atomic<int64_t> size_ = 0;
+  std::mutex mutex_;
+  std::deque<Step> steps_;
+  std::vector<std::shared_ptr<const Shortcut>> shortcuts_;
+};
+
+}  // namespace stoker::deferral

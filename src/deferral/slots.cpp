@@ -1,0 +1,166 @@
+#include "deferral/slots.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <cstring>
+
+#include "driver/policy/policy.h"
+#include "support/torch_version.h"
+
+namespace stoker::deferral {
+namespace {
+
+constexpr size_t kUsualSlots = 64;
+
+const std::byte* source_of(const Slot& slot) {
+  return static_cast<const std::byte*>(slot.storage->data()) + slot.byte_offset;
+}
+
+int64_t bytes_besides(const OpKey& key, const OpKey::Tensor& tensor) {
+  int64_t bytes = 0;
+  for (const OpKey::Tensor& other : key.tensors) {
+    bytes += &other != &tensor ? other.bytes : 0;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+bool Slot::is_current() const {
+  return kind != Kind::Snapshot || bytes == 0 ||
+         (!weak.expired() && std::memcmp(memory.data(), source_of(*this), bytes) == 0);
+}
+
+Slots::Slots(Claim& claim) : claim_(claim) {
+  slots_.reserve(kUsualSlots);
+  latest_.reserve(kUsualSlots);
+}
+
+int Slots::find(const c10::StorageImpl& storage) const {
+  const auto found = latest_.find(&storage);
+  return found != latest_.end() ? found->second : -1;
+}
+
+bool Slots::conflict(const c10::StorageImpl& storage, bool writes) const {
+  for (int index = find(storage); index >= 0; index = slots_[index].previous) {
+    if (const Slot& slot = slots_[index];
+        slot.kind != Slot::Kind::Snapshot && (writes || slot.is_written)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool Slots::assign(OpKey& key, bool takes_snapshots) {
+  return std::ranges::all_of(
+      key.tensors, [&](OpKey::Tensor& tensor) { return assign(key, tensor, takes_snapshots); });
+}
+
+bool Slots::assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots) {
+  int index = find(*tensor.storage);
+  if (index >= 0 && slots_[index].kind == Slot::Kind::Made) {
+    tensor.slot = index;
+    key.words.push_back(index);
+    key.constants.push_back(tensor.byte_offset);
+    return tensor.bytes == 0 || tensor.byte_offset + tensor.bytes <= slots_[index].bytes;
+  }
+  while (index >= 0 && slots_[index].byte_offset != tensor.byte_offset) {
+    index = slots_[index].previous;
+  }
+  const bool is_snapshot = takes_snapshots && is_exposed(*tensor.storage);
+  const Slot::Kind kind = is_snapshot ? Slot::Kind::Snapshot : Slot::Kind::Input;
+  if (index >= 0 && slots_[index].kind == kind && tensor.bytes <= slots_[index].bytes &&
+      slots_[index].is_current()) {
+    tensor.slot = index;
+    key.words.push_back(index);
+    return true;
+  }
+  if (is_snapshot &&
+      !driver::DeferralPolicy::is_worth_a_copy(tensor.bytes, bytes_besides(key, tensor))) {
+    return false;
+  }
+  // Which slot it supersedes decides where a skipped backward pass finds a saved tensor.
+  tensor.slot = size();
+  key.words.push_back(static_cast<uint64_t>(index + 1) << 32 | tensor.slot);
+  Slot& slot = slots_.emplace_back(
+      Slot{.kind = kind, .byte_offset = tensor.byte_offset, .bytes = tensor.bytes});
+  link(tensor.slot, tensor.storage);
+  if (!is_snapshot) {
+    slot.memory = tensor.tensor->unsafe_storage();
+    return true;
+  }
+  slot.weak = weaken(tensor.storage);
+  slot.memory = c10::Storage(c10::Storage::use_byte_size_t(), slot.bytes, c10::GetCPUAllocator());
+  std::copy_n(source_of(slot), slot.bytes, static_cast<std::byte*>(slot.memory.mutable_data()));
+  return true;
+}
+
+void Slots::note_uses(const OpKey& key, bool is_pending) {
+  for (const OpKey::Tensor& tensor : key.tensors) {
+    Slot& slot = slots_[tensor.slot];
+    slot.is_written |= tensor.is_written;
+    // A materializer would allocate through the claim.
+    if (is_pending && slot.kind == Slot::Kind::Input && !slot.allocator &&
+        !has_materializer(*slot.storage)) {
+      slot.allocator = claim_.stake(*slot.storage);
+    }
+  }
+}
+
+void Slots::truncate(int count) {
+  for (; size() > count; slots_.pop_back()) {
+    Slot& slot = slots_.back();
+    release_claim(slot);
+    if (slot.previous >= 0) {
+      latest_[slot.storage] = slot.previous;
+    } else if (count > 0 && slot.storage != nullptr) {
+      latest_.erase(slot.storage);
+    }
+  }
+  if (count == 0) {
+    latest_.clear();
+  }
+}
+
+void Slots::link(int index, c10::StorageImpl* storage) {
+  slots_[index].storage = storage;
+  if (const auto [latest, is_new] = latest_.emplace(storage, index); !is_new) {
+    slots_[index].previous = std::exchange(latest->second, index);
+  }
+}
+
+void Slots::add_result(const at::Tensor& result, int64_t bytes) {
+  c10::StorageImpl* storage = result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  slots_.push_back({.bytes = bytes, .weak = weaken(storage), .is_written = true});
+  link(size() - 1, storage);
+}
+
+c10::Storage Slots::make_placeholder(int index, int64_t bytes, ir::Device device) {
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
+                                                       c10::DataPtr(nullptr, device), &claim_,
+                                                       /*resizable=*/true);
+  Slot& slot = slots_[index];
+  slot.bytes = bytes;
+  slot.weak = storage;
+  slot.is_written = true;
+  link(index, storage.get());
+  return {std::move(storage)};
+}
+
+void Slots::fill(int index, const at::Tensor& result) {
+  if (const auto placeholder = slots_[index].weak.lock()) {
+    c10::StorageImpl& source = *result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+    placeholder->set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
+    Claim::give_up(*placeholder, source.allocator());
+  }
+}
+
+void Slots::release_claims() { std::ranges::for_each(slots_, release_claim); }
+
+void Slots::release_claim(Slot& slot) {
+  if (const auto allocator = std::exchange(slot.allocator, std::nullopt)) {
+    Claim::give_up(*slot.storage, *allocator);
+  }
+}
+
+}  // namespace stoker::deferral
