@@ -71,6 +71,10 @@ if(STOKER_BUILD_TESTS)
   # Its time goes to the kernels of ATen and of stoker, so optimising it would only slow the build.
   target_compile_options(accelerator PRIVATE -O0)
   add_subdirectory(tests/cpp)
+  # Under `make sanitize`, everything is instrumented already.
+  if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+    include(cmake/FuzzWithAsan.cmake)
+  endif()
   add_executable(call_overhead EXCLUDE_FROM_ALL benchmarks/call_overhead.cpp)
   target_link_libraries(call_overhead PRIVATE stoker)
   add_executable(peak EXCLUDE_FROM_ALL benchmarks/peak.cpp)

@@ -61,7 +61,6 @@ gpu-check: $(GPU_BUILD)/CMakeCache.txt ## Pack a bundle that tests and times sto
 	$(GPU_VENV)/bin/python scripts/gpu_bundle.py $(GPU_BUILD) $(GPU_BUNDLE)
 
 sanitize: $(ENVIRONMENT) ## Run the C++ tests under ASan and UBSan
-	@scripts/system-packages $(PYTHON) libclang-rt-19-dev
 	cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DSTOKER_BUILD_PYTHON=OFF \
 	  -DPython_EXECUTABLE=$(BIN)/python -DSTOKER_PRECOMPILE=ON -DSTOKER_BUILD_TESTS=ON \
 	  -DSTOKER_SHARED_LLVM=ON -DCMAKE_CXX_FLAGS="$(SANITIZERS)"
@@ -103,12 +102,15 @@ peak: configure ## Measure the processor's float32 peak
 	cmake --build build --target peak
 	build/peak
 
-conformance: $(TOOLS) build ## Run PyTorch's own op, module and optimizer samples, the host fuzzer and the slow tests
+conformance: $(TOOLS) build ## Run PyTorch's own op, module and optimizer samples, the fuzzers and the slow tests
 	$(BIN)/pip install --quiet --group examples
 	$(BIN)/python -m tests.conformance $(ARGS)
 	$(BIN)/python -m tests.conformance.host --count 20000
 	$(BIN)/python -m tests.conformance.host --count 5000 --way descent
 	$(BIN)/python -m tests.conformance.host --count 5000 --way enable
+	cmake --build build --parallel $(JOBS) --target fuzz_test
+	seq 0 2500 19999 | xargs -P $(JOBS) -I {} \
+	  env STOKER_FUZZ_FIRST={} STOKER_FUZZ_COUNT=2500 build/tests/cpp/fuzz_test --gtest_brief
 	$(BIN)/python -m pytest -q -m slow
 
 install: build ## Install the C++ library and its CMake package into PREFIX
