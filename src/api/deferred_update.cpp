@@ -1,7 +1,6 @@
 #include "api/deferred_update.h"
 
 #include <ATen/TensorOperators.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <deque>
@@ -9,6 +8,7 @@
 
 #include "capture/weak_tensor.h"
 #include "deferral/deferrer.h"
+#include "driver/program/aliases.h"
 #include "support/check.h"
 
 namespace stoker::api {
@@ -104,7 +104,7 @@ std::optional<Group> gather(torch::optim::Optimizer& optimizer, const OptimizerK
     const auto found = optimizer.state().find(value.unsafeGetTensorImpl());
     auto* state = needs[0] && found != optimizer.state().end() ? found->second.get() : nullptr;
     bool fits = (value.dtype() == at::kFloat || value.dtype() == at::kDouble) &&
-                is_like(value, value) && is_like(gradient, value) &&
+                is_like(value, value) && is_like(gradient, value) && !value.is_inference() &&
                 (state != nullptr || kind.make_state != nullptr);
     for (size_t i = 0; fits && state != nullptr && i < needs.size(); ++i) {
       fits = !needs[i] || is_like(*kind.fields(*state).buffers[i], value);
@@ -208,7 +208,7 @@ void update(deferral::Deferrer& deferrer, torch::optim::Optimizer& optimizer,
       ++*fields.step;
     }
     if (!writes_through_data(kind)) {
-      torch::autograd::impl::bump_version(value);
+      driver::set_version(value, value._version() + (flags.decays && flags.decoupled_decay ? 2 : 1));
     }
   }
   run.end();

@@ -37,6 +37,7 @@ struct Switch {
   /// At most one of these is set. The first is for a mode that `at::ThreadLocalState` holds.
   void (*set_mode)(bool) = nullptr;
   void (*set_setting)(bool) = nullptr;
+  bool reaches_kernels = false;
 };
 
 bool autocasts_now() {
@@ -66,6 +67,11 @@ constexpr Switch setting(const char* name) {
   return {.name = name,
           .is_on = [] { return (context().*is_on)(); },
           .set_setting = [](bool on) { (context().*set)(on); }};
+}
+
+constexpr Switch for_kernels(Switch setting) {
+  setting.reaches_kernels = true;
+  return setting;
 }
 
 /// torch has no getter for this.
@@ -100,13 +106,14 @@ constexpr std::array kSwitches{
                [](bool on) {
                  context().setDeterministicAlgorithms(on,
                                                       context().deterministicAlgorithmsWarnOnly());
-               }},
-    setting<&Context::deterministicFillUninitializedMemory,
+               },
+           .reaches_kernels = true},
+    for_kernels(setting<&Context::deterministicFillUninitializedMemory,
             &Context::setDeterministicFillUninitializedMemory>(
-        "the filling of uninitialised memory"),
-    setting<&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn>("oneDNN"),
-    setting<&Context::userEnabledNNPACK, &Context::setUserEnabledNNPACK>("NNPACK"),
-    setting<&Context::userEnabledCuDNN, &Context::setUserEnabledCuDNN>("cuDNN"),
+        "the filling of uninitialised memory")),
+    for_kernels(setting<&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn>("oneDNN")),
+    for_kernels(setting<&Context::userEnabledNNPACK, &Context::setUserEnabledNNPACK>("NNPACK")),
+    for_kernels(setting<&Context::userEnabledCuDNN, &Context::setUserEnabledCuDNN>("cuDNN")),
     setting<&Context::userEnabledCuDNNSDP, &Context::setSDPUseCuDNN>("cuDNN's attention"),
     setting<&Context::userEnabledMemEfficientSDP, &Context::setSDPUseMemEfficient>(
         "memory-efficient attention"),
@@ -118,7 +125,8 @@ constexpr std::array kSwitches{
         "half precision in math attention"),
     Switch{.name = "the flushing of denormals",
            .is_on = flushes_denormals,
-           .set_setting = [](bool on) { Context::setFlushDenormal(on); }},
+           .set_setting = [](bool on) { Context::setFlushDenormal(on); },
+           .reaches_kernels = true},
     Switch{"warning of nondeterministic ops",
            [] { return context().deterministicAlgorithmsWarnOnly(); }},
     Switch{"warning always", [] { return c10::WarningUtils::get_warnAlways(); }},
@@ -336,6 +344,23 @@ bool Modes::has_settings_of(const Modes& other) const {
     }
   }
   return default_dtype == other.default_dtype;
+}
+
+KernelSettings KernelSettings::current() {
+  KernelSettings settings{.default_dtype = c10::get_default_dtype_as_scalartype()};
+#pragma GCC unroll kSwitches.size()
+  for (size_t i = 0; i < kSwitches.size(); ++i) {
+    settings.switches |= static_cast<uint32_t>(kSwitches[i].reaches_kernels && kSwitches[i].is_on())
+                         << i;
+  }
+  return settings;
+}
+
+void KernelSettings::install() const {
+  Modes modes = Modes::current();
+  modes.switches ^= current().switches ^ switches;
+  modes.default_dtype = default_dtype;
+  modes.install_settings();
 }
 
 bool has_saved_tensor_hooks() {

@@ -70,6 +70,18 @@ struct Modes {
   std::optional<Refusal> refusal(bool function_modes_are_guarded) const;
 };
 
+/// The few of those that reach below autograd, where they are read by kernels. Quick to look up.
+struct KernelSettings {
+  static KernelSettings current();
+  void install() const;
+
+  bool operator==(const KernelSettings&) const = default;
+
+  /// As `Modes::switches`.
+  uint32_t switches = 0;
+  c10::ScalarType default_dtype{};
+};
+
 bool has_saved_tensor_hooks();
 
 /// Autocast keeps its casts of weights until its outermost scope ends. A program neither uses nor

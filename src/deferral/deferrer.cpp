@@ -88,10 +88,9 @@ void Deferrer::take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
       return run();
     case Handling::Alone:
     case Handling::Deferred:
-      const capture::Modes modes = capture::Modes::current();
-      key_.describe(operation, arguments, modes);
+      key_.describe(operation, arguments);
       key_.can_wait = key_.can_wait && handling == Handling::Deferred;
-      take_described(stack, modes, run);
+      take_described(stack, run);
   }
 }
 
@@ -100,7 +99,7 @@ void Deferrer::take_view(const Operation& operation, c10::ArrayRef<c10::IValue> 
   const bool is_foreign = !arguments.empty() && capture::is_operand(arguments[0]) &&
                           !is_plain(*arguments[0].toTensor().unsafeGetTensorImpl());
   if (is_foreign || history_.has_new_node()) {
-    key_.describe(operation, arguments, {});
+    key_.describe(operation, arguments);
     // A view of a sparse tensor may well compute.
     if (is_foreign) {
       return run_alone(arguments, run);
@@ -111,9 +110,8 @@ void Deferrer::take_view(const Operation& operation, c10::ArrayRef<c10::IValue> 
 }
 
 void Deferrer::take_routine(const Operation& routine, Stack& stack, std::function<void()> undo) {
-  const capture::Modes modes = capture::Modes::current();
-  key_.describe(routine, stack, modes);
-  const bool is_step = take_described(stack, modes, [&] {
+  key_.describe(routine, stack);
+  const bool is_step = take_described(stack, [&] {
     const Undeferred undeferred;
     const runtime::PlainDispatch plain;
     call_routine(routine, stack);
@@ -124,8 +122,7 @@ void Deferrer::take_routine(const Operation& routine, Stack& stack, std::functio
   }
 }
 
-bool Deferrer::take_described(Stack& stack, const capture::Modes& modes,
-                              c10::function_ref<void()> run) {
+bool Deferrer::take_described(Stack& stack, c10::function_ref<void()> run) {
   const Operation& operation = *key_.operation;
   const auto arguments = torch::jit::last(stack, operation.parameters.size());
   wait_for_rivals();
@@ -141,7 +138,7 @@ bool Deferrer::take_described(Stack& stack, const capture::Modes& modes,
   }
   const auto stream =
       key_.device.is_cpu() ? std::nullopt : std::optional(runtime::current_stream(key_.device));
-  if (!segment_.suits(modes, stream)) {
+  if (!segment_.suits(key_.settings, stream)) {
     const std::optional<c10::Stream> before = segment_.stream();
     cut("a change of settings or of the stream");
     // The host may have made the new stream wait for an event that came before these ops.
@@ -157,7 +154,7 @@ bool Deferrer::take_described(Stack& stack, const capture::Modes& modes,
   });
 
   std::unique_lock lock(claim_.mutex);
-  segment_.adopt(modes, stream);
+  segment_.adopt(key_.settings, stream);
   const Segment::Fate fate = segment_.take(key_, stack, !writes_exposed, run, lock);
   lock.unlock();
   if (fate == Segment::Fate::Declined) {
@@ -321,11 +318,11 @@ const Step* Deferrer::mark_backward(const engine::BackwardRequest& request,
     sums.push_back(leaf->variable.unsafeGetTensorImpl()->grad());
   }
   Stack stack{c10::List<at::Tensor>(request.gradients), std::move(sums)};
-  key_.describe(backward_marker(), stack, modes);
+  key_.describe(backward_marker(), stack);
   key_.words.append(graph.words);
-  key_.words.append({modes.included_keys, modes.excluded_keys});
+  key_.words.append({modes.switches, modes.included_keys, modes.excluded_keys});
   const int depth = segment_.position().depth;
-  const bool is_step = key_.can_wait && take_described(stack, modes, [&] { stack.clear(); });
+  const bool is_step = key_.can_wait && take_described(stack, [&] { stack.clear(); });
   return is_step && segment_.position().depth == depth + 1 ? &segment_.position() : nullptr;
 }
 

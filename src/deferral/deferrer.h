@@ -59,7 +59,7 @@ class Deferrer final : capture::OpSink, Pending {
   void take_view(const Operation& operation, c10::ArrayRef<c10::IValue> arguments,
                  c10::function_ref<void()> run);
   /// `key_` describes the call. Returns whether it became a step.
-  bool take_described(Stack& stack, const capture::Modes& modes, c10::function_ref<void()> run);
+  bool take_described(Stack& stack, c10::function_ref<void()> run);
   void run_alone(c10::ArrayRef<c10::IValue> arguments, c10::function_ref<void()> run);
   void follow_pending_ops();
   void wait_for_rivals() const;

@@ -67,11 +67,13 @@ bool is_plain(const c10::TensorImpl& tensor) {
           runtime::from_aten(c10::typeMetaToScalarType(tensor.dtype())));
 }
 
-void OpKey::describe(const Operation& called, c10::ArrayRef<c10::IValue> arguments,
-                     const capture::Modes& modes) {
+void OpKey::describe(const Operation& called, c10::ArrayRef<c10::IValue> arguments) {
   operation = &called;
+  settings = capture::KernelSettings::current();
+  grad_mode = c10::GradMode::is_enabled();
   words.assign({reinterpret_cast<uintptr_t>(&called),
-                uint64_t{modes.switches} << 8 | static_cast<uint8_t>(modes.default_dtype)});
+                uint64_t{settings.switches} << 16 | (grad_mode ? 1 << 8 : 0) |
+                    static_cast<uint8_t>(settings.default_dtype)});
   constants.clear();
   tensors.clear();
   scalars.clear();
@@ -142,7 +144,7 @@ void OpKey::add_tensor(const c10::TensorImpl& tensor, Place place, bool is_writt
     can_wait = false;
   }
   can_wait = can_wait && is_plain(tensor);
-  needs_gradient = needs_gradient || tensor.requires_grad();
+  needs_gradient = needs_gradient || (grad_mode && tensor.requires_grad());
   note_device(tensor.device());
   append_layout(words, tensor);
   tensors.push_back(

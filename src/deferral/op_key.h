@@ -32,7 +32,8 @@ struct Number {
   bool is_integer = false;
 };
 
-using Words = c10::SmallVector<uint64_t, 64>;
+/// With room for a small backward pass: a large allocation makes malloc merge its small free blocks.
+using Words = c10::SmallVector<uint64_t, 384>;
 
 /// The bytes from its first element to the end of its last.
 int64_t extent_of(const c10::TensorImpl& tensor);
@@ -59,11 +60,12 @@ struct OpKey {
     bool is_wrapped;
   };
 
-  void describe(const Operation& called, c10::ArrayRef<c10::IValue> arguments,
-                const capture::Modes& modes);
+  void describe(const Operation& called, c10::ArrayRef<c10::IValue> arguments);
 
   const Operation* operation = nullptr;
-  /// What kind of call it is: the modes, the layouts of its tensors and where they came from.
+  capture::KernelSettings settings;
+  bool grad_mode = false;
+  /// What kind of call it is: those three, the layouts of its tensors and where they came from.
   Words words;
   /// The other things that a program is made for: sizes, axes, options, numbers with no rule.
   Words constants;

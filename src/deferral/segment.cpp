@@ -30,29 +30,29 @@ const c10::StorageImpl& storage_of(const at::Tensor& tensor) {
 }  // namespace
 
 Segment::Context::Context(const Segment& segment) : stream_(segment.stream_) {
-  if (const capture::Modes now = capture::Modes::current(); !now.has_settings_of(segment.modes_)) {
+  if (const auto now = capture::KernelSettings::current(); now != segment.settings_) {
     displaced_settings_ = now;
-    segment.modes_.install_settings();
+    segment.settings_.install();
   }
 }
 
 Segment::Context::~Context() {
   if (displaced_settings_) {
-    displaced_settings_->install_settings();
+    displaced_settings_->install();
   }
 }
 
 Segment::Segment(std::shared_ptr<OpTree> tree, Claim& claim)
     : tree_(std::move(tree)), position_(&tree_->root()), slots_(claim) {}
 
-bool Segment::suits(const capture::Modes& modes, const std::optional<c10::Stream>& stream) const {
+bool Segment::suits(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream) const {
   return is_empty() ||
-         (modes.has_settings_of(modes_) && (!stream || !stream_ || stream == stream_));
+         (settings == settings_ && (!stream || !stream_ || stream == stream_));
 }
 
-void Segment::adopt(const capture::Modes& modes, const std::optional<c10::Stream>& stream) {
+void Segment::adopt(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream) {
   if (is_empty()) {
-    modes_ = modes;
+    settings_ = settings;
   }
   stream_ = stream ? stream : stream_;
 }
@@ -137,7 +137,7 @@ Segment::Fate Segment::run_and_learn(const OpKey& key, const Step* known, Stack&
 Step Segment::describe_arguments(const OpKey& key, c10::ArrayRef<c10::IValue> arguments) const {
   Step step{.numbers = position_->numbers + static_cast<int>(key.scalars.size()),
             .operation = key.operation,
-            .grad_mode = c10::GradMode::is_enabled(),
+            .grad_mode = key.grad_mode,
             .is_in_backward = torch::autograd::get_current_graph_task_id() != -1};
   push_copies(step.arguments, arguments);
   for (const OpKey::Tensor& tensor : key.tensors) {

@@ -50,7 +50,7 @@ class Segment {
     c10::InferenceMode no_inference_{false};
     runtime::PlainDispatch plain_;
     c10::OptionalStreamGuard stream_;
-    std::optional<capture::Modes> displaced_settings_;
+    std::optional<capture::KernelSettings> displaced_settings_;
   };
 
   Segment(std::shared_ptr<OpTree> tree, Claim& claim);
@@ -68,8 +68,8 @@ class Segment {
   const std::optional<std::string>& first_departure() const { return first_departure_; }
 
   /// Whether an op can join that runs under these settings, and on this stream if any.
-  bool suits(const capture::Modes& modes, const std::optional<c10::Stream>& stream) const;
-  void adopt(const capture::Modes& modes, const std::optional<c10::Stream>& stream);
+  bool suits(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream) const;
+  void adopt(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream);
   const std::optional<c10::Stream>& stream() const { return stream_; }
 
   /// Leaves the op's results on the stack, unless it is declined. `run` runs it, with `lock` open.
@@ -103,10 +103,10 @@ class Segment {
   std::shared_ptr<OpTree> tree_;
   const Step* position_;
   Slots slots_;
-  c10::SmallVector<Number, 32> numbers_;
+  c10::SmallVector<Number, 128> numbers_;
   bool defers_ = true;
   bool draws_ = false;
-  capture::Modes modes_;
+  capture::KernelSettings settings_;
   std::optional<c10::Stream> stream_;
   /// Each with the depth of its step.
   std::vector<std::pair<int, std::function<void()>>> undo_;

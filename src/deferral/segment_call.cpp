@@ -6,11 +6,47 @@
 #include "deferral/runner.h"
 #include "driver/program/aliases.h"
 #include "driver/variants/program_cache.h"
+#include "runtime/aten_types.h"
 #include "support/check.h"
 #include "support/redact.h"
 
 namespace stoker::deferral {
 namespace {
+
+/// Tensors for a program's inputs, that are pointed at each call's memory. To make them anew would
+/// cost a small step a tenth of its time.
+class InputTensors {
+ public:
+  explicit InputTensors(std::vector<Input> inputs) : inputs_(std::move(inputs)), kept_(inputs_.size()) {}
+
+  size_t size() const { return inputs_.size(); }
+
+  void append_to(driver::Tensors& arguments, const Slots& slots, bool holds_mutex) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const auto& [index, type] = inputs_[i];
+      const Slot& slot = slots[index];
+      // The driver learns from their storages which inputs overlap.
+      if (!holds_mutex || slot.shares_storage) {
+        arguments.push_back(driver::tensor_on(slot.memory, type, slot.start()));
+        continue;
+      }
+      void* memory = slot.is_written ? slot.memory.mutable_data() : const_cast<void*>(slot.memory.data());
+      memory = static_cast<std::byte*>(memory) + slot.start();
+      if (kept_[i].defined()) {
+        kept_[i].unsafeGetTensorImpl()->unsafe_storage().set_data_ptr_noswap({memory, type.device});
+      } else {
+        kept_[i] = runtime::borrow_tensor(memory, type);
+      }
+      arguments.push_back(kept_[i]);
+    }
+  }
+
+  std::mutex mutex;
+
+ private:
+  const std::vector<Input> inputs_;
+  std::vector<at::Tensor> kept_;
+};
 
 class SegmentCall final : public driver::Call {
  public:
@@ -37,6 +73,14 @@ class SegmentCall final : public driver::Call {
     TORCH_WARN(file_name(where.file), ":", where.line, ": ", message);
   }
 
+  /// They are valid until this is next called.
+  void borrow(std::shared_ptr<InputTensors> inputs, driver::Tensors& arguments) {
+    lock_ = {};
+    inputs_ = std::move(inputs);
+    lock_ = std::unique_lock(inputs_->mutex, std::try_to_lock);
+    inputs_->append_to(arguments, segment.slots(), lock_.owns_lock());
+  }
+
   Segment& segment;
   const std::vector<int> live;
   bool is_compiled = false;
@@ -51,6 +95,8 @@ class SegmentCall final : public driver::Call {
   std::optional<Runner> prepared_;
   std::optional<Runner> runner_;
   std::vector<int> offered_;
+  std::shared_ptr<InputTensors> inputs_;
+  std::unique_lock<std::mutex> lock_;
 };
 
 /// The path stands for all but three things: which results are alive, the numbers that the program
@@ -58,16 +104,13 @@ class SegmentCall final : public driver::Call {
 class SegmentGuard final : public driver::HostGuard {
  public:
   bool accepts(driver::Call& call, driver::Tensors& arguments) override {
-    const auto& given = static_cast<SegmentCall&>(call);
+    auto& given = static_cast<SegmentCall&>(call);
     if (given.segment.position().id != end || given.live != live ||
         changed_constant(given.segment) != constants.end()) {
       return false;
     }
-    arguments.reserve(inputs.size() + taken.size());
-    for (const auto& [index, type] : inputs) {
-      const Slot& slot = given.segment.slots()[index];
-      arguments.push_back(driver::tensor_on(slot.memory, type, slot.start()));
-    }
+    arguments.reserve(inputs->size() + taken.size());
+    given.borrow(inputs, arguments);
     return true;
   }
 
@@ -103,7 +146,7 @@ class SegmentGuard final : public driver::HostGuard {
 
   uint64_t end = 0;
   std::vector<int> live;
-  std::vector<Input> inputs;
+  std::shared_ptr<InputTensors> inputs;
   /// The numbers that the recording was offered, and those that it took, in that order.
   std::vector<int> offered;
   std::vector<int> taken;
@@ -150,7 +193,7 @@ driver::Observation SegmentCall::observe() {
   const auto guard = std::make_shared<SegmentGuard>();
   guard->end = segment.position().id;
   guard->live = live;
-  guard->inputs = inputs_of(runner.path());
+  guard->inputs = std::make_shared<InputTensors>(inputs_of(runner.path()));
   guard->offered = offered_;
   std::vector<at::Tensor> scalars;
   std::vector<bool> is_taken(segment.numbers().size());

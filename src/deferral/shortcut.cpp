@@ -174,7 +174,7 @@ bool NodeHistory::has_new_node() const { return at::sequence_number::peek() != n
 
 void NodeHistory::note_step(const Step& step, const OpKey& key) {
   const uint64_t before = std::exchange(next_node_, at::sequence_number::peek());
-  const bool may_save = key.needs_gradient && step.grad_mode && !step.scalars.empty();
+  const bool may_save = key.needs_gradient && !step.scalars.empty();
   if (next_node_ != before || may_save) {
     words_.append({step.id, (next_node_ - first_node_) << 1 | (may_save ? 1 : 0)});
   }
@@ -201,7 +201,7 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
   words.push_back(request.keep_graph ? 1 : 0);
   const uint64_t thread = at::RecordFunction::currentThreadId();
   c10::SmallVector<bool, 64> is_listed(at::sequence_number::peek() - history.first_node());
-  ska::flat_hash_map<const Node*, uint64_t> leaf_numbers(2 * is_listed.size());
+  thread_local ska::flat_hash_map<const Node*, uint64_t> leaf_numbers;
   const auto add_edge = [&](const engine::Edge& edge) {
     Node* const node = edge.function.get();
     if (node == nullptr) {
@@ -214,10 +214,10 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
       if (!is_new) {
         return true;
       }
+      leaves.push_back(leaf);
       if (has_hooks(*node) || !is_ordinary_leaf(*leaf)) {
         return false;
       }
-      leaves.push_back(leaf);
       append_layout(words, *leaf->variable.unsafeGetTensorImpl());
       return true;
     }
@@ -236,6 +236,9 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
     Node& node = *nodes[i];
     words.push_back(reinterpret_cast<uintptr_t>(&typeid(node)));
     is_skippable = !has_hooks(node) && std::ranges::all_of(node.next_edges(), add_edge);
+  }
+  for (const Node* leaf : leaves) {
+    leaf_numbers.erase(leaf);
   }
   if (!is_skippable) {
     graph.reset();

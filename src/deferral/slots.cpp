@@ -10,8 +10,6 @@
 namespace stoker::deferral {
 namespace {
 
-constexpr size_t kUsualSlots = 64;
-
 const std::byte* source_of(const Slot& slot) {
   return static_cast<const std::byte*>(slot.storage->data()) + slot.byte_offset;
 }
@@ -31,9 +29,9 @@ bool Slot::is_current() const {
          (!weak.expired() && std::memcmp(memory.data(), source_of(*this), bytes) == 0);
 }
 
-Slots::Slots(Claim& claim) : claim_(claim) {
-  slots_.reserve(kUsualSlots);
-  latest_.reserve(kUsualSlots);
+Slots::Table& Slots::table_of_this_thread() {
+  thread_local Table table;
+  return table;
 }
 
 int Slots::find(const c10::StorageImpl& storage) const {
@@ -113,18 +111,16 @@ void Slots::truncate(int count) {
     release_claim(slot);
     if (slot.previous >= 0) {
       latest_[slot.storage] = slot.previous;
-    } else if (count > 0 && slot.storage != nullptr) {
+    } else if (slot.storage != nullptr) {
       latest_.erase(slot.storage);
     }
-  }
-  if (count == 0) {
-    latest_.clear();
   }
 }
 
 void Slots::link(int index, c10::StorageImpl* storage) {
   slots_[index].storage = storage;
   if (const auto [latest, is_new] = latest_.emplace(storage, index); !is_new) {
+    slots_[index].shares_storage = slots_[latest->second].shares_storage = true;
     slots_[index].previous = std::exchange(latest->second, index);
   }
 }

@@ -43,13 +43,16 @@ struct Slot {
   bool is_written = false;
   /// The previous slot of this storage, or -1.
   int previous = -1;
+  /// Whether it may have others, earlier or later.
+  bool shares_storage = false;
   /// Set while a claim stands in for it.
   std::optional<c10::Allocator*> allocator;
 };
 
+/// A thread has one at a time.
 class Slots {
  public:
-  explicit Slots(Claim& claim);
+  explicit Slots(Claim& claim) : Slots(claim, table_of_this_thread()) {}
   Slots(const Slots&) = delete;
   Slots& operator=(const Slots&) = delete;
   ~Slots() { truncate(0); }
@@ -83,9 +86,17 @@ class Slots {
   void link(int index, c10::StorageImpl* storage);
   static void release_claim(Slot& slot);
 
+  /// Its memory serves all the calls of a thread.
+  struct Table {
+    std::vector<Slot> slots;
+    ska::flat_hash_map<const c10::StorageImpl*, int> latest;
+  };
+  Slots(Claim& claim, Table& table) : claim_(claim), slots_(table.slots), latest_(table.latest) {}
+  static Table& table_of_this_thread();
+
   Claim& claim_;
-  std::vector<Slot> slots_;
-  ska::flat_hash_map<const c10::StorageImpl*, int> latest_;
+  std::vector<Slot>& slots_;
+  ska::flat_hash_map<const c10::StorageImpl*, int>& latest_;
 };
 
 }  // namespace stoker::deferral

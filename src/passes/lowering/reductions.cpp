@@ -201,6 +201,7 @@ void add_reduction_rules(Rules& rules) {
       {"std_mean", std_mean},
       {"linalg_vector_norm", vector_norm},
       {"norm", whole_norm},
+      {"norm", [](const Call& call, Expr x, double order) { return whole_norm(call, x, order, {}); }},
       {"norm", vector_norm},
       {"linalg__powsum", power_sum},
       {"powsum", [](const Call& call, Expr x, double order, Unused /*dtype*/) {
