@@ -92,13 +92,14 @@ std::optional<Winograd> Winograd::plan(const ConvolutionShape& shape, Direction 
   // Made before it is known to pay, so that another size of image needs no new kernel.
   Winograd method({axis(shape.slides[0]), axis(shape.slides[1])}, flips, from, to, dtype, kernels);
 
-  // In multiply-adds for each pair of channels. Transforming a channel of a square takes as long as
-  // some 50 of them, and a pair's weights as long as 150.
+  // In multiply-adds for each pair of channels. Checking and transforming a channel of a square
+  // takes as long as 16 whole vectors of them, and a pair's weights as long as 150.
   const auto direct = [](const Slide& s) {
     return static_cast<double>((3 * s.output) - (2 * s.padding));
   };
-  const double each = kPlanes + (50.0 / static_cast<double>(from.channels)) +
-                      (50.0 / static_cast<double>(to.channels));
+  const auto channel = static_cast<double>(16 * lanes);
+  const double each = kPlanes + (channel / static_cast<double>(from.channels)) +
+                      (channel / static_cast<double>(to.channels));
   const bool pays =
       (each * static_cast<double>(method.squares())) + 150 <
       0.85 * direct(shape.slides[0]) * direct(shape.slides[1]) * static_cast<double>(from.batch);

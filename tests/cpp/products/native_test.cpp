@@ -164,8 +164,8 @@ TEST(Convolution, ShapesThatSpanBlocksAndThreads) {
 
 TEST(Convolution, WinogradIsExactOnIntegersAndKeepsInfinities) {
   for (const int64_t padding : {0, 1, 2}) {
-    const Convolution c{.from = 32,
-                        .to = padding == 1 ? 80 : 48,
+    const Convolution c{.from = 80,
+                        .to = padding == 1 ? 112 : 96,
                         .image = {13, 12},
                         .kernel = {3, 3},
                         .padding = {padding},
