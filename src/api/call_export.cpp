@@ -127,13 +127,16 @@ class ExportedCall final : public driver::Call {
       runner_[slot] = tensor_at(call.slots[slot], type);
     }
     for (const auto& [source, type] : call.results) {
-      results_.push_back(source.kind != Source::Kind::Made ? tensor_at(source, type) : at::Tensor());
+      results_.push_back(source.kind != Source::Kind::Made ? tensor_at(source, type)
+                                                           : at::Tensor());
     }
   }
 
   void run() override { exporting::decline("its ops cannot be recorded now."); }
   uint64_t shapes() override { return 0; }
-  driver::Preparation prepare(driver::HostGuard* /*model*/) override { return {arguments_, state_}; }
+  driver::Preparation prepare(driver::HostGuard* /*model*/) override {
+    return {arguments_, state_};
+  }
 
   driver::Observation observe() override {
     for (const at::Tensor& view : views_) {
@@ -185,12 +188,14 @@ class ExportedCall final : public driver::Call {
         const c10::Storage live = storage_of(source);
         const auto bytes = ir::Type::contiguous(
             ir::DType::U8, {static_cast<int64_t>(live.nbytes())}, live.device());
-        copies_[live.unsafeGetStorageImpl()] = {live, runtime::copy_of(live.data(), bytes).storage()};
+        copies_[live.unsafeGetStorageImpl()] = {live,
+                                                runtime::copy_of(live.data(), bytes).storage()};
       }
     }
     if (step.operation->draws) {
       const auto given = std::ranges::find_if(step.arguments, &c10::IValue::isGenerator);
-      const ir::Device device = step.made.empty() ? step.operands[0].type.device : step.made[0].type.device;
+      const ir::Device device =
+          step.made.empty() ? step.operands[0].type.device : step.made[0].type.device;
       const at::Generator generator =
           given != step.arguments.end() ? given->toGenerator() : runtime::default_generator(device);
       generators_.emplace_back(generator, runtime::get_state(generator));
@@ -207,10 +212,12 @@ class ExportedCall final : public driver::Call {
     const std::string name = listed ? listed->optimizer : optim::optimizer_name(other_optimizers_);
     const size_t group = listed ? listed->group : other_groups_++;
     const auto is_same_update = [&](const deferral::Step* other) {
-      return rule_of(*other->operation) == &rule && other->operands[0].slot == step.operands[0].slot;
+      return rule_of(*other->operation) == &rule &&
+             other->operands[0].slot == step.operands[0].slot;
     };
     const auto times = std::ranges::count_if(runner_.path(), is_same_update);
-    const auto earlier = std::ranges::count_if(runner_.path().first(step.depth - 1), is_same_update);
+    const auto earlier =
+        std::ranges::count_if(runner_.path().first(step.depth - 1), is_same_update);
     for (int index = step.first_number(); const deferral::Step::Scalar& scalar : step.scalars) {
       const double value = call_.numbers[index].scalar().toDouble();
       if (scalar.place.position == kStepsSoFar) {
@@ -242,14 +249,16 @@ class ExportedCall final : public driver::Call {
     const c10::Storage storage(memory.state.lock());
     if (storage && memory.byte_offset + type.bytes() <= static_cast<int64_t>(storage.nbytes()) &&
         storage.resizable()) {
-      return runtime::copy_of(static_cast<const std::byte*>(storage.data()) + memory.byte_offset, type);
+      return runtime::copy_of(static_cast<const std::byte*>(storage.data()) + memory.byte_offset,
+                              type);
     }
     return runtime::allocate_tensor(type).zero_();
   }
 
   at::Tensor tensor_at(const Source& source, const ir::Type& type) {
     if (source.kind == Source::Kind::Argument) {
-      return views_.emplace_back(driver::alias_of(arguments_[source.index], type, source.byte_offset));
+      return views_.emplace_back(
+          driver::alias_of(arguments_[source.index], type, source.byte_offset));
     }
     if (source.kind == Source::Kind::Literal) {
       return state_.emplace_back("", runtime::copy_of(source.literal.data(), type)).tensor;

@@ -1,7 +1,7 @@
 #pragma once
 
-// Exports a call whose ops were deferred. Its own program takes all memory as arguments, and knows no
-// names. So its steps are recorded once more, on copies, with the state and the hyperparameters
+// Exports a call whose ops were deferred. Its own program takes all memory as arguments, and knows
+// no names. So its steps are recorded once more, on copies, with the state and the hyperparameters
 // listed as a pure function would have them.
 
 #include <filesystem>

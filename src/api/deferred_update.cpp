@@ -208,7 +208,8 @@ void update(deferral::Deferrer& deferrer, torch::optim::Optimizer& optimizer,
       ++*fields.step;
     }
     if (!writes_through_data(kind)) {
-      driver::set_version(value, value._version() + (flags.decays && flags.decoupled_decay ? 2 : 1));
+      driver::set_version(value,
+                          value._version() + (flags.decays && flags.decoupled_decay ? 2 : 1));
     }
   }
   run.end();

@@ -1,8 +1,8 @@
 #pragma once
 
-// A stock optimizer's `step` in a call whose ops are deferred. Its host code is not walked op by op:
-// the update of each run of like parameters is one routine, which is fed the hyperparameters and the
-// step count.
+// A stock optimizer's `step` in a call whose ops are deferred. Its host code is not walked op by
+// op: the update of each run of like parameters is one routine, which is fed the hyperparameters
+// and the step count.
 
 #include <optional>
 

@@ -27,7 +27,8 @@ class DeferringHost final : public Host {
     }
     const auto body = [&] { intercept_steps(defer_update, [&] { invocation.run(); }); };
     const auto witness = [&, modes = capture::Modes::current()](
-                             const deferral::Segment& last, const deferral::Deferrer::Tally& so_far) {
+                             const deferral::Segment& last,
+                             const deferral::Deferrer::Tally& so_far) {
       detail::Flat result;
       invocation.write_result(result);
       latest_calls_.add(modes, last, /*is_whole=*/so_far.compiled_ops + so_far.eager_ops == 0,

@@ -38,9 +38,8 @@ c10::StorageImpl* storage_in(const at::Tensor& tensor) {
 }
 
 Source state_at(c10::StorageImpl* storage, int64_t byte_offset) {
-  return {.kind = Source::Kind::State,
-          .byte_offset = byte_offset,
-          .state = deferral::weaken(storage)};
+  return {
+      .kind = Source::Kind::State, .byte_offset = byte_offset, .state = deferral::weaken(storage)};
 }
 
 /// Finds the sources of one call's memory.
@@ -169,7 +168,8 @@ const char* renew(WholeCall& call, const Segment& segment, std::span<const at::T
                                : nullptr;
 }
 
-std::shared_ptr<const std::set<uint64_t>> updated_by(const WholeCall& call, const Segment& segment) {
+std::shared_ptr<const std::set<uint64_t>> updated_by(const WholeCall& call,
+                                                     const Segment& segment) {
   auto updated = std::make_shared<std::set<uint64_t>>();
   for (int slot = 0; slot < call.end->slots; ++slot) {
     if (call.slots[slot].kind == Source::Kind::State && segment.slots()[slot].is_written) {
@@ -213,7 +213,8 @@ void LatestCalls::add(const capture::Modes& modes, const Segment& last, bool is_
                       std::span<const at::Tensor> arguments, std::span<const at::Tensor> results,
                       bool ran_backward) {
   const std::scoped_lock lock(mutex_);
-  auto latest = std::ranges::find(latest_, modes, [](const Latest& one) { return one.summary.modes; });
+  auto latest =
+      std::ranges::find(latest_, modes, [](const Latest& one) { return one.summary.modes; });
   if (latest == latest_.end()) {
     latest = latest_.insert(latest, {.summary = {.modes = modes}});
   }

@@ -61,7 +61,7 @@ class LatestCalls {
   /// Notes a call whose last segment is about to run.
   void add(const capture::Modes& modes, const deferral::Segment& last, bool is_whole,
            std::span<const at::Tensor> arguments, std::span<const at::Tensor> results,
- bool ran_backward);
+           bool ran_backward);
   /// The call that the next ones would repeat. Throws, saying why, if there is none.
   WholeCall choose() const;
 

@@ -145,11 +145,10 @@ const OptimizerKind* match(const Optimizer& optimizer) {
 }  // namespace
 
 const OptimizerKind* kind_of(const Optimizer& optimizer) {
-  for (const auto matcher : {match<Adam, AdamOptions, AdamParamState>,
-                             match<AdamW, AdamWOptions, AdamWParamState>,
-                             match<SGD, SGDOptions, SGDParamState>,
-                             match<RMSprop, RMSpropOptions, RMSpropParamState>,
-                             match<Adagrad, AdagradOptions, AdagradParamState>}) {
+  for (const auto matcher :
+       {match<Adam, AdamOptions, AdamParamState>, match<AdamW, AdamWOptions, AdamWParamState>,
+        match<SGD, SGDOptions, SGDParamState>, match<RMSprop, RMSpropOptions, RMSpropParamState>,
+        match<Adagrad, AdagradOptions, AdagradParamState>}) {
     if (const OptimizerKind* kind = matcher(optimizer)) {
       return kind;
     }

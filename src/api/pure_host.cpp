@@ -225,9 +225,8 @@ void PureCall::run_with_rules(std::vector<OptimizerUse>& optimizers) {
     optimizers.emplace_back(listed);
   }
   const auto update = [&](torch::optim::Optimizer& stepping) {
-    const auto listed = std::ranges::find_if(host_.optimizers, [&](const ListedOptimizer& one) {
-      return &one.optimizer == &stepping;
-    });
+    const auto listed = std::ranges::find_if(
+        host_.optimizers, [&](const ListedOptimizer& one) { return &one.optimizer == &stepping; });
     return listed != host_.optimizers.end() && capture::is_recording() &&
            optimizers[listed - host_.optimizers.begin()].update();
   };

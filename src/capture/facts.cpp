@@ -109,7 +109,7 @@ constexpr std::array kSwitches{
                },
            .reaches_kernels = true},
     for_kernels(setting<&Context::deterministicFillUninitializedMemory,
-            &Context::setDeterministicFillUninitializedMemory>(
+                        &Context::setDeterministicFillUninitializedMemory>(
         "the filling of uninitialised memory")),
     for_kernels(setting<&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn>("oneDNN")),
     for_kernels(setting<&Context::userEnabledNNPACK, &Context::setUserEnabledNNPACK>("NNPACK")),

@@ -47,7 +47,8 @@ struct RuntimeScalar {
   std::function<at::Tensor()> take;
 };
 
-/// Whether a parameter of this type takes numbers to compute with, unlike a size, an axis or a mode.
+/// Whether a parameter of this type takes numbers to compute with, unlike a size, an axis or a
+/// mode.
 bool is_arithmetic(const c10::Type& type);
 
 /// Whether some overload of the op, such as "aten::add" or "aten::add_", has a rule.

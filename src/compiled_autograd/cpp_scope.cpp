@@ -11,7 +11,8 @@ namespace {
 /// A pass inside a deferred call is a part of that.
 std::optional<engine::variable_list> run_in_scope(const engine::BackwardRequest& request) {
   const auto scope = compiled_autograd::Scope::current();
-  return scope && !capture::Diversion::is_on() ? std::optional(scope->execute(request)) : std::nullopt;
+  return scope && !capture::Diversion::is_on() ? std::optional(scope->execute(request))
+                                               : std::nullopt;
 }
 
 std::shared_ptr<compiled_autograd::Scope> make_scope(const CompiledAutograd::Options& options) {

@@ -231,9 +231,9 @@ variable_list run_compiled_pass(Scope& scope, BackwardRequest request) {
   torch::autograd::validate_outputs(request.roots, request.gradients,
                                     [](const std::string& fault) { return fault; });
   const auto pass = make_node<CompiledPass>(scope, request);
-  variable_list from_engine =
-      engine::real_engine().execute({Edge(pass, 0)}, {request.gradients.front()}, request.keep_graph,
-                            /*create_graph=*/false, request.accumulate, request.outputs);
+  variable_list from_engine = engine::real_engine().execute(
+      {Edge(pass, 0)}, {request.gradients.front()}, request.keep_graph,
+      /*create_graph=*/false, request.accumulate, request.outputs);
   return std::move(pass->captured()).value_or(std::move(from_engine));
 }
 

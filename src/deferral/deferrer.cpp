@@ -20,8 +20,8 @@ namespace {
 
 thread_local Deferrer* current_deferrer = nullptr;
 
-/// The step that stands for the graph of a backward pass. It takes the gradients that the pass starts
-/// from, and those that the leaves have.
+/// The step that stands for the graph of a backward pass. It takes the gradients that the pass
+/// starts from, and those that the leaves have.
 const Operation& backward_marker() {
   using enum Operation::Parameter::Access;
   static const Operation& marker = *new Operation{.name = "a backward pass",
@@ -84,6 +84,7 @@ void Deferrer::take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
       return take_view(operation, arguments, run);
     case Handling::Opaque:
       cut(operation.name);
+      history_.restart();
       ++tally_.eager_ops;
       return run();
     case Handling::Alone:
@@ -111,15 +112,21 @@ void Deferrer::take_view(const Operation& operation, c10::ArrayRef<c10::IValue> 
 
 void Deferrer::take_routine(const Operation& routine, Stack& stack, std::function<void()> undo) {
   key_.describe(routine, stack);
-  const bool is_step = take_described(stack, [&] {
+  const auto run = [&] {
     const Undeferred undeferred;
     const runtime::PlainDispatch plain;
     call_routine(routine, stack);
-  });
-  if (is_step) {
-    const std::scoped_lock lock(claim_.mutex);
-    segment_.on_failure(std::move(undo));
+  };
+  try {
+    if (!take_described(stack, run)) {
+      return;
+    }
+  } catch (...) {
+    undo();
+    throw;
   }
+  const std::scoped_lock lock(claim_.mutex);
+  segment_.on_failure(std::move(undo));
 }
 
 bool Deferrer::take_described(Stack& stack, c10::function_ref<void()> run) {
@@ -161,18 +168,20 @@ bool Deferrer::take_described(Stack& stack, c10::function_ref<void()> run) {
     run_alone(arguments, run);
   } else if (fate == Segment::Fate::RanAlone) {
     follow_pending_ops();
-  } else if (writes_exposed) {
-    cut("a write to memory whose address the host has had");
-  } else {
-    history_.note_step(segment_.position(), key_);
-    if (const engine::Node* node = walked_ ? engine::current_node() : nullptr) {
-      walked_->emplace_back(&segment_.position(), node->sequence_nr());
-    } else {
-      walked_.reset();
-    }
-    return true;
   }
-  return false;
+  if (fate != Segment::Fate::Accepted) {
+    return false;
+  }
+  history_.note_step(segment_.position(), key_);
+  if (const engine::Node* node = walked_ ? engine::current_node() : nullptr) {
+    walked_->emplace_back(&segment_.position(), node->sequence_nr());
+  } else {
+    walked_.reset();
+  }
+  if (writes_exposed) {
+    cut("a write to memory whose address the host has had");
+  }
+  return !writes_exposed;
 }
 
 void Deferrer::run_alone(c10::ArrayRef<c10::IValue> arguments, c10::function_ref<void()> run) {
@@ -199,7 +208,9 @@ void Deferrer::follow_pending_ops() {
   if (key_.has_hidden_operands || (operation.draws && segment_.draws()) ||
       std::ranges::any_of(key_.tensors, conflicts)) {
     cut(operation.name);
-  } else if (history_.has_new_node()) {
+  }
+  // What it writes may have been saved, and the path does not show that.
+  if (history_.has_new_node() || std::ranges::any_of(key_.tensors, &OpKey::Tensor::is_written)) {
     history_.restart();
   }
   walked_.reset();
@@ -243,11 +254,11 @@ void Deferrer::settle_for_rival(const c10::StorageImpl& storage, bool writes) {
 void Deferrer::cut(std::string_view cause, bool may_compile) {
   const std::scoped_lock lock(claim_.mutex);
   const int ops = segment_.position().depth;
-  const auto start_anew = c10::make_scope_exit([this] {
+  const auto start_anew = c10::make_scope_exit([&] {
     // The deleter of an input's memory may be the user's.
     const Undeferred undeferred;
+    cause.empty() ? history_.restart() : history_.note_cut(segment_);
     segment_.reset();
-    history_.restart();
     walked_.reset();
   });
   if (ops > 0 && segment_.defers() && may_compile) {
@@ -329,8 +340,7 @@ const Step* Deferrer::mark_backward(const engine::BackwardRequest& request,
 bool Deferrer::skip_backward(const Step& start, const BackwardGraph& graph) {
   const std::scoped_lock lock(claim_.mutex);
   for (const Shortcut* one = start.first_shortcut.get(); one != nullptr; one = one->next) {
-    if (segment_.defers() && one->applies(segment_)) {
-      one->take(segment_, graph);
+    if (segment_.defers() && one->take(segment_, history_, graph)) {
       return true;
     }
   }

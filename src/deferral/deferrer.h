@@ -27,7 +27,8 @@ class Deferrer final : capture::OpSink, Pending {
   };
 
   /// Until it is destroyed, this thread's ops are its own. `finish` or `abandon` must come first.
-  Deferrer(std::shared_ptr<OpTree> tree, driver::Function& function, const capture::Location& where);
+  Deferrer(std::shared_ptr<OpTree> tree, driver::Function& function,
+           const capture::Location& where);
   Deferrer(const Deferrer&) = delete;
   Deferrer& operator=(const Deferrer&) = delete;
   ~Deferrer();
@@ -69,7 +70,7 @@ class Deferrer final : capture::OpSink, Pending {
   engine::variable_list walk_backward(const engine::BackwardRequest& request, const Step& start,
                                       const BackwardGraph& graph,
                                       const std::vector<bool>& had_gradient);
-  /// Runs the pending ops, and starts a new segment.
+  /// Runs the pending ops, and starts a new segment. `cause` is empty at the end of the call.
   void cut(std::string_view cause, bool may_compile = true);
 
   driver::Function& function_;

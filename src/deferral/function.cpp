@@ -31,7 +31,8 @@ class RecentForwards {
 
   /// The function whose nodes the pass is found to reach first, if any.
   std::shared_ptr<Function> reached_from(const engine::edge_list& roots) const {
-    const uint64_t oldest = forwards_[count_ < forwards_.size() ? 0 : count_ % forwards_.size()].first;
+    const uint64_t oldest =
+        forwards_[count_ < forwards_.size() ? 0 : count_ % forwards_.size()].first;
     std::vector<const engine::Node*> nodes;
     std::unordered_set<const engine::Node*> seen;
     const auto add = [&](const engine::Edge& edge) {
@@ -176,7 +177,8 @@ void Function::account_for(const Deferrer& call) {
                : capture::Refusal{
                      .cause = departure ? "its calls keep differing: the latest " + *departure
                                         : "few of its ops can be compiled",
-                     .remedy = "Compile a part of it that repeats, or pad its batches to a few sizes."});
+                     .remedy =
+                         "Compile a part of it that repeats, or pad its batches to a few sizes."});
   }
 }
 

@@ -1,17 +1,18 @@
 #pragma once
 
 // Note [Deferral]
-// C++ code cannot be watched, so it runs on every call. Below autograd, each op is compared with the
-// recordings (op_tree.h), and returns tensors that have their layout and no memory yet. The ops run
-// when the function returns, or when something needs them sooner: a read by the host (host_access.h),
-// or an op whose results cannot be foreseen. That is a *cut*.
+// C++ code cannot be watched, so it runs on every call. Below autograd, each op is compared with
+// the recordings (op_tree.h), and returns tensors that have their layout and no memory yet. The ops
+// run when the function returns, or when something needs them sooner: a read by the host
+// (host_access.h), or an op whose results cannot be foreseen. That is a *cut*.
 //
 // The ops between two cuts are a *segment*. To the driver it is a call of a pure function, whose
-// arguments are the memory that the ops found and the numbers that vary, and whose results are those
-// of the ops' results that are still alive. So it is recorded, compiled and checked as any call is.
+// arguments are the memory that the ops found and the numbers that vary, and whose results are
+// those of the ops' results that are still alive. So it is recorded, compiled and checked as any
+// call is.
 //
-// Autograd lies above all this and works as in eager. See Note [Skipping a backward pass] for the one
-// exception.
+// Autograd lies above all this and works as in eager. See Note [Skipping a backward pass] for the
+// one exception.
 
 #include <memory>
 #include <mutex>
@@ -34,7 +35,8 @@ class Function : public std::enable_shared_from_this<Function> {
   Function& operator=(const Function&) = delete;
   ~Function();
 
-  /// Runs `body` with its ops deferred, where that pays. They have all run when this returns or throws.
+  /// Runs `body` with its ops deferred, where that pays. They have all run when this returns or
+  /// throws.
   void operator()(c10::function_ref<void()> body, Witness witness = nullptr);
 
   /// Whose programs they are.

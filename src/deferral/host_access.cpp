@@ -39,19 +39,22 @@ const std::vector<std::span<const std::byte>>* library_code = nullptr;
 std::atomic<const std::vector<const void*>*> harmless_callers = nullptr;
 
 bool is_library(std::string_view file) {
-  return file.starts_with("libtorch") || file.starts_with("libc10") || file.starts_with("libstoker");
+  return file.starts_with("libtorch") || file.starts_with("libc10") ||
+         file.starts_with("libstoker");
 }
 
 bool is_in_library(const void* address) {
   return std::ranges::any_of(*library_code, [&](std::span<const std::byte> code) {
-    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(code.data()) < code.size();
+    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(code.data()) <
+           code.size();
   });
 }
 
 /// The flag means nothing on the CPU, and unlike an entry in a table it ends with the storage.
 void expose(const c10::TensorImpl& tensor) {
   c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
-  if (storage != nullptr && !storage->received_cuda() && tensor.is_cpu() && !this_thread.is_unwatched) {
+  if (storage != nullptr && !storage->received_cuda() && tensor.is_cpu() &&
+      !this_thread.is_unwatched) {
     storage->set_received_cuda(true);
   }
 }
@@ -131,8 +134,8 @@ bool install_tensor_hooks() {
          TensorHook<const c10::Storage&>::install(*any, &c10::TensorImpl::storage);
 }
 
-/// In place of the typed `data_ptr`, `const_data_ptr` and `mutable_data_ptr`, of which torch 2.13 has
-/// 104.
+/// In place of the typed `data_ptr`, `const_data_ptr` and `mutable_data_ptr`, of which torch 2.13
+/// has 104.
 class PointerHooks {
  public:
   /// Null for any other symbol.
@@ -180,7 +183,8 @@ struct GeneratorHook {
   }
 
   static Result call(const c10::GeneratorImpl* generator, Arguments... arguments) {
-    if (const ThreadState& thread = this_thread; thread.pending != nullptr && !thread.is_unwatched) {
+    if (const ThreadState& thread = this_thread;
+        thread.pending != nullptr && !thread.is_unwatched) {
       thread.pending->settle(*generator);
     }
     return original_for(*generator)(generator, arguments...);
@@ -246,7 +250,8 @@ void watch_generators_like(const at::Generator& generator) {
 
 bool is_exposed(c10::StorageImpl& storage) {
   return storage.device_type() == c10::kCPU &&
-         (storage.received_cuda() || (!storage.resizable() && capture::is_borrowed(storage.data_ptr())));
+         (storage.received_cuda() ||
+          (!storage.resizable() && capture::is_borrowed(storage.data_ptr())));
 }
 
 Claim& Claim::of_this_thread() {

@@ -8,8 +8,8 @@
 // and set the state of a generator are replaced in the same way.
 //
 // A pointer may also be kept and used later, as an accessor is. So a storage is *exposed*, for as
-// long as it lives, once code other than torch's and stoker's has had its address. That is seen from
-// the start of the program: by the return address in those two methods, and by redirecting the
+// long as it lives, once code other than torch's and stoker's has had its address. That is seen
+// from the start of the program: by the return address in those two methods, and by redirecting the
 // program's own calls of the typed `data_ptr` functions. Memory under `from_blob` is exposed too. A
 // deferred op reads a copy of exposed memory, and one that writes it runs at once.
 
@@ -80,8 +80,8 @@ class Watched {
   ~Watched();
 };
 
-/// While one lives, this thread's accesses are those of kernels, which keep no pointer and for which
-/// this thread's own ops have been run.
+/// While one lives, this thread's accesses are those of kernels, which keep no pointer and for
+/// which this thread's own ops have been run.
 class Unwatched {
  public:
   Unwatched();

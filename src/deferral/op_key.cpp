@@ -47,8 +47,7 @@ void append_layout(Words& words, const c10::TensorImpl& tensor) {
   const c10::IntArrayRef sizes = tensor.sizes();
   const c10::IntArrayRef strides = tensor.strides();
   const auto dtype = static_cast<uint64_t>(c10::typeMetaToScalarType(tensor.dtype()));
-  words.push_back(
-      word_of(Tag::Tensor, dtype | word_of(tensor.device()) << 8 | sizes.size() << 24));
+  words.push_back(word_of(Tag::Tensor, dtype | word_of(tensor.device()) << 8 | sizes.size() << 24));
   words.append(sizes.begin(), sizes.end());
   words.append(strides.begin(), strides.end());
 }
@@ -60,8 +59,8 @@ bool is_plain(const c10::TensorImpl& tensor) {
       c10::autocast_dispatch_keyset |
       c10::DispatchKeySet(c10::DispatchKeySet::RAW, c10::full_backend_mask);
   // The accesses to any other class are not seen.
-  return &typeid(tensor) == &typeid(c10::TensorImpl) &&
-         kUsual.isSupersetOf(tensor.key_set()) && tensor.unsafe_storage() &&
+  return &typeid(tensor) == &typeid(c10::TensorImpl) && kUsual.isSupersetOf(tensor.key_set()) &&
+         tensor.unsafe_storage() &&
          (tensor.is_cpu() || runtime::has_backend(tensor.device_type())) &&
          (tensor.dtype() == at::kFloat ||
           runtime::from_aten(c10::typeMetaToScalarType(tensor.dtype())));

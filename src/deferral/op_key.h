@@ -32,7 +32,8 @@ struct Number {
   bool is_integer = false;
 };
 
-/// With room for a small backward pass: a large allocation makes malloc merge its small free blocks.
+/// With room for a small backward pass: a large allocation makes malloc merge its small free
+/// blocks.
 using Words = c10::SmallVector<uint64_t, 384>;
 
 /// The bytes from its first element to the end of its last.

@@ -73,7 +73,8 @@ Runner::Runner(const Step& end, std::span<const Number> numbers)
 
 std::vector<at::Tensor> Runner::tensors_in(std::span<const int> slots) const {
   std::vector<at::Tensor> tensors;
-  std::ranges::transform(slots, std::back_inserter(tensors), [&](int slot) { return slots_[slot]; });
+  std::ranges::transform(slots, std::back_inserter(tensors),
+                         [&](int slot) { return slots_[slot]; });
   return tensors;
 }
 
@@ -189,14 +190,16 @@ at::Tensor Runner::operand_for(const Step::Operand& operand) const {
 void Runner::take_results(const Step& step, const Stack& results) {
   for (int slot = step.first_made_slot(); const Step::Made& made : step.made) {
     const c10::IValue& value = results[made.place.position];
-    at::Tensor result = (made.place.item < 0 ? value : value.toListRef()[made.place.item]).toTensor();
+    at::Tensor result =
+        (made.place.item < 0 ? value : value.toListRef()[made.place.item]).toTensor();
     const ir::Type type = runtime::type_of(result);
-    TORCH_CHECK(type.sizes == made.type.sizes && type.dtype == made.type.dtype, "stoker: ",
-                step.operation->name, " gave a result of sizes ", result.sizes(),
+    TORCH_CHECK(type.sizes == made.type.sizes && type.dtype == made.type.dtype,
+                "stoker: ", step.operation->name, " gave a result of sizes ", result.sizes(),
                 ", where it gave ", c10::IntArrayRef(made.type.sizes),
                 " for the same kind of arguments. Please report this.");
     if (!ir::same_layout(type, made.type) || result.storage_offset() != 0) {
-      result = at::empty_strided(made.type.sizes, made.type.strides, result.options()).copy_(result);
+      result =
+          at::empty_strided(made.type.sizes, made.type.strides, result.options()).copy_(result);
     }
     is_made_[slot] = true;
     slots_[slot++] = std::move(result);

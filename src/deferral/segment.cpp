@@ -45,12 +45,13 @@ Segment::Context::~Context() {
 Segment::Segment(std::shared_ptr<OpTree> tree, Claim& claim)
     : tree_(std::move(tree)), position_(&tree_->root()), slots_(claim) {}
 
-bool Segment::suits(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream) const {
-  return is_empty() ||
-         (settings == settings_ && (!stream || !stream_ || stream == stream_));
+bool Segment::suits(const capture::KernelSettings& settings,
+                    const std::optional<c10::Stream>& stream) const {
+  return is_empty() || (settings == settings_ && (!stream || !stream_ || stream == stream_));
 }
 
-void Segment::adopt(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream) {
+void Segment::adopt(const capture::KernelSettings& settings,
+                    const std::optional<c10::Stream>& stream) {
   if (is_empty()) {
     settings_ = settings;
   }

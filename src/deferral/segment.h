@@ -24,7 +24,8 @@ class Undeferred {
 };
 
 /// A segment starts by following the tree, and its ops are then pending: the path stands for them.
-/// Where it leaves the tree they are run, and so is each later op as it comes, which the tree learns.
+/// Where it leaves the tree they are run, and so is each later op as it comes, which the tree
+/// learns.
 ///
 /// Other threads may only `catch_up`. They, and the thread that owns it, hold the claim's mutex.
 class Segment {
@@ -68,7 +69,8 @@ class Segment {
   const std::optional<std::string>& first_departure() const { return first_departure_; }
 
   /// Whether an op can join that runs under these settings, and on this stream if any.
-  bool suits(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream) const;
+  bool suits(const capture::KernelSettings& settings,
+             const std::optional<c10::Stream>& stream) const;
   void adopt(const capture::KernelSettings& settings, const std::optional<c10::Stream>& stream);
   const std::optional<c10::Stream>& stream() const { return stream_; }
 

@@ -17,7 +17,8 @@ namespace {
 /// cost a small step a tenth of its time.
 class InputTensors {
  public:
-  explicit InputTensors(std::vector<Input> inputs) : inputs_(std::move(inputs)), kept_(inputs_.size()) {}
+  explicit InputTensors(std::vector<Input> inputs)
+      : inputs_(std::move(inputs)), kept_(inputs_.size()) {}
 
   size_t size() const { return inputs_.size(); }
 
@@ -30,7 +31,8 @@ class InputTensors {
         arguments.push_back(driver::tensor_on(slot.memory, type, slot.start()));
         continue;
       }
-      void* memory = slot.is_written ? slot.memory.mutable_data() : const_cast<void*>(slot.memory.data());
+      void* memory =
+          slot.is_written ? slot.memory.mutable_data() : const_cast<void*>(slot.memory.data());
       memory = static_cast<std::byte*>(memory) + slot.start();
       if (kept_[i].defined()) {
         kept_[i].unsafeGetTensorImpl()->unsafe_storage().set_data_ptr_noswap({memory, type.device});
@@ -179,7 +181,8 @@ std::vector<int> SegmentCall::varying_numbers(const Runner& runner) const {
 driver::Preparation SegmentCall::prepare(driver::HostGuard* model) {
   Runner& runner = prepared_.emplace(segment.position(), segment.numbers());
   const std::vector<at::Tensor> inputs = lend_inputs(segment.slots(), runner);
-  offered_ = model != nullptr ? static_cast<SegmentGuard*>(model)->offered : varying_numbers(runner);
+  offered_ =
+      model != nullptr ? static_cast<SegmentGuard*>(model)->offered : varying_numbers(runner);
   // A spot check runs in place of a replay.
   is_compiled = model != nullptr;
   if (model == nullptr && !cause_.empty()) {
@@ -197,12 +200,13 @@ driver::Observation SegmentCall::observe() {
   guard->offered = offered_;
   std::vector<at::Tensor> scalars;
   std::vector<bool> is_taken(segment.numbers().size());
-  runner.run(live, {offered_, [&](int index) {
-                      guard->taken.push_back(index);
-                      is_taken[index] = true;
-                      capture::add_argument(scalars.emplace_back(tensor_of(segment.numbers()[index])));
-                      return scalars.back();
-                    }});
+  runner.run(live,
+             {offered_, [&](int index) {
+                guard->taken.push_back(index);
+                is_taken[index] = true;
+                capture::add_argument(scalars.emplace_back(tensor_of(segment.numbers()[index])));
+                return scalars.back();
+              }});
   for (int index = 0; index < std::ssize(is_taken); ++index) {
     if (!is_taken[index]) {
       guard->constants.emplace_back(index, segment.numbers()[index]);

@@ -8,6 +8,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
+#include <unordered_map>
 
 #include "capture/pending_use.h"
 #include "driver/program/aliases.h"
@@ -25,15 +27,17 @@ bool has_hooks(Node& node) {
   return engine::GraphWalk::has_pre_hooks(node) || !node.post_hooks().empty();
 }
 
-/// Autograd makes these by itself, with no op to show what they save, for a view whose base has been
-/// written.
-bool is_rebuilt_view(Node& node) { return std::strstr(typeid(node).name(), "AsStrided") != nullptr; }
+/// Autograd makes these by itself, with no op to show what they save, for a view whose base has
+/// been written.
+bool is_rebuilt_view(Node& node) {
+  return std::strstr(typeid(node).name(), "AsStrided") != nullptr;
+}
 
 bool is_ordinary_leaf(AccumulateGrad& leaf) {
   const at::Tensor& variable = leaf.variable;
   const auto* meta = torch::autograd::impl::get_autograd_meta(variable);
-  return variable.requires_grad() && is_plain(*variable.unsafeGetTensorImpl()) &&
-         !meta->grad_fn_ && !meta->grad_dtype_ && !meta->allow_grad_dtype_mismatch_ &&
+  return variable.requires_grad() && is_plain(*variable.unsafeGetTensorImpl()) && !meta->grad_fn_ &&
+         !meta->grad_dtype_ && !meta->allow_grad_dtype_mismatch_ &&
          !leaf.tensor_post_acc_grad_hooks();
 }
 
@@ -45,11 +49,23 @@ const std::string& argument_name(const Step& step, const Step::Scalar& scalar) {
   return step.operation->op->schema().arguments()[scalar.place.position].name();
 }
 
+/// The numbers of a call. See `Shortcut::Followed`.
+struct Numbers {
+  Numbers(const NodeHistory& history, const Segment& segment)
+      : earlier(history.earlier_numbers()), present(segment.numbers()) {}
+
+  Number operator[](int index) const {
+    return index < 0 ? earlier[std::ssize(earlier) + index] : present[index];
+  }
+
+  std::span<const Number> earlier;
+  std::span<const Number> present;
+};
+
 /// Finds where the numbers that one node saved turn up among those of the pass.
 class NumberFollower {
  public:
-  NumberFollower(Shortcut& shortcut, std::span<const Number> numbers,
-                 std::span<const Shortcut::Walked> walked)
+  NumberFollower(Shortcut& shortcut, Numbers numbers, std::span<const Shortcut::Walked> walked)
       : shortcut_(shortcut), numbers_(numbers), first_(walked.front().first->first_number()) {
     for (const auto& [step, node] : walked) {
       steps_.emplace(node, step);
@@ -58,13 +74,19 @@ class NumberFollower {
 
   void add(const NodeHistory::Saver& saver, bool has_run) {
     const Step& step = *saver.step;
+    const int first = saver.first_number - static_cast<int>(numbers_.earlier.size());
+    const auto uses_of = [&](size_t i) {
+      return capture::pending_uses(rule_of(step, i)->derivative,
+                                   argument_name(step, step.scalars[i]),
+                                   numbers_[first + static_cast<int>(i)].scalar(), {});
+    };
     std::vector<PendingUse> all;
     for (size_t i = 0; i < step.scalars.size(); ++i) {
-      std::ranges::move(uses_of(step, i), std::back_inserter(all));
+      std::ranges::move(uses_of(i), std::back_inserter(all));
     }
     for (size_t i = 0; i < step.scalars.size(); ++i) {
-      const int index = step.first_number() + static_cast<int>(i);
-      const std::vector<PendingUse> own = uses_of(step, i);
+      const int index = first + static_cast<int>(i);
+      const std::vector<PendingUse> own = uses_of(i);
       const bool is_wrapped = step.scalars[i].is_wrapped;
       if ((own.empty() && !is_wrapped) || (saver.node && !has_run)) {
         continue;
@@ -82,12 +104,6 @@ class NumberFollower {
  private:
   static const capture::ScalarRule* rule_of(const Step& step, size_t scalar) {
     return step.operation->parameters[step.scalars[scalar].place.position].rule;
-  }
-
-  std::vector<PendingUse> uses_of(const Step& step, size_t scalar) const {
-    return capture::pending_uses(rule_of(step, scalar)->derivative,
-                                 argument_name(step, step.scalars[scalar]),
-                                 numbers_[step.first_number() + scalar].scalar(), {});
   }
 
   bool find_uses(int source, std::span<const PendingUse> uses, uint64_t node) {
@@ -110,31 +126,93 @@ class NumberFollower {
   }
 
   Shortcut& shortcut_;
-  std::span<const Number> numbers_;
+  Numbers numbers_;
   int first_;
   std::unordered_multimap<uint64_t, const Step*> steps_;
 };
 
-/// Lists the inputs that the pass reads. Returns false if it finds new ones, draws, or writes one
-/// that `start` does not.
-bool find_inputs(Shortcut& shortcut, const Slots& slots, const Step& start) {
+/// Lists the inputs that the pass reads. Returns false if it draws, writes one that `start` does
+/// not, or finds one that no step has had.
+bool find_reads(Shortcut& shortcut, const Slots& slots, const Step& start,
+                std::span<const NodeHistory::Memory> earlier) {
+  std::unordered_multimap<const c10::StorageImpl*, int> indices;
+  for (int index = 0; index < std::ssize(earlier); ++index) {
+    indices.emplace(earlier[index].storage._unsafe_get_target(), index);
+  }
+  std::set<int> read;
   for (const Step* step : shortcut.end->path(&start)) {
-    if (step->operation->draws || step->first_made_slot() != step->parent->slots) {
-      return false;
-    }
     for (const Step::Operand& operand : step->operands) {
       if (slots[operand.slot].kind == Slot::Kind::Made) {
         continue;
       }
-      shortcut.inputs.push_back(operand.slot);
+      read.insert(operand.slot);
       if (operand.is_written && std::ranges::none_of(start.operands, [&](const auto& declared) {
             return declared.is_written && declared.slot == operand.slot;
           })) {
         return false;
       }
     }
+    if (step->operation->draws) {
+      return false;
+    }
+  }
+  for (const int index : read) {
+    const Slot& slot = slots[index];
+    Shortcut::Read& added = shortcut.reads.emplace_back(
+        Shortcut::Read{.slot = index, .bytes = slot.bytes, .byte_offset = slot.byte_offset});
+    for (auto [found, end] = indices.equal_range(slot.storage); found != end; ++found) {
+      if (earlier[found->second].byte_offset.value_or(slot.byte_offset) == slot.byte_offset) {
+        added.earlier.push_back(found->second);
+      }
+    }
+    if (index >= start.slots && added.earlier.empty()) {
+      return false;
+    }
   }
   return true;
+}
+
+struct Stretch {
+  c10::StorageImpl* storage = nullptr;
+  int64_t byte_offset = 0;
+
+  bool operator==(const Stretch&) const = default;
+};
+
+/// What the pass would read now. None if the slots that it may be are no longer one.
+std::optional<Stretch> locate(const Shortcut::Read& read, const Slots& slots,
+                              std::span<const NodeHistory::Memory> earlier) {
+  std::optional<Stretch> found;
+  if (read.slot < slots.size()) {
+    if (!slots[read.slot].is_current()) {
+      return std::nullopt;
+    }
+    found = {slots[read.slot].storage, slots[read.slot].byte_offset};
+  }
+  for (const int index : read.earlier) {
+    const auto& [storage, byte_offset] = earlier[index];
+    const Stretch stretch{storage._unsafe_get_target(), byte_offset.value_or(read.byte_offset)};
+    // The host may have shrunk the storage, and another thread may have yet to write it.
+    if (storage.expired() || found.value_or(stretch) != stretch ||
+        stretch.byte_offset + read.bytes > static_cast<int64_t>(stretch.storage->nbytes()) ||
+        (Claim::on(*stretch.storage) != nullptr && slots.find(*stretch.storage) < 0)) {
+      return std::nullopt;
+    }
+    found = stretch;
+  }
+  return found;
+}
+
+bool admits(const Shortcut& shortcut, const Numbers& given) {
+  const auto takes_same_branch = [&](const Shortcut::Followed& one) {
+    const c10::Scalar number = given[one.number].scalar();
+    return one.rule->derivative_domain.holds_at(number) &&
+           (number.toDouble() != 1 ||
+            std::ranges::none_of(one.rule->derivative, &capture::ScalarUse::skips_one));
+  };
+  return std::ranges::all_of(shortcut.pinned,
+                             [&](const auto& one) { return given[one.first] == one.second; }) &&
+         std::ranges::all_of(shortcut.followed, takes_same_branch);
 }
 
 /// Returns false unless what is left of the pass's results is one for each new gradient.
@@ -149,7 +227,7 @@ bool find_gradients(Shortcut& shortcut, const Segment& segment, const Step& star
     const c10::TensorImpl& impl = *gradient.unsafeGetTensorImpl();
     const int slot =
         is_plain(impl) ? segment.slots().find(*impl.unsafe_storage().unsafeGetStorageImpl()) : -1;
-    if (slot < start.slots) {
+    if (slot < start.slots || segment.slots()[slot].kind != Slot::Kind::Made) {
       return false;
     }
     kept.push_back(slot);
@@ -164,43 +242,18 @@ bool find_gradients(Shortcut& shortcut, const Segment& segment, const Step& star
 
 }  // namespace
 
-void NodeHistory::restart() {
-  first_node_ = next_node_ = at::sequence_number::peek();
-  words_.clear();
-  savers_.clear();
-}
-
-bool NodeHistory::has_new_node() const { return at::sequence_number::peek() != next_node_; }
-
-void NodeHistory::note_step(const Step& step, const OpKey& key) {
-  const uint64_t before = std::exchange(next_node_, at::sequence_number::peek());
-  const bool may_save = key.needs_gradient && !step.scalars.empty();
-  if (next_node_ != before || may_save) {
-    words_.append({step.id, (next_node_ - first_node_) << 1 | (may_save ? 1 : 0)});
-  }
-  if (may_save) {
-    savers_.push_back({&step, next_node_ == before + 1 ? std::optional(before) : std::nullopt});
-  }
-}
-
-void NodeHistory::note_view(const OpKey& key) {
-  next_node_ = at::sequence_number::peek();
-  words_.push_back(next_node_ - first_node_);
-  words_.append(key.words);
-  words_.append(key.constants);
-}
-
 std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& request,
                                                const NodeHistory& history) {
   std::optional<BackwardGraph> graph;
   if (request.create_graph || !request.accumulate || !request.outputs.empty()) {
     return graph;
   }
-  auto& [words, nodes, leaves] = graph.emplace();
-  words = history.words();
+  auto& [since, words, nodes, leaves] = graph.emplace();
   words.push_back(request.keep_graph ? 1 : 0);
   const uint64_t thread = at::RecordFunction::currentThreadId();
-  c10::SmallVector<bool, 64> is_listed(at::sequence_number::peek() - history.first_node());
+  const uint64_t end = at::sequence_number::peek();
+  uint64_t oldest = end;
+  c10::SmallVector<bool, 256> is_listed(end - history.first_node());
   thread_local ska::flat_hash_map<const Node*, uint64_t> leaf_numbers;
   const auto add_edge = [&](const engine::Edge& edge) {
     Node* const node = edge.function.get();
@@ -221,13 +274,14 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
       append_layout(words, *leaf->variable.unsafeGetTensorImpl());
       return true;
     }
-    const uint64_t number = node->sequence_nr() - history.first_node();
+    const uint64_t number = end - 1 - node->sequence_nr();
     if (node->thread_id() != thread || number >= is_listed.size()) {
       return false;
     }
     words.push_back((number << 30 | edge.input_nr) << 2 | 2);
     if (!std::exchange(is_listed[number], true)) {
       nodes.push_back(node);
+      oldest = std::min(oldest, node->sequence_nr());
     }
     return true;
   };
@@ -242,7 +296,10 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
   }
   if (!is_skippable) {
     graph.reset();
+    return graph;
   }
+  since = history.mark_before(oldest);
+  words.append(history.words_since(since).begin(), history.words_since(since).end());
   return graph;
 }
 
@@ -256,7 +313,7 @@ std::shared_ptr<Shortcut> Shortcut::learn(const Segment& segment, std::span<cons
     return engine::is_built_in(*node) && !is_rebuilt_view(*node);
   };
   if (!std::ranges::all_of(graph.nodes, is_formula) ||
-      !find_inputs(*shortcut, segment.slots(), start) ||
+      !find_reads(*shortcut, segment.slots(), start, history.memory_since(graph.since)) ||
       !find_gradients(*shortcut, segment, start, graph, had_gradient)) {
     return nullptr;
   }
@@ -264,35 +321,40 @@ std::shared_ptr<Shortcut> Shortcut::learn(const Segment& segment, std::span<cons
   std::vector<uint64_t> reached;
   std::ranges::transform(graph.nodes, std::back_inserter(reached), &Node::sequence_nr);
   std::ranges::sort(reached);
-  NumberFollower follower(*shortcut, segment.numbers(), walked);
-  for (const NodeHistory::Saver& saver : history.savers()) {
+  NumberFollower follower(*shortcut, {history, segment}, walked);
+  for (const NodeHistory::Saver& saver : history.savers_since(graph.since)) {
     follower.add(saver, saver.node && std::ranges::binary_search(reached, *saver.node));
   }
   return shortcut;
 }
 
-bool Shortcut::applies(const Segment& segment) const {
-  const std::span<const Number> given = segment.numbers();
-  const auto takes_same_branch = [&](const Followed& one) {
-    const c10::Scalar number = given[one.number].scalar();
-    return one.rule->derivative_domain.holds_at(number) &&
-           (number.toDouble() != 1 ||
-            std::ranges::none_of(one.rule->derivative, &capture::ScalarUse::skips_one));
-  };
-  return std::ranges::all_of(pinned, [&](const auto& one) { return given[one.first] == one.second; }) &&
-         std::ranges::all_of(followed, takes_same_branch) &&
-         std::ranges::all_of(inputs, [&](int slot) { return segment.slots()[slot].is_current(); });
-}
-
-void Shortcut::take(Segment& segment, const BackwardGraph& graph) const {
+bool Shortcut::take(Segment& segment, const NodeHistory& history,
+                    const BackwardGraph& graph) const {
+  const Numbers given(history, segment);
+  if (!admits(*this, given)) {
+    return false;
+  }
+  c10::SmallVector<std::pair<const Read*, Stretch>, 32> new_inputs;
+  for (const Read& read : reads) {
+    const auto stretch = locate(read, segment.slots(), history.memory_since(graph.since));
+    if (!stretch) {
+      return false;
+    }
+    if (read.slot >= segment.slots().size()) {
+      new_inputs.emplace_back(&read, *stretch);
+    }
+  }
   c10::SmallVector<Number, 32> values(numbers.begin(), numbers.end());
   for (const auto& [source, target, function] : derived) {
-    const Number saved = segment.numbers()[source];
+    const Number saved = given[source];
     const double value = saved.scalar().toDouble();
     values[target] =
         values[target].is_integer ? saved : Number::of(function ? function.on_host(value) : value);
   }
   segment.skip_to(*end, values);
+  for (const auto& [read, stretch] : new_inputs) {
+    segment.slots().add_input(read->slot, *stretch.storage, stretch.byte_offset, read->bytes);
+  }
   for (const AccumulateGrad* leaf : graph.leaves) {
     if (const at::Tensor& sum = gradient_of(*leaf); sum.defined()) {
       torch::autograd::impl::bump_version(sum);
@@ -303,6 +365,7 @@ void Shortcut::take(Segment& segment, const BackwardGraph& graph) const {
         segment.slots().make_placeholder(gradient.slot, gradient.slot_bytes, gradient.type.device),
         gradient.type, gradient.byte_offset);
   }
+  return true;
 }
 
 }  // namespace stoker::deferral

@@ -2,17 +2,18 @@
 
 // Note [Skipping a backward pass]
 // The ops of a backward pass follow from its graph, if all the nodes are PyTorch's formulas, were
-// made by the ops of this segment and have no hooks. So the graph is described, and matched as one
-// more step. If the pass has been seen after that step, the segment goes straight to its end, and
-// the leaves are given their gradients by hand.
+// made by the steps of this call and have no hooks. So the graph is described, with the steps that
+// made it, and matched as one more step. If the pass has been seen after that step, the segment
+// goes straight to its end, and the leaves are given their gradients by hand.
 //
-// The numbers that nodes saved are the exception. A scalar rule says where one turns up again, and
-// it is followed there. See Note [Run-time scalars]. Any other has to be as it was.
+// A tensor that a node saved is a slot of the step that made the node. If a cut has come since, it
+// is looked up among the slots of the earlier segments. For a saved number, a scalar rule says
+// where it turns up again (Note [Run-time scalars]). Any other has to be as it was.
 
 #include <optional>
 #include <vector>
 
-#include "deferral/segment.h"
+#include "deferral/node_history.h"
 #include "engine/stand_in.h"
 
 namespace torch::autograd {
@@ -21,40 +22,14 @@ struct AccumulateGrad;
 
 namespace stoker::deferral {
 
-/// Which calls made autograd's nodes, since the segment began.
-class NodeHistory {
- public:
-  /// A step with numbers that autograd may have saved, and its node where that is certain.
-  struct Saver {
-    const Step* step;
-    std::optional<uint64_t> node;
-  };
-
-  /// No pass that reaches an earlier node will be skipped.
-  void restart();
-  /// Whether a node has been made for the op that has just arrived.
-  bool has_new_node() const;
-  void note_step(const Step& step, const OpKey& key);
-  /// For an op that is no step, and has a new node.
-  void note_view(const OpKey& key);
-
-  uint64_t first_node() const { return first_node_; }
-  const Words& words() const { return words_; }
-  std::span<const Saver> savers() const { return savers_; }
-
- private:
-  uint64_t first_node_ = 0;
-  uint64_t next_node_ = 0;
-  Words words_;
-  c10::SmallVector<Saver, 16> savers_;
-};
-
 /// The graph of a pass that may be skipped.
 struct BackwardGraph {
   /// None if it may not.
   static std::optional<BackwardGraph> of(const engine::BackwardRequest& request,
                                          const NodeHistory& history);
 
+  /// Where the part of the history begins that made it.
+  NodeHistory::Mark since;
   Words words;
   c10::SmallVector<engine::Node*, 32> nodes;
   c10::SmallVector<torch::autograd::AccumulateGrad*, 32> leaves;
@@ -71,9 +46,10 @@ struct Shortcut {
                                          const NodeHistory& history, const BackwardGraph& graph,
                                          const std::vector<bool>& had_gradient);
 
-  bool applies(const Segment& segment) const;
-  void take(Segment& segment, const BackwardGraph& graph) const;
+  /// Returns false, having done nothing, if it does not apply.
+  bool take(Segment& segment, const NodeHistory& history, const BackwardGraph& graph) const;
 
+  // A negative index counts back from the end of the earlier segments' numbers.
   struct Followed {
     int number;
     const capture::ScalarRule* rule;
@@ -83,6 +59,15 @@ struct Shortcut {
     /// Counted from the first number of the pass.
     int target;
     capture::ScalarFunction function;
+  };
+  /// An input that the pass reads.
+  struct Read {
+    int slot;
+    int64_t bytes;
+    /// The slots of earlier segments that it was, any of which may be the one that a node saved.
+    std::vector<int> earlier;
+    /// Where it started in its storage.
+    int64_t byte_offset;
   };
   struct Gradient {
     int leaf;
@@ -98,8 +83,7 @@ struct Shortcut {
   std::vector<std::pair<int, Number>> pinned;
   std::vector<Followed> followed;
   std::vector<Derived> derived;
-  /// The inputs that it reads.
-  std::vector<int> inputs;
+  std::vector<Read> reads;
   std::vector<Gradient> new_gradients;
 };
 

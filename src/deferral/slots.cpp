@@ -80,27 +80,45 @@ bool Slots::assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots) {
   // Which slot it supersedes decides where a skipped backward pass finds a saved tensor.
   tensor.slot = size();
   key.words.push_back(static_cast<uint64_t>(index + 1) << 32 | tensor.slot);
-  Slot& slot = slots_.emplace_back(
-      Slot{.kind = kind, .byte_offset = tensor.byte_offset, .bytes = tensor.bytes});
-  link(tensor.slot, tensor.storage);
-  if (!is_snapshot) {
-    slot.memory = tensor.tensor->unsafe_storage();
-    return true;
-  }
-  slot.weak = weaken(tensor.storage);
-  slot.memory = c10::Storage(c10::Storage::use_byte_size_t(), slot.bytes, c10::GetCPUAllocator());
-  std::copy_n(source_of(slot), slot.bytes, static_cast<std::byte*>(slot.memory.mutable_data()));
+  slots_.emplace_back();
+  set_input(tensor.slot, *tensor.storage, tensor.byte_offset, tensor.bytes, is_snapshot);
   return true;
+}
+
+void Slots::set_input(int index, c10::StorageImpl& storage, int64_t byte_offset, int64_t bytes,
+                      bool is_snapshot) {
+  Slot& slot = slots_[index];
+  slot.kind = is_snapshot ? Slot::Kind::Snapshot : Slot::Kind::Input;
+  slot.byte_offset = byte_offset;
+  slot.bytes = bytes;
+  link(index, &storage);
+  if (!is_snapshot) {
+    slot.memory = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage);
+    return;
+  }
+  slot.weak = weaken(&storage);
+  slot.memory = c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator());
+  std::copy_n(source_of(slot), bytes, static_cast<std::byte*>(slot.memory.mutable_data()));
+}
+
+void Slots::add_input(int index, c10::StorageImpl& storage, int64_t byte_offset, int64_t bytes) {
+  set_input(index, storage, byte_offset, bytes, is_exposed(storage));
+  stake_claim(slots_[index]);
+}
+
+void Slots::stake_claim(Slot& slot) {
+  // A materializer would allocate through the claim.
+  if (slot.kind == Slot::Kind::Input && !slot.allocator && !has_materializer(*slot.storage)) {
+    slot.allocator = claim_.stake(*slot.storage);
+  }
 }
 
 void Slots::note_uses(const OpKey& key, bool is_pending) {
   for (const OpKey::Tensor& tensor : key.tensors) {
     Slot& slot = slots_[tensor.slot];
     slot.is_written |= tensor.is_written;
-    // A materializer would allocate through the claim.
-    if (is_pending && slot.kind == Slot::Kind::Input && !slot.allocator &&
-        !has_materializer(*slot.storage)) {
-      slot.allocator = claim_.stake(*slot.storage);
+    if (is_pending) {
+      stake_claim(slot);
     }
   }
 }
@@ -145,7 +163,8 @@ c10::Storage Slots::make_placeholder(int index, int64_t bytes, ir::Device device
 
 void Slots::fill(int index, const at::Tensor& result) {
   if (const auto placeholder = slots_[index].weak.lock()) {
-    c10::StorageImpl& source = *result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+    c10::StorageImpl& source =
+        *result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
     placeholder->set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
     Claim::give_up(*placeholder, source.allocator());
   }

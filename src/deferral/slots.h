@@ -15,9 +15,9 @@ inline WeakStorage weaken(c10::StorageImpl* storage) {
   return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
 }
 
-/// Either a result of one of the ops, which is a whole storage, or an *input*: a stretch of a storage
-/// that they found. Where an input starts is not matched, so each batch may be a new slice of a data
-/// set.
+/// Either a result of one of the ops, which is a whole storage, or an *input*: a stretch of a
+/// storage that they found. Where an input starts is not matched, so each batch may be a new slice
+/// of a data set.
 struct Slot {
   enum class Kind : uint8_t {
     Made,
@@ -74,6 +74,8 @@ class Slots {
   void add_result(const at::Tensor& result, int64_t bytes);
   /// Adds results that nothing refers to, until there are `count` slots.
   void skip_to(int count) { slots_.resize(count); }
+  /// Makes such a slot an input that pending ops read.
+  void add_input(int index, c10::StorageImpl& storage, int64_t byte_offset, int64_t bytes);
   /// Gives such a slot a storage with no memory yet.
   c10::Storage make_placeholder(int index, int64_t bytes, ir::Device device);
   /// Moves the memory of `result` into the slot's placeholder, if that is still alive.
@@ -83,6 +85,9 @@ class Slots {
 
  private:
   bool assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots);
+  void set_input(int index, c10::StorageImpl& storage, int64_t byte_offset, int64_t bytes,
+                 bool is_snapshot);
+  void stake_claim(Slot& slot);
   void link(int index, c10::StorageImpl* storage);
   static void release_claim(Slot& slot);
 

@@ -54,7 +54,8 @@ class Function::Impl {
       : programs(std::make_shared<ProgramCache>(std::move(settings))) {}
 
   void serve(Call& call) {
-    if (capture::is_recording() || capture::Diversion::is_on() || is_rerunning() || call.is_nested()) {
+    if (capture::is_recording() || capture::Diversion::is_on() || is_rerunning() ||
+        call.is_nested()) {
       call.run();
       return;
     }

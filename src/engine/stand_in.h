@@ -1,6 +1,7 @@
 #pragma once
 
-// Lets stoker take the backward passes that C++ code starts. See Note [Taking over a backward pass].
+// Lets stoker take the backward passes that C++ code starts. See Note [Taking over a backward
+// pass].
 
 #include <optional>
 
@@ -28,7 +29,8 @@ struct BackwardRequest {
 torch::autograd::Engine& real_engine();
 variable_list run_on_real_engine(const BackwardRequest& request);
 
-/// While any lives, the passes of all threads are offered to the handlers, in the order of `Client`.
+/// While any lives, the passes of all threads are offered to the handlers, in the order of
+/// `Client`.
 class StandIn {
  public:
   enum class Client : uint8_t { CompiledAutograd, Deferral };

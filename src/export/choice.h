@@ -18,7 +18,8 @@ namespace stoker::exporting {
 driver::VariantRef choose_variant(const driver::Function& function);
 
 constexpr const char* kUpdatesLess =
-    "its arguments or its tensors' values choose between programs, and the latest updates less than "
+    "its arguments or its tensors' values choose between programs, and the latest updates less "
+    "than "
     "another, as an evaluation does. Compile the case that you want as a function of its own, and "
     "export that.";
 

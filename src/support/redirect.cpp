@@ -19,7 +19,9 @@ namespace {
 class LoadedObject {
  public:
   explicit LoadedObject(const dl_phdr_info& info)
-      : file_(file_name(info.dlpi_name)), base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {}
+      : file_(file_name(info.dlpi_name)),
+        base_(info.dlpi_addr),
+        segments_(info.dlpi_phdr, info.dlpi_phnum) {}
 
   std::string_view file() const { return file_; }
   uintptr_t base() const { return base_; }
@@ -155,7 +157,8 @@ bool overwrite_word(void*& word, void* value) {
   bool succeeded = false;
   for_each_object([&](const LoadedObject& object) {
     if (object.holds(&word)) {
-      succeeded = object.overwrite(reinterpret_cast<uint64_t&>(word), reinterpret_cast<uint64_t>(value));
+      succeeded =
+          object.overwrite(reinterpret_cast<uint64_t&>(word), reinterpret_cast<uint64_t>(value));
     }
   });
   return succeeded;

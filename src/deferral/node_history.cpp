@@ -1,0 +1,64 @@
+#include "deferral/node_history.h"
+
+#include <ATen/SequenceNumber.h>
+
+#include <algorithm>
+
+namespace stoker::deferral {
+namespace {
+
+/// A whole training loop may be one call.
+constexpr size_t kMostSegmentsRemembered = 256;
+
+}  // namespace
+
+void NodeHistory::restart() {
+  next_node_ = at::sequence_number::peek();
+  marks_.assign(1, Mark{next_node_});
+  words_.clear();
+  savers_.clear();
+  memory_.clear();
+  numbers_.clear();
+}
+
+bool NodeHistory::has_new_node() const { return at::sequence_number::peek() != next_node_; }
+
+void NodeHistory::note_step(const Step& step, const OpKey& key) {
+  const uint64_t before = std::exchange(next_node_, at::sequence_number::peek());
+  const bool may_save = key.needs_gradient && !step.scalars.empty();
+  if (next_node_ != before || may_save) {
+    words_.append({step.id, (next_node_ - before) << 1 | (may_save ? 1 : 0)});
+  }
+  if (may_save) {
+    savers_.push_back({&step, static_cast<int>(numbers_.size()) + step.first_number(),
+                       next_node_ == before + 1 ? std::optional(before) : std::nullopt});
+  }
+}
+
+void NodeHistory::note_view(const OpKey& key) {
+  const uint64_t before = std::exchange(next_node_, at::sequence_number::peek());
+  words_.push_back(next_node_ - before);
+  words_.append(key.words);
+  words_.append(key.constants);
+}
+
+void NodeHistory::note_cut(const Segment& segment) {
+  if (has_new_node() || next_node_ == first_node() || marks_.size() == kMostSegmentsRemembered) {
+    return restart();
+  }
+  words_.push_back(segment.position().id);
+  for (int index = 0; index < segment.position().slots; ++index) {
+    const Slot& slot = segment.slots()[index];
+    memory_.push_back(
+        {slot.kind == Slot::Kind::Input ? weaken(slot.storage) : slot.weak,
+         slot.kind == Slot::Kind::Made ? std::nullopt : std::optional(slot.byte_offset)});
+  }
+  numbers_.insert(numbers_.end(), segment.numbers().begin(), segment.numbers().end());
+  marks_.push_back({next_node_, words_.size(), savers_.size(), memory_.size()});
+}
+
+const NodeHistory::Mark& NodeHistory::mark_before(uint64_t node) const {
+  return *std::prev(std::ranges::upper_bound(marks_, node, {}, &Mark::node));
+}
+
+}  // namespace stoker::deferral
