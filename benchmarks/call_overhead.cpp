@@ -31,8 +31,9 @@ double microseconds(const auto& function, const at::Tensor& x) {
 int main() {
   const auto eager = [](const at::Tensor& x) { return x.add(1); };
   const auto compiled = stoker::compile(eager, {.fullgraph = true});
+  const auto pure = stoker::compile(eager, {.fullgraph = true, .pure = true});
   const at::Tensor x = at::ones({4});
-  std::printf("A C++ call on one tiny tensor: %.2f us eager, %.2f us compiled\n",
-              microseconds(eager, x), microseconds(compiled, x));
-  return compiled.stats().replays > 0 ? 0 : 1;
+  std::printf("A C++ call on one tiny tensor: %.2f us eager, %.2f us compiled, %.2f us pure\n",
+              microseconds(eager, x), microseconds(compiled, x), microseconds(pure, x));
+  return compiled.stats().replays > 0 && pure.stats().replays > 0 ? 0 : 1;
 }

@@ -15,6 +15,7 @@ using deferral::Slot;
 using deferral::Step;
 
 constexpr int64_t kMostLiteralBytes = 4096;
+constexpr size_t kMostLatest = 8;
 
 constexpr const char* kIsSplit =
     "the host reads or writes its tensors in the middle of it, and that code would stay behind. "
@@ -26,7 +27,7 @@ constexpr const char* kNumbersVary =
     "stay behind. Keep them in tensors, and update those in place.";
 constexpr const char* kTensorsVary =
     "it uses a tensor that is neither an argument nor the same from call to call. Pass that as an "
-    "argument, or update it in place.";
+    "argument, update it in place, or pass .pure = true if it is a constant.";
 constexpr const char* kArgumentsOverlap =
     "its arguments shared memory in its latest call. Call it once with copies.";
 constexpr const char* kIsForward =
@@ -213,10 +214,13 @@ void LatestCalls::add(const capture::Modes& modes, const Segment& last, bool is_
                       std::span<const at::Tensor> arguments, std::span<const at::Tensor> results,
                       bool ran_backward) {
   const std::scoped_lock lock(mutex_);
-  auto latest =
-      std::ranges::find(latest_, modes, [](const Latest& one) { return one.summary.modes; });
-  if (latest == latest_.end()) {
-    latest = latest_.insert(latest, {.summary = {.modes = modes}});
+  auto latest = std::ranges::find(latest_, modes, &Latest::modes);
+  // Switching the modules back, as after an evaluation, leads back to the earlier calls.
+  if (latest == latest_.end() ||
+      (latest->call.end != &last.position() && latest->modules && latest->modules->difference())) {
+    std::erase_if(latest_, [&](const Latest& old) { return old.fits(modes); });
+    latest_.resize(std::min(latest_.size(), kMostLatest - 1));
+    latest = latest_.insert(latest_.begin(), {.summary = {.modes = modes}});
   }
   latest->has_deferred = has_deferred();
   if (!is_whole || !std::ranges::all_of(arguments, is_ordinary) ||
@@ -248,7 +252,9 @@ WholeCall LatestCalls::choose() const {
         "it has no compiled program. Call it until it replays; explain() says why it does not.");
   }
   const auto under = [&](const capture::Modes& modes) {
-    return std::ranges::find(latest_, modes, [](const Latest& one) { return one.summary.modes; });
+    const auto fitting =
+        std::ranges::find_if(latest_, [&](const Latest& one) { return one.fits(modes); });
+    return fitting != latest_.end() ? fitting : std::ranges::find(latest_, modes, &Latest::modes);
   };
   // As for a pure function: see `exporting::choose_variant`.
   auto latest = under(capture::Modes::current());

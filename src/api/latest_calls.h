@@ -68,8 +68,13 @@ class LatestCalls {
   const std::vector<ModuleRef>& modules() const { return modules_; }
 
  private:
-  /// Under one set of modes.
+  /// Under one set of modes, and with the modules in one state.
   struct Latest {
+    const capture::Modes& modes() const { return summary.modes; }
+    bool fits(const capture::Modes& now) const {
+      return modes() == now && !(modules && modules->difference());
+    }
+
     driver::CallSummary summary;
     WholeCall call;
     std::optional<ModuleSnapshot> modules;
@@ -80,6 +85,7 @@ class LatestCalls {
 
   const std::vector<ModuleRef> modules_;
   mutable std::mutex mutex_;
+  /// The newest first.
   std::vector<Latest> latest_;
   driver::CallHistory history_;
 };

@@ -8,6 +8,7 @@
 
 #include "capture/roots.h"
 #include "capture/schema.h"
+#include "deferral/exposure.h"
 #include "deferral/runner.h"
 #include "deferral/segment_call.h"
 #include "driver/variants/program_cache.h"
@@ -156,13 +157,13 @@ bool Deferrer::take_described(Stack& stack, c10::function_ref<void()> run) {
   if (operation.draws && !segment_.draws()) {
     watch_generators_like(runtime::default_generator(key_.device));
   }
-  const bool writes_exposed = std::ranges::any_of(key_.tensors, [](const OpKey::Tensor& tensor) {
-    return tensor.is_written && is_exposed(*tensor.storage);
+  const bool runs_at_once = std::ranges::any_of(key_.tensors, [](const OpKey::Tensor& tensor) {
+    return (tensor.is_written || !tensor.tensor->is_cpu()) && is_exposed(*tensor.storage);
   });
 
   std::unique_lock lock(claim_.mutex);
   segment_.adopt(key_.settings, stream);
-  const Segment::Fate fate = segment_.take(key_, stack, !writes_exposed, run, lock);
+  const Segment::Fate fate = segment_.take(key_, stack, !runs_at_once, run, lock);
   lock.unlock();
   if (fate == Segment::Fate::Declined) {
     run_alone(arguments, run);
@@ -178,10 +179,10 @@ bool Deferrer::take_described(Stack& stack, c10::function_ref<void()> run) {
   } else {
     walked_.reset();
   }
-  if (writes_exposed) {
-    cut("a write to memory whose address the host has had");
+  if (runs_at_once) {
+    cut("a use of memory whose address the host has had");
   }
-  return !writes_exposed;
+  return !runs_at_once;
 }
 
 void Deferrer::run_alone(c10::ArrayRef<c10::IValue> arguments, c10::function_ref<void()> run) {

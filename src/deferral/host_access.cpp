@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "capture/dispatch.h"
-#include "capture/memory_watch.h"
+#include "deferral/exposure.h"
 #include "runtime/plain_dispatch.h"
 #include "support/redirect.h"
 
@@ -34,28 +34,13 @@ thread_local ThreadState this_thread;
 
 std::atomic<int> watched_threads = 0;
 
-// These two last beyond `main`, as the hooks do.
-const std::vector<std::span<const std::byte>>* library_code = nullptr;
+/// It lasts beyond `main`, as the hooks do.
 std::atomic<const std::vector<const void*>*> harmless_callers = nullptr;
 
-bool is_library(std::string_view file) {
-  return file.starts_with("libtorch") || file.starts_with("libc10") ||
-         file.starts_with("libstoker");
-}
-
-bool is_in_library(const void* address) {
-  return std::ranges::any_of(*library_code, [&](std::span<const std::byte> code) {
-    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(code.data()) <
-           code.size();
-  });
-}
-
-/// The flag means nothing on the CPU, and unlike an entry in a table it ends with the storage.
-void expose(const c10::TensorImpl& tensor) {
-  c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
-  if (storage != nullptr && !storage->received_cuda() && tensor.is_cpu() &&
-      !this_thread.is_unwatched) {
-    storage->set_received_cuda(true);
+void note_caller(const c10::TensorImpl& tensor, const void* caller) {
+  if (c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+      storage != nullptr && !this_thread.is_unwatched) {
+    note_access(*storage, caller);
   }
 }
 
@@ -89,7 +74,7 @@ struct TensorHook {
       settle_for(*tensor, caller);
     }
     if (!is_in_library(caller)) {
-      expose(*tensor);
+      note_caller(*tensor, caller);
     }
     return original(tensor);
   }
@@ -127,7 +112,6 @@ std::vector<const void*> find_harmless_callers() {
 }
 
 bool install_tensor_hooks() {
-  library_code = new std::vector(code_of(is_library));
   const auto any = c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::CPU),
                                                         caffe2::TypeMeta(), c10::Device(c10::kCPU));
   return TensorHook<bool>::install(*any, &c10::TensorImpl::has_storage) &&
@@ -165,7 +149,7 @@ class PointerHooks {
   template <size_t kIndex>
   static void* call(const at::TensorBase* tensor) {
     void* const data = originals_[kIndex](tensor);
-    expose(*tensor->unsafeGetTensorImpl());
+    note_caller(*tensor->unsafeGetTensorImpl(), __builtin_return_address(0));
     return data;
   }
 
@@ -220,9 +204,10 @@ struct SpareClaims {
 }  // namespace
 
 bool watch_host_accesses() {
-  static const bool has_hooks = install_tensor_hooks();
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
+  find_libraries();
+  static const bool has_hooks = install_tensor_hooks();
   return has_hooks && redirect_calls([](std::string_view file, const char* symbol) {
            return is_library(file) ? nullptr : PointerHooks::replacement_for(symbol);
          });
@@ -246,12 +231,6 @@ void watch_generators_like(const at::Generator& generator) {
     GeneratorHook<5, c10::intrusive_ptr<c10::TensorImpl>>::install(any, &Impl::get_state);
     GeneratorHook<6, Impl*>::install(any, GeneratorMethods::kClone);
   });
-}
-
-bool is_exposed(c10::StorageImpl& storage) {
-  return storage.device_type() == c10::kCPU &&
-         (storage.received_cuda() ||
-          (!storage.resizable() && capture::is_borrowed(storage.data_ptr())));
 }
 
 Claim& Claim::of_this_thread() {

@@ -7,11 +7,9 @@
 // entries in its table are replaced, and an access first makes the ops run. The methods that read
 // and set the state of a generator are replaced in the same way.
 //
-// A pointer may also be kept and used later, as an accessor is. So a storage is *exposed*, for as
-// long as it lives, once code other than torch's and stoker's has had its address. That is seen
-// from the start of the program: by the return address in those two methods, and by redirecting the
-// program's own calls of the typed `data_ptr` functions. Memory under `from_blob` is exposed too. A
-// deferred op reads a copy of exposed memory, and one that writes it runs at once.
+// A pointer may also be kept (exposure.h). That is seen from the start of the program: by the
+// return address in those two methods, and by redirecting the program's own calls of the typed
+// `data_ptr` functions.
 
 #include <ATen/core/Generator.h>
 #include <c10/core/Allocator.h>
@@ -30,8 +28,6 @@ bool watch_host_accesses();
 void allow_for_autograd();
 /// For all generators of this one's class.
 void watch_generators_like(const at::Generator& generator);
-
-bool is_exposed(c10::StorageImpl& storage);
 
 /// The deferred ops of one thread, as the hooks see them.
 class Pending {

@@ -186,7 +186,7 @@ driver::Preparation SegmentCall::prepare(driver::HostGuard* model) {
   // A spot check runs in place of a replay.
   is_compiled = model != nullptr;
   if (model == nullptr && !cause_.empty()) {
-    function_.programs().note(concat("its ops are split there, for ", cause_));
+    function_.programs().note(concat("its ops are split for ", cause_));
   }
   return {.arguments = {inputs.begin(), inputs.end()}};
 }

@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "capture/pending_use.h"
+#include "deferral/exposure.h"
 #include "driver/program/aliases.h"
 #include "engine/graph_walk.h"
 #include "runtime/aten_types.h"
@@ -196,6 +197,10 @@ std::optional<Stretch> locate(const Shortcut::Read& read, const Slots& slots,
     if (storage.expired() || found.value_or(stretch) != stretch ||
         stretch.byte_offset + read.bytes > static_cast<int64_t>(stretch.storage->nbytes()) ||
         (Claim::on(*stretch.storage) != nullptr && slots.find(*stretch.storage) < 0)) {
+      return std::nullopt;
+    }
+    // There are no snapshots on a device.
+    if (stretch.storage->device_type() != c10::kCPU && is_exposed(*stretch.storage)) {
       return std::nullopt;
     }
     found = stretch;

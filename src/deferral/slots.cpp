@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "deferral/exposure.h"
 #include "driver/policy/policy.h"
 #include "support/torch_version.h"
 

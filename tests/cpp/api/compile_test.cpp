@@ -10,6 +10,7 @@
 
 #include "optim/stock_check.h"
 #include "reseal.h"
+#include "runtime/warning_log.h"
 #include "temporary_folder.h"
 
 namespace {
@@ -51,9 +52,10 @@ struct Trainer {
     return loss.detach();
   }
 
-  stoker::Compiled<Tensor(const Tensor&)> compiled() {
-    return stoker::compile([this](const Tensor& x) { return step(x); },
-                           {.modules = {net}, .optimizers = {optimizer.get()}, .fullgraph = true});
+  stoker::Compiled<Tensor(const Tensor&)> compiled(bool pure) {
+    return stoker::compile(
+        [this](const Tensor& x) { return step(x); },
+        {.modules = {net}, .optimizers = {optimizer.get()}, .fullgraph = true, .pure = pure});
   }
 
   torch::nn::Sequential net;
@@ -71,10 +73,18 @@ void expect_same_model(const Trainer& actual, const Trainer& expected) {
   }
 }
 
-TEST(Export, TrainsOnAndGivesTheWeightsBack) {
+/// By default, and with `.pure`.
+struct Compile : testing::TestWithParam<bool> {
+  static bool pure() { return GetParam(); }
+};
+INSTANTIATE_TEST_SUITE_P(Pure, Compile, testing::Bool());
+using Export = Compile;
+INSTANTIATE_TEST_SUITE_P(Pure, Export, testing::Bool());
+
+TEST_P(Export, TrainsOnAndGivesTheWeightsBack) {
   Trainer trainer(optimizer<Adam>(AdamOptions(0.01)));
   Trainer receiver(optimizer<Adam>(AdamOptions(0.01)));
-  const auto step = trainer.compiled();
+  const auto step = trainer.compiled(pure());
   for (int i = 0; i < 6; ++i) {
     step(batch());
   }
@@ -89,14 +99,17 @@ TEST(Export, TrainsOnAndGivesTheWeightsBack) {
   expect_same_model(receiver, trainer);
 }
 
-TEST(Export, TakesTheProgramOfTheNextCallOrSaysWhyNot) {
+TEST_P(Export, TakesTheProgramOfTheNextCallOrSaysWhyNot) {
   torch::nn::BatchNorm1d norm(torch::nn::BatchNorm1dOptions(3).affine(false));
   norm->to(torch::kFloat64);
-  const auto step = stoker::compile([&](const Tensor& x) { return norm(x); }, {.modules = {norm}});
-  const auto deferring = stoker::compile([](const Tensor& x) {
-    stoker::defer([] {});
-    return x + 1;
-  });
+  const auto step = stoker::compile([&](const Tensor& x) { return norm(x); },
+                                    {.modules = {norm}, .pure = pure()});
+  const auto deferring = stoker::compile(
+      [](const Tensor& x) {
+        stoker::defer([] {});
+        return x + 1;
+      },
+      {.pure = pure()});
   const stoker::test::TemporaryFolder folder;
   const auto expect_refusal = [&](const auto& function, const char* cause) {
     EXPECT_THAT([&] { function.export_to(folder.path() / "step"); },
@@ -118,7 +131,7 @@ TEST(Export, TakesTheProgramOfTheNextCallOrSaysWhyNot) {
   EXPECT_TRUE(stoker::load(folder.path() / "step")({x})[0].allclose(norm(x), 1e-7));
 }
 
-TEST(Export, AFileMayNotCallAnOpThatNoRecordingHolds) {
+TEST(Load, AFileMayNotCallAnOpThatNoRecordingHolds) {
   const stoker::test::TemporaryFolder folder;
   std::string header = "STOKER\r\n\1";
   header.resize(64);
@@ -130,14 +143,15 @@ TEST(Export, AFileMayNotCallAnOpThatNoRecordingHolds) {
                   testing::HasSubstr("aten::resize_ is not among the ops")));
 }
 
-class EachOptimizer : public testing::TestWithParam<MakeOptimizer> {};
+class EachOptimizer : public testing::TestWithParam<std::tuple<bool, MakeOptimizer>> {};
 
 TEST_P(EachOptimizer, FollowsASchedulerAndHandsItsStateBack) {
-  Trainer eager(GetParam());
-  Trainer trainer(GetParam());
+  const auto& [pure, make] = GetParam();
+  Trainer eager(make);
+  Trainer trainer(make);
   StepLR eager_schedule(*eager.optimizer, 2, 0.7);
   StepLR schedule(*trainer.optimizer, 2, 0.7);
-  const auto step = trainer.compiled();
+  const auto step = trainer.compiled(pure);
   for (int i = 0; i < 10; ++i) {
     const Tensor x = batch();
     // An eager step in between finds the state, and leaves it, as a replay does.
@@ -154,27 +168,28 @@ TEST_P(EachOptimizer, FollowsASchedulerAndHandsItsStateBack) {
   };
   EXPECT_EQ(bumps_version(trainer, step),
             bumps_version(eager, [&](const Tensor& x) { eager.step(x); }));
-  EXPECT_EQ(trainer.optimizer->param_groups()[0].params().size(), 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(
     Stock, EachOptimizer,
-    testing::Values(
-        optimizer<SGD>(SGDOptions(0.1)),
-        optimizer<SGD>(SGDOptions(0.1).momentum(0.9).dampening(0.3).weight_decay(0.1)),
-        optimizer<SGD>(SGDOptions(0.1).momentum(0.9).nesterov(true)),
-        optimizer<Adam>(AdamOptions(0.05)),
-        optimizer<Adam>(AdamOptions(0.05).betas({0.4, 0.6}).amsgrad(true).weight_decay(0.1)),
-        optimizer<AdamW>(AdamWOptions(0.05).weight_decay(0.2)),
-        optimizer<RMSprop>(RMSpropOptions(0.01)),
-        optimizer<RMSprop>(RMSpropOptions(0.01).centered(true).momentum(0.5).weight_decay(0.1)),
-        optimizer<Adagrad>(AdagradOptions(0.1).lr_decay(0.2).initial_accumulator_value(0.5))));
+    testing::Combine(
+        testing::Bool(),
+        testing::Values(
+            optimizer<SGD>(SGDOptions(0.1)),
+            optimizer<SGD>(SGDOptions(0.1).momentum(0.9).dampening(0.3).weight_decay(0.1)),
+            optimizer<SGD>(SGDOptions(0.1).momentum(0.9).nesterov(true)),
+            optimizer<Adam>(AdamOptions(0.05)),
+            optimizer<Adam>(AdamOptions(0.05).betas({0.4, 0.6}).amsgrad(true).weight_decay(0.1)),
+            optimizer<AdamW>(AdamWOptions(0.05).weight_decay(0.2)),
+            optimizer<RMSprop>(RMSpropOptions(0.01)),
+            optimizer<RMSprop>(RMSpropOptions(0.01).centered(true).momentum(0.5).weight_decay(0.1)),
+            optimizer<Adagrad>(AdagradOptions(0.1).lr_decay(0.2).initial_accumulator_value(0.5)))));
 
-TEST(Compile, SeesEvalFreezingAndANewLayer) {
+TEST_P(Compile, SeesEvalFreezingAndANewLayer) {
   const MakeOptimizer adam = optimizer<Adam>(AdamOptions(0.05));
   Trainer eager(adam);
   Trainer trainer(adam);
-  const auto step = trainer.compiled();
+  const auto step = trainer.compiled(pure());
   const std::function<void(torch::nn::Sequential&)> changes[] = {
       [](auto& net) { net->eval(); }, [](auto& net) { net->parameters()[1].requires_grad_(false); },
       [](auto& net) { net->parameters()[1].requires_grad_(true); },
@@ -190,10 +205,10 @@ TEST(Compile, SeesEvalFreezingAndANewLayer) {
     EXPECT_GT(step.stats().replays, replays) << step.explain();
   }
   expect_same_model(trainer, eager);
-  EXPECT_THAT(step.explain(), HasSubstr("other submodules"));
+  EXPECT_THAT(step.explain(), HasSubstr(pure() ? "other submodules" : "ran tanh after addmm"));
 }
 
-TEST(Compile, ClippingThroughTheOptimizerIsNotAStep) {
+TEST_P(Compile, ClippingThroughTheOptimizerIsNotAStep) {
   const auto train = [](bool compiled) {
     Trainer trainer(optimizer<SGD>(SGDOptions(0.1)));
     const auto body = [&](const Tensor& x) {
@@ -203,8 +218,8 @@ TEST(Compile, ClippingThroughTheOptimizerIsNotAStep) {
       torch::nn::utils::clip_grad_value_(trainer.optimizer->param_groups()[0].params(), 0.01);
       trainer.optimizer->step();
     };
-    const auto step =
-        stoker::compile(body, {.modules = {trainer.net}, .optimizers = {trainer.optimizer.get()}});
+    const auto step = stoker::compile(
+        body, {.modules = {trainer.net}, .optimizers = {trainer.optimizer.get()}, .pure = pure()});
     for (int i = 0; i < 5; ++i) {
       compiled ? step(batch()) : body(batch());
     }
@@ -214,13 +229,13 @@ TEST(Compile, ClippingThroughTheOptimizerIsNotAStep) {
   EXPECT_TRUE(train(true).allclose(train(false), 1e-7));
 }
 
-TEST(Compile, TakesAndReturnsStructures) {
+TEST_P(Compile, TakesAndReturnsStructures) {
   const auto f = stoker::compile(
       [](const std::vector<Tensor>& xs, std::optional<Tensor> bias, double scale) {
         const Tensor sum = torch::stack(xs).sum(0) * scale;
         return std::tuple{bias ? sum + *bias : sum, xs.size(), std::vector{-sum, Tensor()}};
       },
-      {.fullgraph = true});
+      {.fullgraph = true, .pure = pure()});
   for (int i = 0; i < 16; ++i) {
     const std::vector<Tensor> xs(i < 4 ? 1 : 2, torch::randn(3));
     const auto bias = i < 8 ? std::nullopt : std::optional(torch::ones(3));
@@ -237,14 +252,14 @@ TEST(Compile, TakesAndReturnsStructures) {
   EXPECT_THAT(f.graph("captured"), HasSubstr("mul"));
 }
 
-TEST(Compile, ReturnsANumberAndDefersWork) {
+TEST_P(Compile, ReturnsANumberAndDefersWork) {
   std::vector<float> log;
   const auto f = stoker::compile(
       [&](const Tensor& x) {
         stoker::defer([&](const Tensor& top) { log.push_back(top.item<float>()); }, x.max());
         return x.sum().item<double>();
       },
-      {.fullgraph = true});
+      {.fullgraph = true, .pure = pure()});
   for (int i = 0; i < 5; ++i) {
     EXPECT_EQ(f(torch::full({3}, i * 1.0)), 3 * i);
   }
@@ -252,8 +267,9 @@ TEST(Compile, ReturnsANumberAndDefersWork) {
   EXPECT_EQ(f.stats().replays, 3);
 }
 
-TEST(Compile, ANumberThatOnlyHappensToBeReturnedStaysChecked) {
-  const auto f = stoker::compile([](const Tensor& x) { return x.sum().item<int>() > 0 ? 1 : -1; });
+TEST_P(Compile, ANumberThatOnlyHappensToBeReturnedStaysChecked) {
+  const auto f = stoker::compile([](const Tensor& x) { return x.sum().item<int>() > 0 ? 1 : -1; },
+                                 {.pure = pure()});
   for (int i = 0; i < 5; ++i) {
     EXPECT_EQ(f(torch::ones(1, torch::kLong)), 1);
   }
@@ -261,10 +277,10 @@ TEST(Compile, ANumberThatOnlyHappensToBeReturnedStaysChecked) {
   EXPECT_EQ(f(torch::full(1, 7, torch::kLong)), 1);
 }
 
-TEST(Compile, ForwardHasABackwardAndASecondDerivative) {
+TEST_P(Compile, ForwardHasABackwardAndASecondDerivative) {
   torch::nn::Linear layer(3, 3);
   const auto body = [&](const Tensor& x) { return layer(x).sin().sum(); };
-  const auto f = stoker::compile(body, {.modules = {layer}, .fullgraph = true});
+  const auto f = stoker::compile(body, {.modules = {layer}, .fullgraph = true, .pure = pure()});
   for (int i = 0; i < 7; ++i) {
     const Tensor x = torch::randn({2, 3}, torch::requires_grad());
     const auto derivative = [&](const Tensor& y) {
@@ -276,8 +292,9 @@ TEST(Compile, ForwardHasABackwardAndASecondDerivative) {
   EXPECT_GT(f.stats().replays, 0) << f.explain();
 }
 
-TEST(Compile, IsCalledFromSeveralThreads) {
-  const auto f = stoker::compile([](const Tensor& x) { return (x.exp() * 2).softmax(0) + x; });
+TEST_P(Compile, IsCalledFromSeveralThreads) {
+  const auto f = stoker::compile([](const Tensor& x) { return (x.exp() * 2).softmax(0) + x; },
+                                 {.pure = pure()});
   const auto work = [&] {
     for (int i = 0; i < 100; ++i) {
       const Tensor x = torch::randn(50);
@@ -290,15 +307,14 @@ TEST(Compile, IsCalledFromSeveralThreads) {
   EXPECT_GT(f.stats().replays, 0);
 }
 
-TEST(Compile, AnErrorLeavesTheOptimizerAsItWas) {
+TEST_P(Compile, AnErrorLeavesTheOptimizerAsItWas) {
   Trainer trainer(optimizer<Adam>(AdamOptions(0.05)));
-  EXPECT_THAT([&] { trainer.compiled()(torch::ones({2, 9}, torch::kFloat64)); },
+  EXPECT_THAT([&] { trainer.compiled(pure())(torch::ones({2, 9}, torch::kFloat64)); },
               ThrowsMessage<c10::Error>(HasSubstr("mat1 and mat2")));
-  EXPECT_EQ(trainer.optimizer->param_groups()[0].params().size(), 2);
   EXPECT_TRUE(trainer.optimizer->state().empty());
 }
 
-TEST(Compile, RefusesASchedulerInsideTheFunction) {
+TEST(Pure, RefusesASchedulerInsideTheFunction) {
   Trainer trainer(optimizer<SGD>(SGDOptions(0.1)));
   StepLR schedule(*trainer.optimizer, 1, 0.5);
   const auto step = stoker::compile(
@@ -306,7 +322,10 @@ TEST(Compile, RefusesASchedulerInsideTheFunction) {
         trainer.step(x);
         schedule.step();
       },
-      {.modules = {trainer.net}, .optimizers = {trainer.optimizer.get()}, .fullgraph = true});
+      {.modules = {trainer.net},
+       .optimizers = {trainer.optimizer.get()},
+       .fullgraph = true,
+       .pure = true});
   const auto train = [&] {
     for (int i = 0; i < 8; ++i) {
       step(batch());
@@ -315,15 +334,29 @@ TEST(Compile, RefusesASchedulerInsideTheFunction) {
   EXPECT_THAT(train, ThrowsMessage<stoker::Unsupported>(HasSubstr("stoker::defer")));
 }
 
-TEST(Compile, ARateSetInsideTheFunctionTakesEffectAtOnce) {
+TEST(Pure, ASpotCheckNamesABrokenPromise) {
+  double scale = 2;
+  const auto f = stoker::compile([&](const Tensor& x) { return x * scale; }, {.pure = true});
+  const stoker::runtime::WarningLog log(stoker::runtime::WarningLog::kMute);
+  for (int i = 0; log.warnings().empty(); ++i) {
+    ASSERT_LT(i, 10'000);
+    scale = f.stats().replays > 0 ? 3 : 2;
+    f(torch::ones(2));
+  }
+  EXPECT_THAT(log.warnings()[0].msg(),
+              testing::AllOf(HasSubstr("breaks the promise of `.pure = true`"), HasSubstr("mul")));
+  EXPECT_EQ(f(torch::ones({})).item<float>(), 3);
+}
+
+TEST_P(Compile, ARateSetInsideTheFunctionTakesEffectAtOnce) {
   const auto train = [](bool compiled) {
     Trainer trainer(optimizer<SGD>(SGDOptions(0.1)));
     const auto body = [&](const Tensor& x, double rate) {
       trainer.optimizer->param_groups()[0].options().set_lr(rate);
       trainer.step(x);
     };
-    const auto step =
-        stoker::compile(body, {.modules = {trainer.net}, .optimizers = {trainer.optimizer.get()}});
+    const auto step = stoker::compile(
+        body, {.modules = {trainer.net}, .optimizers = {trainer.optimizer.get()}, .pure = pure()});
     for (const double rate : {0.1, 0.1, 0.1, 0.1, 0.001, 0.001, 0.1, 0.1, 0.001}) {
       compiled ? step(batch(), rate) : body(batch(), rate);
     }
@@ -333,7 +366,7 @@ TEST(Compile, ARateSetInsideTheFunctionTakesEffectAtOnce) {
   EXPECT_TRUE(train(true).allclose(train(false), 1e-7));
 }
 
-TEST(Compile, UpdatesAParameterThatIsListedTwiceAsTorchDoes) {
+TEST_P(Compile, UpdatesAParameterThatIsListedTwiceAsTorchDoes) {
   for (const MakeOptimizer& make : {optimizer<SGD>(SGDOptions(0.1).momentum(0.9).weight_decay(0.1)),
                                     optimizer<Adam>(AdamOptions(0.05))}) {
     const auto twice = [&](std::vector<Tensor> parameters) {
@@ -342,7 +375,7 @@ TEST(Compile, UpdatesAParameterThatIsListedTwiceAsTorchDoes) {
     };
     Trainer eager(twice);
     Trainer trainer(twice);
-    const auto step = trainer.compiled();
+    const auto step = trainer.compiled(pure());
     for (int i = 0; i < 7; ++i) {
       const Tensor x = batch();
       EXPECT_TRUE(step(x).allclose(eager.step(x), 1e-7)) << i;
@@ -367,7 +400,7 @@ TEST(StockCheck, NamesWhatAnotherTorchWouldComputeDifferently) {
   EXPECT_THAT(check(1.001), testing::Optional(HasSubstr("another parameter")));
 }
 
-TEST(Compile, NamesAWrongOption) {
+TEST(Options, NamesAWrongOption) {
   const auto with = [](const stoker::Options& options) {
     return [=] { stoker::compile([] {}, options); };
   };

@@ -73,7 +73,7 @@ TORCH_LIBRARY(native, library) {
 
 template <class Body>
 auto compiled(Body body) {
-  return stoker::compile(body, {.fullgraph = true, .backend = "reference"});
+  return stoker::compile(body, {.fullgraph = true, .backend = "reference", .pure = true});
 }
 
 template <class Function>

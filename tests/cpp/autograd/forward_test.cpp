@@ -6,11 +6,16 @@ namespace {
 
 using torch::Tensor;
 
-TEST(CompiledForward, GivesTheWholeGradientOfAResultThatAnotherWasComputedFrom) {
-  const auto forward = stoker::compile([](const Tensor& x) {
-    const Tensor hidden = x.sin();
-    return std::tuple(3 * hidden, hidden);
-  });
+class CompiledForward : public testing::TestWithParam<bool> {};
+INSTANTIATE_TEST_SUITE_P(Pure, CompiledForward, testing::Bool());
+
+TEST_P(CompiledForward, GivesTheWholeGradientOfAResultThatAnotherWasComputedFrom) {
+  const auto forward = stoker::compile(
+      [](const Tensor& x) {
+        const Tensor hidden = x.sin();
+        return std::tuple(3 * hidden, hidden);
+      },
+      {.pure = GetParam()});
   for (int i = 0; i < 6; ++i) {
     const Tensor x = torch::randn({3}, torch::requires_grad());
     const auto [y, hidden] = forward(x);
@@ -24,10 +29,10 @@ TEST(CompiledForward, GivesTheWholeGradientOfAResultThatAnotherWasComputedFrom) 
   EXPECT_GT(forward.stats().replays, 0);
 }
 
-TEST(CompiledForward, RerunsInTheTrainingModeOfItsCall) {
+TEST_P(CompiledForward, RerunsInTheTrainingModeOfItsCall) {
   torch::nn::Dropout dropout(0.5);
-  const auto forward =
-      stoker::compile([&](const Tensor& x) { return dropout(x); }, {.modules = {dropout}});
+  const auto forward = stoker::compile([&](const Tensor& x) { return dropout(x); },
+                                       {.modules = {dropout}, .pure = GetParam()});
   for (int i = 0; i < 5; ++i) {
     dropout->train();
     const Tensor x = torch::ones({64}, torch::requires_grad());

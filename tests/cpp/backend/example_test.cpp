@@ -46,7 +46,7 @@ TEST_F(ExampleBackend, RegroupsWithoutHarmingTheGraph) {
 TEST_F(ExampleBackend, ServesACompiledForwardAndItsBackward) {
   const at::Tensor w = at::randn({3}).requires_grad_();
   const auto model = [&](const at::Tensor& x) { return (x * w).tanh().square().sum(); };
-  const auto compiled = compile(model, {.fullgraph = true, .backend = "grouping"});
+  const auto compiled = compile(model, {.fullgraph = true, .backend = "grouping", .pure = true});
   for (int i = 0; i < 6; ++i) {
     const at::Tensor x = at::randn({4, 3});
     model(x).backward();

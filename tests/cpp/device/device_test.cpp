@@ -33,7 +33,7 @@ void warm(Function& function) {
 }
 
 /// The parameters after some steps, in float64 so that rounding cannot hide a wrong rule.
-Tensor train(bool compiles) {
+Tensor train(bool compiles, bool pure = false) {
   torch::manual_seed(0);
   seed_device(0);
   torch::nn::Sequential net(torch::nn::Linear(3, 4), torch::nn::Dropout(0.2), torch::nn::Tanh(),
@@ -47,8 +47,8 @@ Tensor train(bool compiles) {
     optimizer.step();
     return loss.detach();
   };
-  auto compiled =
-      stoker::compile(step, {.modules = {net}, .optimizers = {&optimizer}, .fullgraph = true});
+  auto compiled = stoker::compile(
+      step, {.modules = {net}, .optimizers = {&optimizer}, .fullgraph = true, .pure = pure});
   for (int call = 0; call < 10; ++call) {
     optimizer.param_groups()[0].options().set_lr(0.01 / (call + 1));
     const Tensor x = torch::randn({8, 3}, torch::dtype(torch::kFloat64).device(kDevice));
@@ -74,7 +74,41 @@ TEST(Simulation, WorkRunsLate) {
   EXPECT_EQ(seen.sum().item<float>(), 8);
 }
 
-TEST(Device, TrainsAsEagerDoes) { EXPECT_TRUE(train(true).allclose(train(false), 1e-7)); }
+TEST(Device, TrainsAsEagerDoes) {
+  EXPECT_TRUE(train(true).allclose(train(false), 1e-7));
+  EXPECT_TRUE(train(true, /*pure=*/true).allclose(train(false), 1e-7));
+}
+
+TEST(Device, DeferredOpsKeepTheirOrderWithSeedsAndKernelsThatAreLaunchedByHand) {
+  const auto run = [](bool compiles) {
+    const Tensor kept = torch::zeros(4, kDevice);
+    void* const kept_memory = kept.mutable_data_ptr();
+    float next = 0;
+    const auto set = [&](void* memory) {
+      sim::launch(sim::current_stream(), [memory, value = ++next] {
+        std::memcpy(sim::mapped(memory), &value, sizeof(value));
+      });
+    };
+    const auto body = [&](const Tensor& x) {
+      const Tensor noise = torch::rand_like(x);
+      seed_device(static_cast<int>(next));
+      const Tensor y = x + noise + torch::rand_like(x);
+      set(y.mutable_data_ptr());
+      const Tensor before = kept * y;
+      set(kept_memory);
+      return before + kept;
+    };
+    const auto f = stoker::compile(body, {.fullgraph = true});
+    seed_device(0);
+    Tensor sum = torch::zeros(4);
+    for (int call = 0; call < 6; ++call) {
+      sum += (compiles ? f(torch::ones(4, kDevice)) : body(torch::ones(4, kDevice))).cpu();
+    }
+    EXPECT_EQ(f.stats().replays > 0, compiles);
+    return sum;
+  };
+  EXPECT_TRUE(run(true).allclose(run(false)));
+}
 
 TEST(Device, SeedingItsGeneratorAloneIsNoticed) {
   auto f = stoker::compile(
@@ -82,7 +116,7 @@ TEST(Device, SeedingItsGeneratorAloneIsNoticed) {
         seed_device(3);
         return torch::rand_like(x);
       },
-      {.fullgraph = true});
+      {.fullgraph = true, .pure = true});
   EXPECT_THAT([&] { warm(f); }, ThrowsMessage<stoker::Unsupported>(HasSubstr("seeds")));
 }
 
@@ -96,7 +130,7 @@ TEST(Device, AKernelThatIsLaunchedByHandIsNoticed) {
         });
         return x + y;
       },
-      {.fullgraph = true});
+      {.fullgraph = true, .pure = true});
   EXPECT_THROW(warm(f), stoker::Unsupported);
 }
 
@@ -163,7 +197,7 @@ TEST(Device, TakesARuntimeScalarFromEitherSide) {
       const stoker::capture::ScalarScope power("aten::pow", {varying});
       return torch::autograd::grad({kept.add(1).pow(number).sum()}, {leaf})[0];
     };
-    const auto compiled = stoker::compile(step, {.fullgraph = true});
+    const auto compiled = stoker::compile(step, {.fullgraph = true, .pure = true});
     for (int call = 1; call <= 6; ++call) {
       number = call / 8.0;
       const Tensor x = torch::rand({20}).to(kDevice);

@@ -37,10 +37,12 @@ using Body = std::function<Tensor(const Tensor& x, Varying& c)>;
 class Scope : public testing::Test {
  protected:
   auto compile(const Body& body) {
-    return stoker::compile([this, body](const Tensor& x, const Tensor& scalar) {
-      varying_.tensor = scalar;
-      return body(x, varying_);
-    });
+    return stoker::compile(
+        [this, body](const Tensor& x, const Tensor& scalar) {
+          varying_.tensor = scalar;
+          return body(x, varying_);
+        },
+        {.pure = true});
   }
 
   Tensor scalar(double number) {

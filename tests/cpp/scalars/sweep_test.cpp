@@ -212,7 +212,7 @@ class Sweep {
         setting_(std::move(setting)),
         compiled_([this](const Tensor& x, const Tensor& y,
                          const Tensor& scalar) { return inside(x, y, scalar); },
-                  {.backend = setting_.backend}) {}
+                  {.backend = setting_.backend, .pure = true}) {}
 
   stoker::Stats stats() const { return compiled_.stats(); }
 
