@@ -90,9 +90,11 @@ void defer(std::function<void(Reader&)> work, Flat arguments);
 
 /// A pointer into a tensor may be taken long before a function is compiled, and used inside it. So
 /// they are watched for from the start of any program that includes this file.
-bool watch_pointers();
+struct PointerWatch {
+  PointerWatch();
+};
 #ifndef STOKER_IMPLEMENTATION
-inline const bool kWatchesPointers = watch_pointers();
+[[gnu::init_priority(101)]] inline const PointerWatch kPointerWatch;
 #endif
 
 class CompiledBase {

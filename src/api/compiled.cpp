@@ -7,6 +7,7 @@
 #include "api/stock_steps.h"
 #include "deferral/host_access.h"
 #include "support/check.h"
+#include "support/thread_end.h"
 
 namespace stoker::detail {
 namespace {
@@ -28,7 +29,7 @@ void check_lists(const Options& options) {
 
 }  // namespace
 
-bool watch_pointers() { return deferral::watch_host_accesses(); }
+PointerWatch::PointerWatch() { deferral::watch_host_accesses(); }
 
 CompiledBase::CompiledBase(Options options, Rerun rerun, const std::source_location& where) {
   check_lists(options);
@@ -45,7 +46,9 @@ CompiledBase::CompiledBase(Options options, Rerun rerun, const std::source_locat
                                                   std::move(location));
 }
 
-void CompiledBase::call(Invocation& invocation) const { host_->call(invocation); }
+void CompiledBase::call(Invocation& invocation) const {
+  is_thread_ending() ? invocation.run() : host_->call(invocation);
+}
 
 std::string CompiledBase::explain(bool kernels) const {
   return host_->function().explain({.kernels = kernels});

@@ -60,7 +60,28 @@ Deferrer::Deferrer(std::shared_ptr<OpTree> tree, driver::Function& function,
       was_multithreading_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   history_.restart();
+  watched_.emplace(static_cast<Pending&>(*this));
+  diversion_.emplace(static_cast<capture::OpSink*>(this));
   current_deferrer = this;
+  // If the function calls `exit`, its ops must run before what they need is destroyed.
+  thread_local const struct AtExit {
+    ~AtExit() {
+      if (current_deferrer != nullptr) {
+        current_deferrer->stop_for_exit();
+      }
+    }
+  } at_exit;
+}
+
+void Deferrer::stop_for_exit() noexcept {
+  try {
+    abandon();
+  } catch (const std::exception& error) {
+    TORCH_WARN(error.what());
+  }
+  diversion_.reset();
+  watched_.reset();
+  current_deferrer = nullptr;
 }
 
 Deferrer::~Deferrer() {
@@ -134,13 +155,7 @@ bool Deferrer::take_described(Stack& stack, c10::function_ref<void()> run) {
   const Operation& operation = *key_.operation;
   const auto arguments = torch::jit::last(stack, operation.parameters.size());
   wait_for_rivals();
-  const auto will_fail = [&] {
-    const Unwatched unwatched;
-    return operation.will_fail(arguments, [&](const at::Tensor& tensor) {
-      return !segment_.slots().conflict(*tensor.storage().unsafeGetStorageImpl(), /*writes=*/false);
-    });
-  };
-  if (!key_.can_wait || (operation.will_fail != nullptr && will_fail())) {
+  if (!key_.can_wait || will_fail(arguments)) {
     run_alone(arguments, run);
     return false;
   }
@@ -181,8 +196,24 @@ bool Deferrer::take_described(Stack& stack, c10::function_ref<void()> run) {
   }
   if (runs_at_once) {
     cut("a use of memory whose address the host has had");
+  } else if (driver::DeferralPolicy::is_too_long(segment_.position().depth) ||
+             (!segment_.position().is_in_backward && segment_.slots().holds_too_much())) {
+    cut("the length of the call, or the memory that its ops keep alive");
   }
-  return !runs_at_once;
+  return !segment_.is_empty();
+}
+
+bool Deferrer::will_fail(c10::ArrayRef<c10::IValue> arguments) {
+  // The indices of a backward pass have been through its forward.
+  if (key_.operation->will_fail == nullptr || torch::autograd::get_current_graph_task_id() != -1) {
+    return false;
+  }
+  const Undeferred undeferred;
+  const runtime::PlainDispatch plain;
+  return key_.operation->will_fail(arguments, [&](const at::Tensor& indices) {
+    const std::scoped_lock lock(claim_.mutex);
+    return segment_.foresee(indices);
+  });
 }
 
 void Deferrer::run_alone(c10::ArrayRef<c10::IValue> arguments, c10::function_ref<void()> run) {
@@ -242,6 +273,12 @@ void Deferrer::settle(const c10::GeneratorImpl& generator) {
   }
 }
 
+/// A node may have saved the tensor.
+void Deferrer::note_set_data() {
+  history_.restart();
+  walked_.reset();
+}
+
 void Deferrer::settle_for_rival(const c10::StorageImpl& storage, bool writes) {
   if (segment_.defers() && segment_.slots().conflict(storage, writes)) {
     try {
@@ -261,6 +298,7 @@ void Deferrer::cut(std::string_view cause, bool may_compile) {
     cause.empty() ? history_.restart() : history_.note_cut(segment_);
     segment_.reset();
     walked_.reset();
+    passes_in_segment_ = 0;
   });
   if (ops > 0 && segment_.defers() && may_compile) {
     ++tally_.served_segments;
@@ -287,6 +325,10 @@ void Deferrer::abandon() { cut("", /*may_compile=*/false); }
 
 engine::variable_list Deferrer::take_backward(const engine::BackwardRequest& request) {
   tally_.ran_backward = true;
+  if (driver::DeferralPolicy::is_a_loop(segment_.position().depth, passes_in_segment_)) {
+    cut("the next turns of a loop");
+  }
+  ++passes_in_segment_;
   walked_.reset();
   const capture::Modes modes = capture::Modes::current();
   const bool is_watched = began_under_hooks_ || capture::has_saved_tensor_hooks() ||
@@ -303,6 +345,9 @@ engine::variable_list Deferrer::take_backward(const engine::BackwardRequest& req
       locks.emplace_back(engine::mutex_of(*leaf));
     }
     start = mark_backward(request, *graph, modes);
+    if (start != nullptr && !request.keep_graph) {
+      history_.note_freed(graph->nodes);
+    }
     if (start != nullptr && skip_backward(*start, *graph)) {
       if (!request.keep_graph) {
         std::ranges::for_each(graph->nodes, &engine::Node::release_variables);

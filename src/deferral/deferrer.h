@@ -55,12 +55,14 @@ class Deferrer final : capture::OpSink, Pending {
   void take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) override;
   void settle(const c10::StorageImpl& storage) override;
   void settle(const c10::GeneratorImpl& generator) override;
+  void note_set_data() override;
   void settle_for_rival(const c10::StorageImpl& storage, bool writes) override;
 
   void take_view(const Operation& operation, c10::ArrayRef<c10::IValue> arguments,
                  c10::function_ref<void()> run);
   /// `key_` describes the call. Returns whether it became a step.
   bool take_described(Stack& stack, c10::function_ref<void()> run);
+  bool will_fail(c10::ArrayRef<c10::IValue> arguments);
   void run_alone(c10::ArrayRef<c10::IValue> arguments, c10::function_ref<void()> run);
   void follow_pending_ops();
   void wait_for_rivals() const;
@@ -72,6 +74,7 @@ class Deferrer final : capture::OpSink, Pending {
                                       const std::vector<bool>& had_gradient);
   /// Runs the pending ops, and starts a new segment. `cause` is empty at the end of the call.
   void cut(std::string_view cause, bool may_compile = true);
+  void stop_for_exit() noexcept;
 
   driver::Function& function_;
   const capture::Location& where_;
@@ -80,6 +83,7 @@ class Deferrer final : capture::OpSink, Pending {
   NodeHistory history_;
   OpKey key_;
   Tally tally_;
+  int passes_in_segment_ = 0;
   /// Set while a pass is being walked that has so far stayed within the segment.
   std::optional<std::vector<Shortcut::Walked>> walked_;
   /// Of an op that another thread ran.
@@ -88,8 +92,8 @@ class Deferrer final : capture::OpSink, Pending {
 
   /// Autograd would run a device's nodes on a thread of its own.
   const bool was_multithreading_;
-  Watched watched_{*this};
-  capture::Diversion diversion_{this};
+  std::optional<Watched> watched_;
+  std::optional<capture::Diversion> diversion_;
 };
 
 }  // namespace stoker::deferral

@@ -23,6 +23,15 @@ using Code = std::vector<std::span<const std::byte>>;
 // What the hooks use is never freed, since they last beyond `main`.
 std::atomic<const Code*> library_code = nullptr;
 
+/// Whether a loaded file is torch's or stoker's, whose code keeps no pointer.
+bool is_library(std::string_view file) {
+  constexpr std::array kPrefixes{"libtorch.",     "libtorch_cpu.", "libtorch_cuda",
+                                 "libtorch_hip.", "libtorch_xpu",  "libtorch_python.",
+                                 "libc10",        "libstoker.",    "libstoker_asan."};
+  return std::ranges::any_of(kPrefixes,
+                             [&](const char* prefix) { return file.starts_with(prefix); });
+}
+
 bool holds(const Code& code, const void* address) {
   return std::ranges::any_of(code, [&](std::span<const std::byte> part) {
     return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(part.data()) <
@@ -80,11 +89,6 @@ bool is_lent(const c10::StorageImpl& storage) {
 }
 
 }  // namespace
-
-bool is_library(std::string_view file) {
-  return file.starts_with("libtorch") || file.starts_with("libc10") ||
-         file.starts_with("libstoker");
-}
 
 void find_libraries() {
   static auto& all = *new std::deque<Code>;

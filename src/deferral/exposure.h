@@ -7,14 +7,11 @@
 
 #include <c10/core/StorageImpl.h>
 
-#include <string_view>
-
 namespace stoker::deferral {
 
-/// Whether a loaded file is torch's or stoker's, whose code keeps no pointer.
-bool is_library(std::string_view file);
 /// Must be called before the next, and again to learn of libraries that have been loaded since.
 void find_libraries();
+/// Whether it is in the code of torch or of stoker, which keeps no pointer.
 bool is_in_library(const void* address);
 
 /// The code at `caller`, which is in no such library, has been given a way to the storage's memory.

@@ -13,6 +13,7 @@
 #include "support/check.h"
 #include "support/environment.h"
 #include "support/redact.h"
+#include "support/thread_end.h"
 
 namespace stoker::deferral {
 namespace {
@@ -72,7 +73,8 @@ std::optional<engine::variable_list> take_backward(const engine::BackwardRequest
     Deferrer* const active = Deferrer::active();
     return active != nullptr ? std::optional(active->take_backward(request)) : std::nullopt;
   }
-  if (capture::is_recording() || torch::autograd::get_current_graph_task_id() != -1) {
+  if (capture::is_recording() || torch::autograd::get_current_graph_task_id() != -1 ||
+      is_thread_ending()) {
     return std::nullopt;
   }
   std::optional<engine::variable_list> results;

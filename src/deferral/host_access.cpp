@@ -86,6 +86,25 @@ struct TensorHook {
   }
 };
 
+/// In place of the method that `set_data` calls.
+struct SetDataHook {
+  using Source = const c10::intrusive_ptr<c10::TensorImpl>&;
+  static inline void (*original)(c10::TensorImpl*, Source) = nullptr;
+
+  static void call(c10::TensorImpl* tensor, Source source) {
+    if (const ThreadState& thread = this_thread; thread.pending != nullptr) {
+      thread.pending->note_set_data();
+    }
+    original(tensor, source);
+  }
+
+  static bool install(const c10::TensorImpl& any) {
+    void*& entry = virtual_entry(&any, &c10::TensorImpl::shallow_copy_from);
+    original = reinterpret_cast<decltype(original)>(entry);
+    return overwrite_word(entry, reinterpret_cast<void*>(call));
+  }
+};
+
 std::vector<const void*> find_harmless_callers() {
   /// The callers within the kernel of the sum are not wanted.
   struct UpToTheSum final : capture::OpSink {
@@ -115,17 +134,21 @@ bool install_tensor_hooks() {
   const auto any = c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::CPU),
                                                         caffe2::TypeMeta(), c10::Device(c10::kCPU));
   return TensorHook<bool>::install(*any, &c10::TensorImpl::has_storage) &&
-         TensorHook<const c10::Storage&>::install(*any, &c10::TensorImpl::storage);
+         TensorHook<const c10::Storage&>::install(*any, &c10::TensorImpl::storage) &&
+         SetDataHook::install(*any);
 }
 
 /// In place of the typed `data_ptr`, `const_data_ptr` and `mutable_data_ptr`, of which torch 2.13
-/// has 104.
+/// has 104, and of `toDLPack`.
 class PointerHooks {
  public:
   /// Null for any other symbol.
   static void* replacement_for(const char* symbol) {
     const std::string_view name = symbol;
-    if (!name.starts_with("_ZNK2at10TensorBase") || name.find("data_ptrI") == name.npos) {
+    const bool is_typed =
+        name.starts_with("_ZNK2at10TensorBase") && name.find("data_ptrI") != name.npos;
+    if (!is_typed && name != "_ZN2at8toDLPackERKNS_6TensorE" &&
+        name != "_ZN2at17toDLPackVersionedERKNS_6TensorE") {
       return nullptr;
     }
     static void* const torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
@@ -133,6 +156,9 @@ class PointerHooks {
       return std::array{&call<kIndex>...};
     }(std::make_index_sequence<kMost>());
     const auto original = reinterpret_cast<Function>(dlsym(torch, symbol));
+    if (std::ranges::count(kHooks, original) > 0) {
+      return reinterpret_cast<void*>(original);
+    }
     auto* const place = std::ranges::find_if(
         originals_, [&](Function known) { return known == original || known == nullptr; });
     if (original == nullptr || place == originals_.end()) {
@@ -149,7 +175,9 @@ class PointerHooks {
   template <size_t kIndex>
   static void* call(const at::TensorBase* tensor) {
     void* const data = originals_[kIndex](tensor);
-    note_caller(*tensor->unsafeGetTensorImpl(), __builtin_return_address(0));
+    if (const void* const caller = __builtin_return_address(0); !is_in_library(caller)) {
+      note_caller(*tensor->unsafeGetTensorImpl(), caller);
+    }
     return data;
   }
 
@@ -208,8 +236,8 @@ bool watch_host_accesses() {
   const std::scoped_lock lock(mutex);
   find_libraries();
   static const bool has_hooks = install_tensor_hooks();
-  return has_hooks && redirect_calls([](std::string_view file, const char* symbol) {
-           return is_library(file) ? nullptr : PointerHooks::replacement_for(symbol);
+  return has_hooks && redirect_calls([](std::string_view /*file*/, const char* symbol) {
+           return PointerHooks::replacement_for(symbol);
          });
 }
 

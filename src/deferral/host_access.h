@@ -8,7 +8,7 @@
 // and set the state of a generator are replaced in the same way.
 //
 // A pointer may also be kept (exposure.h). That is seen from the start of the program: by the
-// return address in those two methods, and by redirecting the program's own calls of the typed
+// return address in those two methods, and by redirecting the calls of the typed
 // `data_ptr` functions.
 
 #include <ATen/core/Generator.h>
@@ -35,6 +35,8 @@ class Pending {
   /// Runs them, if they use the storage or draw from the generator.
   virtual void settle(const c10::StorageImpl& storage) = 0;
   virtual void settle(const c10::GeneratorImpl& generator) = 0;
+  /// A tensor is being given other memory, with no op to show it.
+  virtual void note_set_data() = 0;
   /// For another thread, which holds the claim's mutex.
   virtual void settle_for_rival(const c10::StorageImpl& storage, bool writes) = 0;
 

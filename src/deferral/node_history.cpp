@@ -1,6 +1,7 @@
 #include "deferral/node_history.h"
 
 #include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 
@@ -19,6 +20,7 @@ void NodeHistory::restart() {
   savers_.clear();
   memory_.clear();
   numbers_.clear();
+  is_freed_.clear();
 }
 
 bool NodeHistory::has_new_node() const { return at::sequence_number::peek() != next_node_; }
@@ -26,8 +28,11 @@ bool NodeHistory::has_new_node() const { return at::sequence_number::peek() != n
 void NodeHistory::note_step(const Step& step, const OpKey& key) {
   const uint64_t before = std::exchange(next_node_, at::sequence_number::peek());
   const bool may_save = key.needs_gradient && !step.scalars.empty();
-  if (next_node_ != before || may_save) {
-    words_.append({step.id, (next_node_ - before) << 1 | (may_save ? 1 : 0)});
+  // A write may make a saved tensor unusable.
+  if (next_node_ != before || may_save ||
+      (step.operation->op && std::ranges::any_of(key.tensors, &OpKey::Tensor::is_written) &&
+       !step.is_in_backward)) {
+    words_.append({step.hash, (next_node_ - before) << 1 | (may_save ? 1 : 0)});
   }
   if (may_save) {
     savers_.push_back({&step, static_cast<int>(numbers_.size()) + step.first_number(),
@@ -46,7 +51,7 @@ void NodeHistory::note_cut(const Segment& segment) {
   if (has_new_node() || next_node_ == first_node() || marks_.size() == kMostSegmentsRemembered) {
     return restart();
   }
-  words_.push_back(segment.position().id);
+  words_.append({static_cast<uint64_t>(segment.position().slots), segment.numbers().size()});
   for (int index = 0; index < segment.position().slots; ++index) {
     const Slot& slot = segment.slots()[index];
     memory_.push_back(
@@ -55,6 +60,17 @@ void NodeHistory::note_cut(const Segment& segment) {
   }
   numbers_.insert(numbers_.end(), segment.numbers().begin(), segment.numbers().end());
   marks_.push_back({next_node_, words_.size(), savers_.size(), memory_.size()});
+}
+
+void NodeHistory::note_freed(std::span<torch::autograd::Node* const> nodes) {
+  is_freed_.resize(at::sequence_number::peek() - first_node());
+  for (const torch::autograd::Node* node : nodes) {
+    is_freed_[node->sequence_nr() - first_node()] = true;
+  }
+}
+
+bool NodeHistory::is_freed(uint64_t node) const {
+  return node - first_node() < is_freed_.size() && is_freed_[node - first_node()];
 }
 
 const NodeHistory::Mark& NodeHistory::mark_before(uint64_t node) const {

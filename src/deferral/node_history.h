@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "deferral/segment.h"
+#include "engine/nodes.h"
 
 namespace stoker::deferral {
 
@@ -42,7 +43,10 @@ class NodeHistory {
   void note_view(const OpKey& key);
   /// The segment is about to be reset.
   void note_cut(const Segment& segment);
+  /// A pass is about to free what these have saved. None was made before the history starts.
+  void note_freed(std::span<torch::autograd::Node* const> nodes);
 
+  bool is_freed(uint64_t node) const;
   uint64_t first_node() const { return marks_.front().node; }
   /// The start of the segment that made this node.
   const Mark& mark_before(uint64_t node) const;
@@ -64,6 +68,7 @@ class NodeHistory {
   c10::SmallVector<Saver, 32> savers_;
   std::vector<Memory> memory_;
   std::vector<Number> numbers_;
+  c10::SmallVector<bool, 128> is_freed_;
 };
 
 }  // namespace stoker::deferral

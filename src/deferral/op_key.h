@@ -66,9 +66,10 @@ struct OpKey {
   const Operation* operation = nullptr;
   capture::KernelSettings settings;
   bool grad_mode = false;
-  /// What kind of call it is: those three, the layouts of its tensors and where they came from.
+  /// What kind of call it is: those three, and the layouts of its tensors.
   Words words;
-  /// The other things that a program is made for: sizes, axes, options, numbers with no rule.
+  /// The other things that a program is made for: where its tensors came from, sizes, axes, options
+  /// and numbers with no rule. If these keep changing, the op runs on its own.
   Words constants;
   /// The operands that have a storage.
   c10::SmallVector<Tensor, 16> tensors;

@@ -5,6 +5,7 @@
 #include "deferral/shortcut.h"
 #include "ir/traits.h"
 #include "support/check.h"
+#include "support/hash.h"
 
 namespace stoker::deferral {
 
@@ -75,6 +76,7 @@ const Step& OpTree::add(const Step& parent, const OpKey& key, Step step) {
   added.words.assign(key.words.begin(), key.words.end());
   added.constants.assign(key.constants.begin(), key.constants.end());
   added.id = ++last_id;
+  added.hash = hash_of(added.words, added.constants, added.slots, added.numbers);
   added.parent = &parent;
   added.depth = parent.depth + 1;
   added.next_sibling.set(parent.first_child.get());

@@ -32,6 +32,10 @@ class Link {
   mutable std::atomic<const Item*> item_ = nullptr;
 };
 
+/// Any thread may set it.
+using Flag = std::unique_ptr<std::atomic<bool>>;
+inline Flag make_flag() { return std::make_unique<std::atomic<bool>>(false); }
+
 /// One op of a recording. Its tensors are *slots*, numbered along its path: the memory that the ops
 /// found, and the results that they made. Its numbers that may vary are numbered in the same way.
 struct Step {
@@ -48,7 +52,7 @@ struct Step {
     Number first_value;
     bool is_wrapped;
     /// Whether a recording has seen another.
-    std::unique_ptr<std::atomic<bool>> varies = std::make_unique<std::atomic<bool>>(false);
+    Flag varies = make_flag();
   };
   struct Made {
     Place place;
@@ -81,6 +85,8 @@ struct Step {
 
   /// Unique in the process.
   uint64_t id = 0;
+  /// Of its own call, and of where its slots and numbers are, but not of the path that leads to it.
+  uint64_t hash = 0;
   const Step* parent = nullptr;
   /// How many steps, slots and numbers its path has, with its own.
   int depth = 0;
@@ -90,6 +96,8 @@ struct Step {
   const Operation* operation = nullptr;
   /// Its results cannot be foreseen. Such a step ends its path, and has none of what follows.
   bool runs_alone = false;
+  /// Once it has, it runs on its own too, so that its next error comes in time.
+  Flag has_failed = make_flag();
   bool grad_mode = false;
   bool is_in_backward = false;
   /// Both have undefined tensors in the places that the next four fill.

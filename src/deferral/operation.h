@@ -58,9 +58,10 @@ struct Operation {
   bool may_be_composite = false;
   bool draws = false;
   bool ignores_contents = false;
-  /// Whether the call is sure to fail, as far as the operands that `is_known` show. May be null.
+  /// Whether an index of the call is out of range. `foresee` gives the values of a tensor, or an
+  /// undefined one. May be null.
   bool (*will_fail)(c10::ArrayRef<c10::IValue> arguments,
-                    c10::function_ref<bool(const at::Tensor&)> is_known) = nullptr;
+                    c10::function_ref<at::Tensor(const at::Tensor&)> foresee) = nullptr;
 };
 
 }  // namespace stoker::deferral

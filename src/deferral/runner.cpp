@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 
 #include "capture/interception.h"
 #include "capture/recorder.h"
@@ -23,16 +22,6 @@ c10::IValue argument_of(Number number, bool is_wrapped) {
   at::Tensor wrapped = tensor_of(number);
   wrapped.unsafeGetTensorImpl()->set_wrapped_number(true);
   return wrapped;
-}
-
-/// For a result that a failure left uncomputed. A gradient of zero adds nothing, as eager's missing
-/// one does not. Anything else should not pass for a value.
-at::Tensor stand_in_for(const Step& step, const ir::Type& type) {
-  const runtime::PlainDispatch plain;
-  at::Tensor tensor = runtime::allocate_tensor(type);
-  return ir::is_float(type.dtype) && !step.is_in_backward
-             ? tensor.fill_(std::numeric_limits<double>::quiet_NaN())
-             : tensor.zero_();
 }
 
 }  // namespace
@@ -113,10 +102,14 @@ void Runner::run(std::span<const int> kept, const Scalars& scalars) {
   if (!error) {
     return;
   }
+  *path_[*failed_at_ - 1]->has_failed = true;
+  // A gradient of zero adds nothing, as the one that eager never made does not.
+  const runtime::PlainDispatch plain;
   for (const Step* step : path_) {
-    for (int slot = step->first_made_slot(); slot < step->slots; ++slot) {
+    for (int slot = step->first_made_slot(); step->is_in_backward && slot < step->slots; ++slot) {
       if (!slots_[slot].defined() && last_use[slot] == nullptr) {
-        slots_[slot] = stand_in_for(*step, step->made[slot - step->first_made_slot()].type);
+        slots_[slot] =
+            runtime::allocate_tensor(step->made[slot - step->first_made_slot()].type).zero_();
       }
     }
   }

@@ -39,14 +39,15 @@ class Runner {
   at::Tensor& operator[](int slot) { return slots_[slot]; }
   std::vector<at::Tensor> tensors_in(std::span<const int> slots) const;
 
-  /// Leaves a tensor in each of the slots `kept`, even if an op fails. It then throws that op's
-  /// error, and has written no input since.
+  /// Leaves a tensor in each of the slots `kept`. If an op fails, it writes no input after that,
+  /// leaves out the results that depend on the op, and throws its error.
   void run(std::span<const int> kept, const Scalars& scalars = {});
+  /// For one step of the path, whose operands are there.
+  void run(const Step& step, const Scalars& scalars);
   /// The depth of the step that failed, if one did.
   std::optional<int> failed_at() const { return failed_at_; }
 
  private:
-  void run(const Step& step, const Scalars& scalars);
   at::Tensor operand_for(const Step::Operand& operand) const;
   void take_results(const Step& step, const Stack& results);
   void salvage(const Step& step, int first_new_slot);

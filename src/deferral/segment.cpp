@@ -27,6 +27,43 @@ const c10::StorageImpl& storage_of(const at::Tensor& tensor) {
   return *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+/// The steps up to `end` that compute the slot, if they are a few ops on the CPU that give
+/// integers.
+std::vector<const Step*> quick_steps_to(int slot, const Step& end, const Slots& slots) {
+  constexpr size_t kMostSteps = 4;
+  std::vector<const Step*> steps;
+  c10::SmallVector<int, 8> wanted{slot};
+  const auto is_wanted = [&](int other) { return std::ranges::count(wanted, other) > 0; };
+  const auto is_readable = [&](const Step::Operand& operand) {
+    const Slot& read = slots[operand.slot];
+    return !operand.is_written && operand.type.device.is_cpu() &&
+           (read.kind == Slot::Kind::Made || !slots.conflict(*read.storage, /*writes=*/false));
+  };
+  for (const Step* step = &end; !wanted.empty(); step = step->parent) {
+    if (step->depth == 0 || std::ranges::any_of(step->operands, [&](const Step::Operand& operand) {
+          return operand.is_written && is_wanted(operand.slot);
+        })) {
+      return {};
+    }
+    if (step->made.empty() || !is_wanted(step->slots - 1)) {
+      continue;
+    }
+    if (steps.size() == kMostSteps || step->operation->draws || step->made.size() > 1 ||
+        ir::is_float(step->made[0].type.dtype) ||
+        !std::ranges::all_of(step->operands, is_readable)) {
+      return {};
+    }
+    steps.insert(steps.begin(), step);
+    wanted.erase(std::ranges::find(wanted, step->slots - 1));
+    for (const Step::Operand& operand : step->operands) {
+      if (slots[operand.slot].kind == Slot::Kind::Made && !is_wanted(operand.slot)) {
+        wanted.push_back(operand.slot);
+      }
+    }
+  }
+  return steps;
+}
+
 }  // namespace
 
 Segment::Context::Context(const Segment& segment) : stream_(segment.stream_) {
@@ -66,7 +103,7 @@ Segment::Fate Segment::take(OpKey& key, Stack& stack, bool takes_snapshots,
     return Fate::Declined;
   }
   const Step* step = position_->child_for(key);
-  if (step != nullptr ? step->runs_alone
+  if (step != nullptr ? step->runs_alone || *step->has_failed
                       : driver::DeferralPolicy::keeps_changing(position_->count_near_misses(key))) {
     return Fate::Declined;
   }
@@ -222,6 +259,33 @@ std::vector<int> Segment::live_slots() const {
   return live;
 }
 
+at::Tensor Segment::foresee(const at::Tensor& indices) const {
+  if (!defers_ || !slots_.conflict(storage_of(indices), /*writes=*/false)) {
+    return indices;
+  }
+  const int slot = slots_.find(storage_of(indices));
+  const std::vector<const Step*> steps = quick_steps_to(slot, *position_, slots_);
+  if (steps.empty()) {
+    return {};
+  }
+  Runner runner(*steps.back(), numbers_);
+  try {
+    for (const Step* step : steps) {
+      for (const Step::Operand& operand : step->operands) {
+        if (const Slot& input = slots_[operand.slot]; input.kind != Slot::Kind::Made) {
+          runner[operand.slot] = runtime::borrow_tensor(
+              static_cast<std::byte*>(const_cast<void*>(input.memory.data())) + input.start(),
+              ir::Type::contiguous(ir::DType::U8, {input.bytes}));
+        }
+      }
+      runner.run(*step, {});
+    }
+  } catch (const c10::Error&) {
+    return {};
+  }
+  return driver::alias_of(runner[slot], runtime::type_of(indices), runtime::byte_offset(indices));
+}
+
 void Segment::catch_up() {
   if (!defers_ || is_empty()) {
     defers_ = false;
@@ -278,7 +342,8 @@ std::vector<at::Tensor> lend_inputs(const Slots& slots, Runner& runner) {
   for (const auto& [index, type] : inputs) {
     const c10::Storage& memory = slots[index].memory;
     c10::Storage& loan = loans[memory.unsafeGetStorageImpl()];
-    if (!loan) {
+    // The program must not count on an overlap that makes no difference.
+    if (!loan || !slots.may_be_aliased(slots[index])) {
       loan = c10::Storage(c10::Storage::use_byte_size_t(), memory.nbytes(),
                           c10::DataPtr(const_cast<void*>(memory.data()), memory.device()));
     }

@@ -82,6 +82,10 @@ class Segment {
   /// `undo` is called if the latest step does not run, because an earlier one fails.
   void on_failure(std::function<void()> undo);
 
+  /// The values that a tensor of the CPU will have once the pending ops have run. Undefined unless
+  /// those are quick to find.
+  at::Tensor foresee(const at::Tensor& indices) const;
+
   /// The results that the host still has.
   std::vector<int> live_slots() const;
   /// Runs the pending ops through ATen. Later ones run as they come.

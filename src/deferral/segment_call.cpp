@@ -27,7 +27,7 @@ class InputTensors {
       const auto& [index, type] = inputs_[i];
       const Slot& slot = slots[index];
       // The driver learns from their storages which inputs overlap.
-      if (!holds_mutex || slot.shares_storage) {
+      if (!holds_mutex || slots.may_be_aliased(slot)) {
         arguments.push_back(driver::tensor_on(slot.memory, type, slot.start()));
         continue;
       }

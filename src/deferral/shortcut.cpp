@@ -280,7 +280,8 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
       return true;
     }
     const uint64_t number = end - 1 - node->sequence_nr();
-    if (node->thread_id() != thread || number >= is_listed.size()) {
+    if (node->thread_id() != thread || number >= is_listed.size() ||
+        history.is_freed(node->sequence_nr())) {
       return false;
     }
     words.push_back((number << 30 | edge.input_nr) << 2 | 2);

@@ -59,7 +59,7 @@ bool Slots::assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots) {
   int index = find(*tensor.storage);
   if (index >= 0 && slots_[index].kind == Slot::Kind::Made) {
     tensor.slot = index;
-    key.words.push_back(index);
+    key.constants.push_back(index);
     key.constants.push_back(tensor.byte_offset);
     return tensor.bytes == 0 || tensor.byte_offset + tensor.bytes <= slots_[index].bytes;
   }
@@ -71,7 +71,10 @@ bool Slots::assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots) {
   if (index >= 0 && slots_[index].kind == kind && tensor.bytes <= slots_[index].bytes &&
       slots_[index].is_current()) {
     tensor.slot = index;
-    key.words.push_back(index);
+    key.constants.push_back(index);
+    if (tensor.is_written && !slots_[index].is_written) {
+      add_overlaps(key, tensor);
+    }
     return true;
   }
   if (is_snapshot &&
@@ -80,10 +83,53 @@ bool Slots::assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots) {
   }
   // Which slot it supersedes decides where a skipped backward pass finds a saved tensor.
   tensor.slot = size();
-  key.words.push_back(static_cast<uint64_t>(index + 1) << 32 | tensor.slot);
+  key.constants.push_back(static_cast<uint64_t>(index + 1) << 32 | tensor.slot);
   slots_.emplace_back();
   set_input(tensor.slot, *tensor.storage, tensor.byte_offset, tensor.bytes, is_snapshot);
+  add_overlaps(key, tensor);
   return true;
+}
+
+/// A program is made for one way in which written inputs overlap. So a view that moves within such
+/// a tensor, as in a ring buffer, counts as a constant that changes.
+void Slots::add_overlaps(OpKey& key, const OpKey::Tensor& tensor) const {
+  const Slot& slot = slots_[tensor.slot];
+  if (!slot.shares_storage || slot.kind != Slot::Kind::Input) {
+    return;
+  }
+  for (int index = find(*slot.storage); index >= 0; index = slots_[index].previous) {
+    const Slot& other = slots_[index];
+    const int64_t distance = other.byte_offset - slot.byte_offset;
+    if (index != tensor.slot && other.kind == Slot::Kind::Input &&
+        (tensor.is_written || other.is_written) && distance < slot.bytes &&
+        -distance < other.bytes) {
+      key.constants.append({static_cast<uint64_t>(index), static_cast<uint64_t>(distance)});
+    }
+  }
+}
+
+bool Slots::holds_too_much() {
+  const int64_t most = driver::DeferralPolicy::most_bytes_held();
+  if (bytes_since_count_ <= most) {
+    return false;
+  }
+  bytes_since_count_ = 0;
+  // Of a storage with several slots, only the latest has the full count.
+  const auto count_holders = [&](const Slot& slot) {
+    size_t count = 1;
+    for (int index = slot.previous; slot.kind == Slot::Kind::Input && index >= 0;
+         index = slots_[index].previous) {
+      count += slots_[index].kind == Slot::Kind::Input ? 1 : 0;
+    }
+    return count;
+  };
+  int64_t held = 0;
+  for (const Slot& slot : slots_) {
+    held += slot.memory && slot.memory.use_count() == count_holders(slot)
+                ? static_cast<int64_t>(slot.memory.nbytes())
+                : 0;
+  }
+  return held > most / 2;
 }
 
 void Slots::set_input(int index, c10::StorageImpl& storage, int64_t byte_offset, int64_t bytes,
@@ -92,6 +138,8 @@ void Slots::set_input(int index, c10::StorageImpl& storage, int64_t byte_offset,
   slot.kind = is_snapshot ? Slot::Kind::Snapshot : Slot::Kind::Input;
   slot.byte_offset = byte_offset;
   slot.bytes = bytes;
+  bytes_since_count_ +=
+      is_snapshot || find(storage) >= 0 ? bytes : static_cast<int64_t>(storage.nbytes());
   link(index, &storage);
   if (!is_snapshot) {
     slot.memory = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage);
@@ -125,6 +173,7 @@ void Slots::note_uses(const OpKey& key, bool is_pending) {
 }
 
 void Slots::truncate(int count) {
+  bytes_since_count_ = count > 0 ? bytes_since_count_ : 0;
   for (; size() > count; slots_.pop_back()) {
     Slot& slot = slots_.back();
     release_claim(slot);
@@ -163,11 +212,17 @@ c10::Storage Slots::make_placeholder(int index, int64_t bytes, ir::Device device
 }
 
 void Slots::fill(int index, const at::Tensor& result) {
-  if (const auto placeholder = slots_[index].weak.lock()) {
+  const auto placeholder = slots_[index].weak.lock();
+  if (placeholder && result.defined()) {
     c10::StorageImpl& source =
         *result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
     placeholder->set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
     Claim::give_up(*placeholder, source.allocator());
+  } else if (placeholder) {
+    placeholder->release_data_and_set_meta_custom_data_ptr_error_msg_(
+        "stoker: this tensor has no value. A compiled function kept it from a call that threw, and "
+        "it depends on the op that failed. Give it a new value after catching that error.");
+    Claim::give_up(*placeholder, nullptr);
   }
 }
 

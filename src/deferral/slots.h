@@ -64,11 +64,18 @@ class Slots {
   /// Whether an access to the storage has to wait for the ops.
   bool conflict(const c10::StorageImpl& storage, bool writes) const;
 
+  /// Whether an input may overlap another, with one of them written.
+  bool may_be_aliased(const Slot& slot) const {
+    return slot.shares_storage && conflict(*slot.storage, /*writes=*/false);
+  }
+
   /// Finds or adds the slot of each of the call's tensors, and adds that to its key. Exposed memory
   /// is copied if `takes_snapshots`. Returns false if some tensor cannot have a slot.
   bool assign(OpKey& key, bool takes_snapshots);
   /// The call has been accepted. Other threads are told of it if `is_pending`.
   void note_uses(const OpKey& key, bool is_pending);
+  /// Whether the inputs keep too much memory alive that the host has dropped.
+  bool holds_too_much();
   void truncate(int count);
 
   void add_result(const at::Tensor& result, int64_t bytes);
@@ -78,7 +85,8 @@ class Slots {
   void add_input(int index, c10::StorageImpl& storage, int64_t byte_offset, int64_t bytes);
   /// Gives such a slot a storage with no memory yet.
   c10::Storage make_placeholder(int index, int64_t bytes, ir::Device device);
-  /// Moves the memory of `result` into the slot's placeholder, if that is still alive.
+  /// Moves the memory of `result` into the slot's placeholder, if that is still alive. If
+  /// there is no result, any use of its memory will throw.
   void fill(int index, const at::Tensor& result);
   /// The ops have run.
   void release_claims();
@@ -87,6 +95,7 @@ class Slots {
   bool assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots);
   void set_input(int index, c10::StorageImpl& storage, int64_t byte_offset, int64_t bytes,
                  bool is_snapshot);
+  void add_overlaps(OpKey& key, const OpKey::Tensor& tensor) const;
   void stake_claim(Slot& slot);
   void link(int index, c10::StorageImpl* storage);
   static void release_claim(Slot& slot);
@@ -100,6 +109,7 @@ class Slots {
   static Table& table_of_this_thread();
 
   Claim& claim_;
+  int64_t bytes_since_count_ = 0;
   std::vector<Slot>& slots_;
   ska::flat_hash_map<const c10::StorageImpl*, int>& latest_;
 };

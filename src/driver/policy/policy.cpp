@@ -132,6 +132,12 @@ constexpr int64_t kMostCallsWithoutGain = 64;
 /// A replayed op saves about as much as matching costs on this many that run eagerly.
 constexpr int64_t kEagerOpsPaidByAReplayedOne = 4;
 constexpr int kMostSetsOfConstants = 4;
+constexpr int64_t kMostOpsInASegment = 25'000;
+/// More turns than this in one program would only take longer to compile.
+constexpr int64_t kMostOpsInALoop = 5'000;
+/// As a GAN's has.
+constexpr int64_t kPassesOfALargeStep = 3;
+constexpr int64_t kMostBytesHeld = int64_t{32} << 20;
 /// About 100 MB.
 constexpr int64_t kMostOpsInATree = 100'000;
 /// Copying this much takes as long as a few eager ops.
@@ -491,6 +497,14 @@ bool DeferralPolicy::note_call(int64_t replayed_ops, int64_t eager_ops) {
 
 bool DeferralPolicy::keeps_changing(int constants) { return constants >= kMostSetsOfConstants; }
 bool DeferralPolicy::holds_too_many(int64_t ops) { return ops > kMostOpsInATree; }
+
+bool DeferralPolicy::is_too_long(int64_t ops) { return ops >= kMostOpsInASegment; }
+
+bool DeferralPolicy::is_a_loop(int64_t ops, int64_t backward_passes) {
+  return backward_passes >= (ops < kMostOpsInALoop ? kMostBackwardPasses : kPassesOfALargeStep);
+}
+
+int64_t DeferralPolicy::most_bytes_held() { return kMostBytesHeld; }
 
 bool DeferralPolicy::is_worth_a_copy(int64_t bytes, int64_t other_bytes) {
   return bytes <= std::max(kBytesAlwaysCopied, kMostCopiedPerOtherByte * other_bytes);

@@ -217,6 +217,12 @@ class DeferralPolicy {
 
   /// Whether an op that has had so many sets of constants, at one place, should run on its own.
   static bool keeps_changing(int constants);
+  /// Whether to run the pending ops before one more op, and before one more backward pass. The call
+  /// may be a whole loop, whose turns should share a program.
+  static bool is_too_long(int64_t ops);
+  static bool is_a_loop(int64_t ops, int64_t backward_passes);
+  /// How many bytes the pending ops may keep alive, after the host has dropped them.
+  static int64_t most_bytes_held();
   /// Whether a function that has recorded so many ops should forget them all.
   static bool holds_too_many(int64_t ops);
   /// Whether to copy an operand that the host may change, for an op on so many bytes besides.

@@ -67,6 +67,18 @@ TEST(Backward, ReadsWhatTheHostHasWrittenToASavedTensor) {
   });
 }
 
+TEST(Backward, ReadsWhatASavedTensorHasBeenSetTo) {
+  expect_same([](Twin& t) {
+    t.train([&](const Tensor& x) {
+      const Tensor loss = t.loss(x);
+      if (t.call >= 6) {
+        x.set_data(x * 2);
+      }
+      return t.update(loss);
+    });
+  });
+}
+
 TEST(Backward, CallsAHookThatComesLate) {
   const Served served = expect_same([](Twin& t) {
     t.train([&](const Tensor& x) { return t.update(t.loss(x)); },

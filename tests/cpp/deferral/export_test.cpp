@@ -24,10 +24,10 @@ class DeferredExport : public testing::Test {
 
   void expect_goes_on_alike(const Twin::Body& body) {
     const LoadedStep loaded = exported();
-    const auto generator = at::detail::getDefaultCPUGenerator();
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
     const Tensor state = generator.get_state();
     const std::vector batches{random({4, 3}), random({4, 3}), random({4, 3})};
-    at::Generator(generator).set_state(state);
+    generator.set_state(state);
     for (const Tensor& x : batches) {
       EXPECT_TRUE(loaded({x})[0].allclose(body(x), 1e-9));
     }

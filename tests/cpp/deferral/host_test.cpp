@@ -1,5 +1,6 @@
 // What the function's own code sees and does.
 
+#include <ATen/DLConvertor.h>
 #include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
 
@@ -83,6 +84,19 @@ TEST(Reads, ThroughAPointerTakenBeforeCompiling) {
       memory[1] = memory[0];
       return t.update(t.loss(before * buffer));
     });
+  });
+}
+
+TEST(Reads, ThroughDLPack) {
+  expect_same([](Twin& t) {
+    const Tensor buffer = torch::zeros(3, torch::kFloat64);
+    DLManagedTensor* const shared = at::toDLPack(buffer);
+    t.train([&](const Tensor& x) {
+      buffer.add_(x[0]);
+      t.see(*static_cast<double*>(shared->dl_tensor.data));
+      return x;
+    });
+    shared->deleter(shared);
   });
 }
 
@@ -194,36 +208,109 @@ TEST(Errors, ABadIndexInTheBatchThrowsWhereEagerDoes) {
   });
 }
 
-TEST(Errors, ALateOneLeavesTheStateAsEagerDoes) {
+TEST(Errors, SoDoesOneThatIsComputedFromTheBatch) {
+  const std::function<Tensor(const Tensor&, const Tensor&)> lookups[] = {
+      [](const Tensor& table, const Tensor& rows) { return table.index({rows}); },
+      [](const Tensor& table, const Tensor& rows) { return table.index_select(0, rows - 1); },
+      [](const Tensor& table, const Tensor& rows) { return table.index_add(0, rows, table); },
+      [](const Tensor& table, const Tensor& rows) {
+        return torch::embedding(table, rows.to(torch::kInt));
+      }};
+  for (const auto& look_up : lookups) {
+    expect_same([&](Twin& t) {
+      Tensor carried = random({4, 3});
+      const auto step = t.compile([&](const Tensor& rows) {
+        carried = 0.5 * carried + look_up(carried, rows);
+        return t.update(t.loss(carried));
+      });
+      for (int call = 0; call < kCalls; ++call) {
+        if (call == 6) {
+          EXPECT_THROW(step(torch::full({4}, 9, torch::kLong)), std::exception);
+        } else {
+          t.see(step(torch::randint(1, 4, {4}, torch::kLong)));
+        }
+      }
+    });
+  }
+}
+
+/// Zeros, unless the batch is far off. They come from floats, and so cannot be foreseen.
+Tensor rows_of(const Tensor& x) { return (x.select(1, 0) / 20).to(torch::kLong); }
+
+TEST(Errors, ALateOneLeavesTheStateAsEagerDoesAndTheNextIsInTime) {
   expect_same([](Twin& t) {
     Tensor mean = torch::zeros(3, torch::kFloat64);
+    int finished = 0;
     const auto step = t.compile([&](const Tensor& x) {
       mean = 0.5 * mean + x.mean(0);
-      const Tensor rows = (x.select(1, 0) > 100).to(torch::kLong) * 9;
-      return t.update(t.loss(x.index_select(0, rows) - mean));
+      const Tensor loss = t.update(t.loss(x.index_select(0, rows_of(x)) - mean));
+      finished += t.call > 6 ? 1 : 0;
+      return loss;
     });
-    for (int call = 0; call < kCalls; ++call) {
-      if (call == 6) {
+    for (t.call = 0; t.call < kCalls; ++t.call) {
+      if (t.call == 6 || t.call == 9) {
         EXPECT_THAT([&] { step(random({4, 3}) + 200); },
                     ThrowsMessage<c10::Error>(HasSubstr("out of")));
       } else {
         t.see(step(random({4, 3})));
       }
     }
+    t.see(finished);
   });
 }
 
-TEST(Errors, AResultThatWasNeverComputedIsNaN) {
+TEST(Errors, AResultThatWasNeverComputedSaysSoWhenItIsUsed) {
   std::vector<Tensor> kept;
-  const auto f = stoker::compile(
-      [&](const Tensor& x, const Tensor& index) { kept = {x.index_select(0, index + 1), x + 1}; });
+  const auto f =
+      stoker::compile([&](const Tensor& x) { kept = {x.index_select(0, rows_of(x)), x + 1}; });
   for (int call = 0; call < 4; ++call) {
-    f(torch::ones(2), torch::zeros(1, torch::kLong));
+    f(torch::ones({1, 1}));
   }
   EXPECT_EQ(f.stats().replays, 2);
-  EXPECT_THROW(f(torch::ones(2), torch::ones(1, torch::kLong)), c10::Error);
-  EXPECT_TRUE(kept[0].isnan().item<bool>());
-  EXPECT_EQ(kept[1].sum().item<float>(), 4);
+  EXPECT_THROW(f(torch::full({1, 1}, 99.0F)), c10::Error);
+  EXPECT_EQ(kept[1].item<float>(), 100);
+  const Tensor lost = kept[0];
+  EXPECT_THAT([&] { lost.sum(); }, ThrowsMessage<c10::Error>(HasSubstr("has no value")));
+  EXPECT_THAT([&] { f(lost); }, ThrowsMessage<c10::Error>(HasSubstr("has no value")));
+}
+
+TEST(Endings, AFunctionMayBeCalledByTheDestructorOfAThreadLocal) {
+  struct CallsLast {
+    ~CallsLast() { *result = (*function)(torch::ones({8, 8})).item<float>(); }
+    const Compiled<Tensor(const Tensor&)>* function;
+    float* result;
+  };
+  for (const bool pure : {false, true}) {
+    const auto f = stoker::compile([](const Tensor& x) { return x.mm(x).sum(); }, {.pure = pure});
+    float result = 0;
+    std::thread([&] {
+      thread_local const CallsLast last{&f, &result};
+      for (int call = 0; call < 4; ++call) {
+        f(torch::ones({8, 8}));
+      }
+    }).join();
+    EXPECT_EQ(result, 512);
+    EXPECT_EQ(f.stats().replays, 2);
+  }
+}
+
+TEST(Endings, ExitInsideTheFunctionRunsItsOpsFirst) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto train = [] {
+    static const Tensor count = torch::zeros({});
+    std::atexit([] { std::_Exit(count.item<int>()); });
+    int calls = 0;
+    const auto f = stoker::compile([&] {
+      count.add_(1);
+      if (++calls == 5) {
+        std::exit(0);
+      }
+    });
+    while (f.stats().replays < 3) {
+      f();
+    }
+  };
+  EXPECT_EXIT(train(), testing::ExitedWithCode(5), "");
 }
 
 TEST(Modes, MayChangeInsideTheFunction) {
