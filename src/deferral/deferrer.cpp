@@ -103,7 +103,12 @@ void Deferrer::take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     case Handling::InParts:
       return op.redispatchBoxed(keys, &stack);
     case Handling::Immediate:
-      return take_view(operation, arguments, run);
+      take_view(operation, arguments, run);
+      if (operation.host_may_fill) {
+        latest_empty_ =
+            stack.back().toTensor().unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+      }
+      return;
     case Handling::Opaque:
       cut(operation.name);
       history_.restart();
@@ -112,6 +117,9 @@ void Deferrer::take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     case Handling::Alone:
     case Handling::Deferred:
       key_.describe(operation, arguments);
+      if (fills_literal()) {
+        return run();
+      }
       key_.can_wait = key_.can_wait && handling == Handling::Deferred;
       take_described(stack, run);
   }
@@ -130,6 +138,15 @@ void Deferrer::take_view(const Operation& operation, c10::ArrayRef<c10::IValue> 
     history_.note_view(key_);
   }
   run();
+}
+
+/// `torch::tensor({1, 2})` asks for an empty tensor, and sets each element with an op. That is the
+/// host's work, as if it had used a pointer.
+bool Deferrer::fills_literal() const {
+  return key_.tensors.size() == 1 && key_.tensors[0].storage == latest_empty_ &&
+         key_.tensors[0].tensor->dim() == 0 && key_.operation->name == "aten::fill_" &&
+         segment_.slots().find(*latest_empty_) < 0 && !Claim::on(*key_.tensors[0].storage) &&
+         !history_.has_new_node();
 }
 
 void Deferrer::take_routine(const Operation& routine, Stack& stack, std::function<void()> undo) {

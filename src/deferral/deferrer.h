@@ -60,6 +60,7 @@ class Deferrer final : capture::OpSink, Pending {
 
   void take_view(const Operation& operation, c10::ArrayRef<c10::IValue> arguments,
                  c10::function_ref<void()> run);
+  bool fills_literal() const;
   /// `key_` describes the call. Returns whether it became a step.
   bool take_described(Stack& stack, c10::function_ref<void()> run);
   bool will_fail(c10::ArrayRef<c10::IValue> arguments);
@@ -84,6 +85,8 @@ class Deferrer final : capture::OpSink, Pending {
   OpKey key_;
   Tally tally_;
   int passes_in_segment_ = 0;
+  /// It may have been freed.
+  const c10::StorageImpl* latest_empty_ = nullptr;
   /// Set while a pass is being walked that has so far stayed within the segment.
   std::optional<std::vector<Shortcut::Walked>> walked_;
   /// Of an op that another thread ran.

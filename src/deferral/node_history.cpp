@@ -21,6 +21,7 @@ void NodeHistory::restart() {
   memory_.clear();
   numbers_.clear();
   is_freed_.clear();
+  memory_at_passes_ = {};
 }
 
 bool NodeHistory::has_new_node() const { return at::sequence_number::peek() != next_node_; }
@@ -67,6 +68,15 @@ void NodeHistory::note_freed(std::span<torch::autograd::Node* const> nodes) {
   for (const torch::autograd::Node* node : nodes) {
     is_freed_[node->sequence_nr() - first_node()] = true;
   }
+  // What is left of each dead storage would keep malloc from joining the free blocks around it. The
+  // memory of a loop's turn is dead two turns later.
+  for (Memory& memory : std::span(memory_).subspan(memory_at_passes_[0])) {
+    if (memory.storage.expired()) {
+      memory.storage.reset();
+    }
+  }
+  std::shift_left(memory_at_passes_.begin(), memory_at_passes_.end(), 1);
+  memory_at_passes_.back() = memory_.size();
 }
 
 bool NodeHistory::is_freed(uint64_t node) const {

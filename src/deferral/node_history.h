@@ -3,6 +3,7 @@
 // Which of a call's ops made autograd's nodes, and so what those have saved. See Note [Skipping a
 // backward pass].
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -67,6 +68,8 @@ class NodeHistory {
   Words words_;
   c10::SmallVector<Saver, 32> savers_;
   std::vector<Memory> memory_;
+  /// Its size at each of the latest passes.
+  std::array<size_t, 3> memory_at_passes_{};
   std::vector<Number> numbers_;
   c10::SmallVector<bool, 128> is_freed_;
 };

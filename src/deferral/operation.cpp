@@ -79,6 +79,7 @@ Operation describe(const c10::OperatorHandle& op) {
         op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
     operation.draws = has_trait(op, Trait::Random);
     operation.ignores_contents = has_trait(op, Trait::IgnoresContents);
+    operation.host_may_fill = has_trait(op, Trait::HostMayFill);
     operation.will_fail = index_check_for(op.schema());
     for (const c10::Argument& argument : op.schema().arguments()) {
       operation.parameters.push_back(

@@ -58,6 +58,7 @@ struct Operation {
   bool may_be_composite = false;
   bool draws = false;
   bool ignores_contents = false;
+  bool host_may_fill = false;
   /// Whether an index of the call is out of range. `foresee` gives the values of a tensor, or an
   /// undefined one. May be null.
   bool (*will_fail)(c10::ArrayRef<c10::IValue> arguments,

@@ -47,7 +47,7 @@ class DeferredExport : public testing::Test {
 
 TEST_F(DeferredExport, NeedsNothingListed) {
   const auto body = [&](const Tensor& x) {
-    const Tensor weights = torch::tensor(std::vector{1.0, 2.0, 3.0}, torch::kFloat64);
+    const Tensor weights = torch::tensor({1.0, 2.0, 3.0}, torch::kFloat64);
     return twin.update(twin.loss(torch::dropout(x.slice(0, 1) * weights, 0.5, true)));
   };
   warm(body);
