@@ -78,6 +78,8 @@ struct Member {
 
 struct Group {
   GroupOptions options;
+  /// For all but a first step with dampening.
+  const Operation* routine = nullptr;
   c10::SmallVector<Member, 16> members;
 };
 
@@ -92,7 +94,9 @@ bool is_like(const at::Tensor& tensor, const at::Tensor& value) {
 std::optional<Group> gather(torch::optim::Optimizer& optimizer, const OptimizerKind& kind,
                             const torch::optim::OptimizerParamGroup& listed) {
   Group group{kind.read(listed.options())};
-  if (group.options.flags.exact || routine_for({&kind, group.options.flags, false}) == nullptr) {
+  group.routine =
+      group.options.flags.exact ? nullptr : routine_for({&kind, group.options.flags, false});
+  if (group.routine == nullptr) {
     return std::nullopt;
   }
   const Buffers needs = kind.rule.needs(group.options.flags);
@@ -129,8 +133,12 @@ class Run {
     bool operator==(const Key&) const = default;
   };
 
-  Run(deferral::Deferrer& deferrer, const optim::Rule& rule, const GroupOptions& options)
-      : deferrer_(deferrer), rule_(rule), options_(options) {}
+  Run(deferral::Deferrer& deferrer, const optim::Rule& rule, const Group& group)
+      : deferrer_(deferrer), rule_(rule), options_(group.options) {
+    written_.reserve(group.members.size() * (1 + rule.buffers.size()));
+    gradients_.reserve(group.members.size());
+    counts_.reserve(group.members.size());
+  }
 
   void add(const Key& key, const Member& member, const StateFields& fields) {
     if (key != key_) {
@@ -186,11 +194,10 @@ void update(deferral::Deferrer& deferrer, torch::optim::Optimizer& optimizer,
             const OptimizerKind& kind, Group& group) {
   const optim::Flags& flags = group.options.flags;
   const Buffers needs = kind.rule.needs(flags);
-  const Operation* const usual = routine_for({&kind, flags, false});
-  Run run(deferrer, kind.rule, group.options);
+  Run run(deferrer, kind.rule, group);
   for (Member& member : group.members) {
     const at::Tensor& value = *member.value;
-    const Operation* routine = usual;
+    const Operation* routine = group.routine;
     if (needs[0] && member.state == nullptr) {
       // A parameter that is listed twice has its state by the second time.
       auto& state = optimizer.state()[value.unsafeGetTensorImpl()];

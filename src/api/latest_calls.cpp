@@ -49,6 +49,14 @@ class SourceFinder {
   SourceFinder(const Segment& segment, std::span<const at::Tensor> arguments)
       : slots_(segment.slots()), arguments_(arguments) {}
 
+  /// A quick test for what most inputs are.
+  bool is_still_state(const Source& source, int index) const {
+    const Slot& slot = slots_[index];
+    return source.state._unsafe_get_target() == slot.storage &&
+           source.byte_offset == slot.byte_offset && slot.memory.use_count() > 1 &&
+           std::ranges::count(arguments_, slot.storage, storage_in) == 0;
+  }
+
   Source of_slot(int index) {
     const Slot& slot = slots_[index];
     if (slot.kind == Slot::Kind::Made) {
@@ -149,7 +157,8 @@ const char* renew(WholeCall& call, const Segment& segment, std::span<const at::T
   SourceFinder finder(segment, arguments);
   bool tensors_vary = false;
   for (int slot = 0; slot < end.slots; ++slot) {
-    if (is_new || call.slots[slot].kind != Source::Kind::Made) {
+    if (is_new || (call.slots[slot].kind != Source::Kind::Made &&
+                   !finder.is_still_state(call.slots[slot], slot))) {
       renew(call.slots[slot], finder.of_slot(slot), tensors_vary);
     }
   }

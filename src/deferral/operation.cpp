@@ -23,7 +23,7 @@ bool holds_tensors(const c10::Type& type) {
 }
 
 /// Its tag is for masks, which are seen among its arguments.
-bool takes_masks(const c10::OperatorHandle& op) { return op.operator_name().name == "aten::index"; }
+bool is_indexing(const c10::OperatorHandle& op) { return op.operator_name().name == "aten::index"; }
 
 bool has_mask(c10::ArrayRef<c10::IValue> indices) {
   return std::ranges::any_of(indices, [](const c10::IValue& index) {
@@ -55,7 +55,7 @@ Handling handling_of(const c10::OperatorHandle& op) {
                                  : std::ranges::all_of(schema.returns(), [](const auto& result) {
                                      return holds_tensors(*result.type());
                                    });
-  const bool is_alone = !gives_tensors || (is(Trait::SizesFromValues) && !takes_masks(op)) ||
+  const bool is_alone = !gives_tensors || (is(Trait::SizesFromValues) && !is_indexing(op)) ||
                         is(Trait::CopiesLazily) || is(Trait::BypassesDispatcher) ||
                         is(Trait::HidesDropoutState);
   return is_alone ? Handling::Alone : Handling::Deferred;
@@ -80,6 +80,7 @@ Operation describe(const c10::OperatorHandle& op) {
     operation.draws = has_trait(op, Trait::Random);
     operation.ignores_contents = has_trait(op, Trait::IgnoresContents);
     operation.host_may_fill = has_trait(op, Trait::HostMayFill);
+    operation.takes_masks = is_indexing(op);
     operation.will_fail = index_check_for(op.schema());
     for (const c10::Argument& argument : op.schema().arguments()) {
       operation.parameters.push_back(
@@ -118,8 +119,7 @@ Handling Operation::handling_for(c10::ArrayRef<c10::IValue> arguments) const {
   if (may_be_composite && capture::is_composite(*op, capture::device_of(arguments))) {
     return Handling::InParts;
   }
-  if (handling == Handling::Deferred && op && takes_masks(*op) &&
-      has_mask(arguments[1].toListRef())) {
+  if (takes_masks && has_mask(arguments[1].toListRef())) {
     return Handling::Alone;
   }
   return handling;

@@ -56,6 +56,7 @@ struct Operation {
 
   Handling handling = Handling::Deferred;
   bool may_be_composite = false;
+  bool takes_masks = false;
   bool draws = false;
   bool ignores_contents = false;
   bool host_may_fill = false;

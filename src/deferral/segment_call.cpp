@@ -1,6 +1,7 @@
 #include "deferral/segment_call.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "capture/host_work.h"
 #include "deferral/runner.h"
@@ -43,11 +44,25 @@ class InputTensors {
     }
   }
 
+  /// The `position`th number that the program takes.
+  at::Tensor scalar(size_t position, Number number, bool holds_mutex) {
+    if (!holds_mutex) {
+      return tensor_of(number);
+    }
+    if (position == scalars_.size()) {
+      scalars_.push_back(tensor_of(number));
+    }
+    const c10::Storage& storage = scalars_[position].unsafeGetTensorImpl()->unsafe_storage();
+    std::memcpy(storage.mutable_data(), &number.bits, sizeof(number.bits));
+    return scalars_[position];
+  }
+
   std::mutex mutex;
 
  private:
   const std::vector<Input> inputs_;
   std::vector<at::Tensor> kept_;
+  std::vector<at::Tensor> scalars_;
 };
 
 class SegmentCall final : public driver::Call {
@@ -82,6 +97,8 @@ class SegmentCall final : public driver::Call {
     lock_ = std::unique_lock(inputs_->mutex, std::try_to_lock);
     inputs_->append_to(arguments, segment.slots(), lock_.owns_lock());
   }
+
+  bool holds_inputs() const { return lock_.owns_lock(); }
 
   Segment& segment;
   const std::vector<int> live;
@@ -118,8 +135,10 @@ class SegmentGuard final : public driver::HostGuard {
 
   driver::Prologue begin(driver::Call& call, driver::Tensors& arguments,
                          c10::function_ref<bool()> /*fit*/) override {
-    for (const int index : taken) {
-      arguments.push_back(tensor_of(static_cast<SegmentCall&>(call).segment.numbers()[index]));
+    const auto& given = static_cast<SegmentCall&>(call);
+    for (size_t i = 0; i < taken.size(); ++i) {
+      arguments.push_back(
+          inputs->scalar(i, given.segment.numbers()[taken[i]], given.holds_inputs()));
     }
     return {};
   }
