@@ -16,11 +16,14 @@ class MagnitudeKernel {
  public:
   MagnitudeKernel(ir::DType dtype, jit::KernelBatch& kernels);
 
-  /// The rows are contiguous, and fill whole vectors.
-  Magnitudes operator()(const Strided& matrix, int64_t rows, int64_t columns) const;
+  /// The rows are contiguous, and fill whole vectors. `peaks`, if given, receives the greatest of
+  /// each.
+  Magnitudes operator()(const Strided& matrix, int64_t rows, int64_t columns,
+                        double* peaks = nullptr) const;
 
  private:
   jit::Kernel kernel_;
+  jit::Kernel with_peaks_;
 };
 
 }  // namespace stoker::cpu::products

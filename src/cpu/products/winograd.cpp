@@ -33,9 +33,12 @@ Addresses16 spaced(std::byte* first, int64_t stride) {
 /// The peak magnitudes of some taps or pixels. See Note [Cross terms].
 class Peaks {
  public:
-  void add(const Magnitudes& part) {
-    lowest_ = std::min(lowest_, part.greatest);
-    highest_ = std::max(highest_, part.greatest);
+  Peaks() = default;
+  explicit Peaks(double peak) : lowest_(peak), highest_(peak) {}
+
+  void add(const Peaks& more) {
+    lowest_ = std::min(lowest_, more.lowest_);
+    highest_ = std::max(highest_, more.highest_);
   }
   bool are_level() const { return highest_ <= kMostRatio * lowest_ && highest_ < kMostMagnitude; }
 
@@ -93,11 +96,11 @@ std::optional<Winograd> Winograd::plan(const ConvolutionShape& shape, Direction 
   Winograd method({axis(shape.slides[0]), axis(shape.slides[1])}, flips, from, to, dtype, kernels);
 
   // In multiply-adds for each pair of channels. Checking and transforming a channel of a square
-  // takes as long as 16 whole vectors of them, and a pair's weights as long as 150.
+  // takes as long as 8 whole vectors of them, and a pair's weights as long as 150.
   const auto direct = [](const Slide& s) {
     return static_cast<double>((3 * s.output) - (2 * s.padding));
   };
-  const auto channel = static_cast<double>(16 * lanes);
+  const auto channel = static_cast<double>(8 * lanes);
   const double each = kPlanes + (channel / static_cast<double>(from.channels)) +
                       (channel / static_cast<double>(to.channels));
   const bool pays =
@@ -144,43 +147,50 @@ Addresses16 Winograd::pixels_of(int64_t square, const Strided& images, bool read
   return pixels;
 }
 
-std::vector<Magnitudes> Winograd::pixel_magnitudes(const Strided& data, const Images& images,
-                                                   int workers) const {
+Winograd::PixelPeaks Winograd::pixel_peaks(const Strided& data, const Images& images,
+                                           int workers) const {
   const int64_t count = images.batch * images.pixels;
-  std::vector<Magnitudes> pixels(count);
+  auto peaks = std::make_unique_for_overwrite<double[]>(count);
+  std::atomic<bool> has_zero = false;
   run_tasks(workers, workers, [&](int64_t task) {
     const Share share{task, workers};
-    for (int64_t i = share.begin(count); i < share.end(count); ++i) {
-      pixels[i] = magnitudes_(data.at(i, 0), 1, images.channels);
+    const int64_t first = share.begin(count);
+    if (magnitudes_(data.at(first, 0), share.end(count) - first, images.channels,
+                    peaks.get() + first)
+            .least == 0) {
+      has_zero = true;
     }
   });
-  return pixels;
+  return {std::move(peaks), has_zero};
 }
 
-PixelFlags Winograd::level_windows(std::span<const Magnitudes> pixels,
-                                   const std::array<Axis, 2>& axes, int workers) const {
-  const Axis& down = axes[0];
-  const Axis& across = axes[1];
-  const auto window = [](const Axis& axis, int64_t position) {
-    const int64_t first = position - axis.padding;
-    return std::views::iota(std::clamp<int64_t>(first, 0, axis.from),
-                            std::clamp<int64_t>(first + 3, 0, axis.from));
-  };
+PixelFlags Winograd::level_windows(const PixelPeaks& pixels, const std::array<Axis, 2>& axes,
+                                   int workers) const {
+  const Axis down = axes[0];
+  const Axis across = axes[1];
   const int64_t lines = from_.batch * down.to;
   PixelFlags level(lines * across.to);
   run_tasks(workers, workers, [&](int64_t task) {
     const Share share{task, workers};
+    // Of the three rows that a line reads, with the padding on both sides.
+    const int64_t left = std::max<int64_t>(across.padding, 0);
+    std::vector<Peaks> columns(left + std::max(across.from, across.to + 2 - across.padding));
     for (int64_t line = share.begin(lines); line < share.end(lines); ++line) {
-      const auto image = pixels.subspan(line / down.to * down.from * across.from);
-      const auto rows = window(down, line % down.to);
-      for (int64_t column = 0; column < across.to; ++column) {
-        Peaks peaks;
-        for (const int64_t y : rows) {
-          for (const int64_t x : window(across, column)) {
-            peaks.add(image[(y * across.from) + x]);
-          }
+      const double* image = pixels.peaks.get() + (line / down.to * down.from * across.from);
+      const int64_t top = (line % down.to) - down.padding;
+      std::ranges::fill(columns, Peaks());
+      for (int64_t y = std::max<int64_t>(top, 0); y < std::min(top + 3, down.from); ++y) {
+        for (int64_t x = 0; x < across.from; ++x) {
+          columns[left + x].add(Peaks(image[(y * across.from) + x]));
         }
-        level[(line * across.to) + column] = peaks.are_level() ? 1 : 0;
+      }
+      const Peaks* window = columns.data() + (left - across.padding);
+      uint8_t* flags = &level[line * across.to];
+      for (int64_t x = 0; x < across.to; ++x) {
+        Peaks peaks = window[x];
+        peaks.add(window[x + 1]);
+        peaks.add(window[x + 2]);
+        flags[x] = peaks.are_level() ? 1 : 0;
       }
     }
   });
@@ -212,7 +222,7 @@ bool Winograd::transform_weight(const Strided& weight, int64_t tap_stride, int64
     if (found.least == 0) {
       return false;
     }
-    peaks.add(found);
+    peaks.add(Peaks(found.greatest));
   }
   transform(Transform::FromWeight, taps,
             spaced(packed.at(0, first_column / tiles_.width()).data, plane_bytes),
@@ -235,7 +245,7 @@ PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_
       suits = false;
     }
   });
-  PixelFlags done = suits ? level_windows(pixel_magnitudes(from, from_, workers), axes_, workers)
+  PixelFlags done = suits ? level_windows(pixel_peaks(from, from_, workers), axes_, workers)
                           : PixelFlags(to_.batch * to_.pixels);
   if (std::ranges::none_of(done, std::identity())) {
     return done;
@@ -276,11 +286,11 @@ PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_
 }
 
 bool Winograd::suits_weight_gradient(const Strided& from, const Strided& to, int workers) const {
-  const std::vector<Magnitudes> gradient = pixel_magnitudes(to, to_, workers);
-  return std::ranges::all_of(gradient, [](const Magnitudes& pixel) { return pixel.least > 0; }) &&
+  const PixelPeaks gradient = pixel_peaks(to, to_, workers);
+  return !gradient.has_zero &&
          are_all_set(
              level_windows(gradient, {axes_[0].reversed(), axes_[1].reversed()}, workers)) &&
-         are_all_set(level_windows(pixel_magnitudes(from, from_, workers), axes_, workers));
+         are_all_set(level_windows(pixel_peaks(from, from_, workers), axes_, workers));
 }
 
 bool Winograd::weight_gradient(const Strided& from, const Strided& to, const Extent& extent,
@@ -313,7 +323,7 @@ bool Winograd::weight_gradient(const Strided& from, const Strided& to, const Ext
     transform(Transform::ToWeight, totals.row(i), spaced(taps.data, taps.row), extent.columns);
     Peaks peaks;
     for (int64_t tap = 0; tap < kTaps; ++tap) {
-      peaks.add(magnitudes_(taps.at(tap, 0), 1, extent.columns));
+      peaks.add(Peaks(magnitudes_(taps.at(tap, 0), 1, extent.columns).greatest));
     }
     if (!peaks.are_level()) {
       return false;

@@ -16,8 +16,8 @@
 //   change how outputs are rounded that do not read it.
 // In the weight's gradient, the output's gradient takes the role of the weight.
 
-#include <algorithm>
-#include <functional>
+#include <cstring>
+#include <memory>
 #include <optional>
 
 #include "cpu/products/convolution.h"
@@ -31,7 +31,7 @@ namespace stoker::cpu::products {
 using PixelFlags = std::vector<uint8_t>;
 
 inline bool are_all_set(const PixelFlags& flags) {
-  return std::ranges::all_of(flags, std::identity());
+  return flags.empty() || std::memchr(flags.data(), 0, flags.size()) == nullptr;
 }
 
 class Winograd {
@@ -71,10 +71,14 @@ class Winograd {
   /// The pixels that a square reads or writes, with `outside` for those beyond the image.
   Addresses16 pixels_of(int64_t square, const Strided& images, bool reads,
                         std::byte* outside) const;
-  std::vector<Magnitudes> pixel_magnitudes(const Strided& data, const Images& images,
-                                           int workers) const;
+  /// The greatest magnitude in each pixel, and whether any element is zero.
+  struct PixelPeaks {
+    std::unique_ptr<double[]> peaks;
+    bool has_zero = false;
+  };
+  PixelPeaks pixel_peaks(const Strided& data, const Images& images, int workers) const;
   /// For each pixel that `axes` lead to, whether the `pixels` of its window are level.
-  PixelFlags level_windows(std::span<const Magnitudes> pixels, const std::array<Axis, 2>& axes,
+  PixelFlags level_windows(const PixelPeaks& pixels, const std::array<Axis, 2>& axes,
                            int workers) const;
   void transform(Transform which, const Addresses16& from, const Addresses16& to, int64_t count,
                  const std::byte* bias = nullptr) const;
