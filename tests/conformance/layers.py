@@ -216,8 +216,8 @@ def transposed_convolution(g: Layer) -> str:
 
 
 def winograd_convolution(g: Layer) -> str:
-    """3 x 3 with stride 1, and enough whole vectors of channels and pixels for it to pay."""
-    inputs, outputs = 16 * g.randint(4, 7), 16 * g.randint(4, 7)
+    """3 x 3 with stride 1, whole vectors of channels, and enough pixels for the method to pay."""
+    inputs, outputs = 16 * g.randint(2, 6), 16 * g.randint(2, 6)
     x = g.tensor(g.randint(1, 3), inputs, g.randint(8, 21), g.randint(8, 21))
     transposed = g.chance(0.25)
     channels = (inputs, outputs) if transposed else (outputs, inputs)

@@ -34,7 +34,7 @@ convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, padding=1))
 
 def operands(dtype=torch.float32):
     """An image, a weight and a gradient, of sizes for which Winograd's method pays."""
-    shapes = (4, 64, 16, 16), (80, 64, 3, 3), (4, 80, 16, 16)
+    shapes = (4, 32, 16, 16), (48, 32, 3, 3), (4, 48, 16, 16)
     return [torch.randn(shape, dtype=dtype) for shape in shapes]
 
 
