@@ -92,14 +92,16 @@ class WeightGradient {
     };
     const bool by_winograd =
         winograd_ && winograd_->suits_weight_gradient(x.input, x.output, workers);
-    const auto sum = [&](int64_t index, int64_t slice, std::byte* memory) {
+    const auto try_winograd = [&](int64_t index, int64_t slice, std::byte* memory) {
       const auto [operands, extent] = part(index);
-      const Strided sums{memory, layout.first.row, size_};
-      if (!by_winograd || !winograd_->weight_gradient(operands.input, operands.output, extent,
-                                                      {slice, slices}, sums)) {
-        std::memset(memory, 0, layout.stride);
-        accumulate(operands, extent, {slice, slices}, sums);
-      }
+      return by_winograd &&
+             winograd_->weight_gradient(operands.input, operands.output, extent, {slice, slices},
+                                        {memory, layout.first.row, size_});
+    };
+    const auto sum_directly = [&](int64_t index, int64_t slice, std::byte* memory) {
+      const auto [operands, extent] = part(index);
+      std::memset(memory, 0, layout.stride);
+      accumulate(operands, extent, {slice, slices}, {memory, layout.first.row, size_});
     };
     const auto finish = [&](int64_t index, std::byte* memory) {
       const auto [operands, extent] = part(index);
@@ -111,7 +113,9 @@ class WeightGradient {
     if (slices == 1) {
       run_tasks(blocks, workers, [&](int64_t index) {
         const Scratch scratch(layout.stride);
-        sum(index, 0, scratch.data());
+        if (!try_winograd(index, 0, scratch.data())) {
+          sum_directly(index, 0, scratch.data());
+        }
         finish(index, scratch.data());
       });
       return;
@@ -120,9 +124,23 @@ class WeightGradient {
     const auto at = [&](int64_t index, int64_t slice) {
       return scratch.data() + (((index * slices) + slice) * layout.stride);
     };
-    run_tasks(slices * blocks, workers, [&](int64_t task) {
-      sum(task % blocks, task / blocks, at(task % blocks, task / blocks));
-    });
+    // The two methods slice the pixels differently, so all slices of a block must use the same.
+    PixelFlags is_done(slices * blocks);
+    if (by_winograd) {
+      run_tasks(slices * blocks, workers, [&](int64_t task) {
+        const int64_t index = task % blocks;
+        const int64_t slice = task / blocks;
+        is_done[(index * slices) + slice] = try_winograd(index, slice, at(index, slice)) ? 1 : 0;
+      });
+    }
+    if (!are_all_set(is_done)) {
+      run_tasks(slices * blocks, workers, [&](int64_t task) {
+        const int64_t index = task % blocks;
+        if (std::ranges::count(std::span(is_done).subspan(index * slices, slices), 0) > 0) {
+          sum_directly(index, task / blocks, at(index, task / blocks));
+        }
+      });
+    }
     run_tasks(blocks, workers, [&](int64_t index) { finish(index, at(index, 0)); });
   }
 

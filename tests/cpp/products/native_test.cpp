@@ -1,5 +1,6 @@
 // Convolutions and attention, against ATen's.
 
+#include <ATen/Parallel.h>
 #include <gtest/gtest.h>
 
 #include <random>
@@ -174,6 +175,16 @@ TEST(Convolution, WinogradIsExactOnIntegersAndKeepsInfinities) {
     EXPECT_TRUE(c.is_exact(1000));
     EXPECT_TRUE(c.is_exact(INFINITY));
   }
+}
+
+/// The last share is the row that sees only padding under some taps.
+TEST(Convolution, ThreadsAgreeOnWhetherAWeightGradientIsWinograds) {
+  const int threads = at::get_num_threads();
+  at::set_num_threads(7);
+  const Convolution c{
+      .batch = 1, .from = 48, .to = 80, .image = {11, 17}, .kernel = {3, 3}, .padding = {1, 2}};
+  EXPECT_TRUE(c.is_exact());
+  at::set_num_threads(threads);
 }
 
 TEST(Convolution, LayersBetweenConvolutionsAreChannelsLast) {
