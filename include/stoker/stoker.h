@@ -210,8 +210,8 @@ auto compile(Callable callable, Options options = {},
 }
 
 /// Inside a compiled function: runs `work(arguments...)` after every call, replays included, with
-/// that call's tensors. Elsewhere it runs at once. By then the function's local variables are gone,
-/// so `work` must capture none: pass those as arguments.
+/// that call's tensors. By then the function's local variables are gone, so `work` must capture
+/// none: pass those as arguments. Elsewhere it runs at once.
 template <class Work, class... Arguments>
 void defer(Work work, const Arguments&... arguments) {
   detail::Flat flat;

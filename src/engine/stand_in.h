@@ -29,8 +29,8 @@ struct BackwardRequest {
 torch::autograd::Engine& real_engine();
 variable_list run_on_real_engine(const BackwardRequest& request);
 
-/// While any lives, the passes of all threads are offered to the handlers, in the order of
-/// `Client`.
+/// Until each `retain` has had its `release`, the passes of all threads are offered to the
+/// handlers, in the order of `Client`.
 class StandIn {
  public:
   enum class Client : uint8_t { CompiledAutograd, Deferral };
