@@ -8,7 +8,6 @@
 #include "api/deferred_update.h"
 #include "capture/interception.h"
 #include "capture/recorder.h"
-#include "capture/schema.h"
 #include "deferral/runner.h"
 #include "driver/program/aliases.h"
 #include "driver/variants/program_cache.h"

@@ -4,8 +4,6 @@
 // op: the update of each run of like parameters is one routine, which is fed the hyperparameters
 // and the step count.
 
-#include <optional>
-
 #include "api/optimizer_kinds.h"
 #include "deferral/operation.h"
 

@@ -13,6 +13,7 @@ namespace {
 using deferral::Segment;
 using deferral::Slot;
 using deferral::Step;
+using deferral::storage_in;
 
 constexpr int64_t kMostLiteralBytes = 4096;
 constexpr size_t kMostLatest = 8;
@@ -30,13 +31,6 @@ constexpr const char* kTensorsVary =
     "argument, update it in place, or pass .pure = true if it is a constant.";
 constexpr const char* kArgumentsOverlap =
     "its arguments shared memory in its latest call. Call it once with copies.";
-constexpr const char* kIsForward =
-    "its results need gradients. Export a whole training step, or a call under no_grad.";
-
-c10::StorageImpl* storage_in(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()
-                          : nullptr;
-}
 
 Source state_at(c10::StorageImpl* storage, int64_t byte_offset) {
   return {
@@ -54,7 +48,9 @@ class SourceFinder {
     const Slot& slot = slots_[index];
     return source.state._unsafe_get_target() == slot.storage &&
            source.byte_offset == slot.byte_offset && slot.memory.use_count() > 1 &&
-           std::ranges::count(arguments_, slot.storage, storage_in) == 0;
+           std::ranges::none_of(arguments_, [&](const at::Tensor& argument) {
+             return storage_in(argument) == slot.storage;
+           });
   }
 
   Source of_slot(int index) {
@@ -214,11 +210,6 @@ void reject_half_of_a_step(const WholeCall& call) {
 
 }  // namespace
 
-bool Source::operator==(const Source& other) const {
-  return kind == other.kind && index == other.index && byte_offset == other.byte_offset &&
-         state == other.state && literal == other.literal;
-}
-
 void LatestCalls::add(const capture::Modes& modes, const Segment& last, bool is_whole,
                       std::span<const at::Tensor> arguments, std::span<const at::Tensor> results,
                       bool ran_backward) {
@@ -247,7 +238,7 @@ void LatestCalls::add(const capture::Modes& modes, const Segment& last, bool is_
     if (!ran_backward && std::ranges::any_of(results, [](const at::Tensor& result) {
           return result.defined() && result.requires_grad();
         })) {
-      latest->obstacle = kIsForward;
+      latest->obstacle = exporting::kIsForward;
     }
   }
   history_.add(latest->summary);
@@ -257,8 +248,7 @@ WholeCall LatestCalls::choose() const {
   const std::scoped_lock lock(mutex_);
   const exporting::Runs runs = history_.runs();
   if (runs.empty()) {
-    exporting::decline(
-        "it has no compiled program. Call it until it replays; explain() says why it does not.");
+    exporting::decline(exporting::kHasNoProgram);
   }
   const auto under = [&](const capture::Modes& modes) {
     const auto fitting =
@@ -267,7 +257,7 @@ WholeCall LatestCalls::choose() const {
   };
   // As for a pure function: see `exporting::choose_variant`.
   auto latest = under(capture::Modes::current());
-  if (latest == latest_.end() || latest->obstacle == kIsForward) {
+  if (latest == latest_.end() || latest->obstacle == exporting::kIsForward) {
     latest = under(runs.back().summary.modes);
   }
   if (latest->obstacle != nullptr) {

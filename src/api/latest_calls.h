@@ -28,7 +28,7 @@ struct Source {
     Literal,
   };
 
-  bool operator==(const Source& other) const;
+  bool operator==(const Source&) const = default;
 
   Kind kind = Kind::Made;
   /// Of the slot, or of the argument.

@@ -3,7 +3,6 @@
 #include "api/stock_steps.h"
 
 #include <c10/util/ScopeExit.h>
-#include <dlfcn.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -50,8 +49,7 @@ struct StepHook {
     std::string symbol = concat("_Z", typeid(Stock).name());
     symbol.insert(symbol.size() - 1, "4step");
     symbol += "St8functionIFN2at6TensorEvEE";
-    static void* const torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    original = reinterpret_cast<decltype(original)>(dlsym(torch, symbol.c_str()));
+    original = reinterpret_cast<decltype(original)>(find_in_torch(symbol.c_str()));
     STOKER_ASSERT(original != nullptr, symbol);
     return {symbol, reinterpret_cast<void*>(call)};
   }
@@ -67,7 +65,7 @@ void redirect_stock_steps() {
         StepHook<SGD>::prepare(), StepHook<Adam>::prepare(), StepHook<AdamW>::prepare(),
         StepHook<RMSprop>::prepare(), StepHook<Adagrad>::prepare()};
     // Where this fails, the stock code is matched op by op, or refuses a pure recording.
-    redirect_calls([&](std::string_view /*file*/, const char* symbol) {
+    redirect_calls([&](const char* symbol) {
       const auto found = hooks.find(symbol);
       return found != hooks.end() ? found->second : nullptr;
     });

@@ -145,11 +145,11 @@ bool mutates_argument(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
   if (position == 0 && has_trait(op, Trait::WritesFirstArgument)) {
     return true;
   }
+  if (!may_mutate_unmarked(argument)) {
+    return false;
+  }
   if (argument.name() == "reserve") {
     return has_trait(op, Trait::WritesReserve);
-  }
-  if (!argument.name().starts_with("running_")) {
-    return false;
   }
   return has_trait(op, Trait::UpdatesRunningStats) ||
          (has_trait(op, Trait::UpdatesRunningStatsInTraining) &&

@@ -14,7 +14,6 @@
 #include "driver/variants/program_cache.h"
 #include "engine/graph_walk.h"
 #include "runtime/devices.h"
-#include "support/check.h"
 
 namespace stoker::deferral {
 namespace {
@@ -105,8 +104,7 @@ void Deferrer::take(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     case Handling::Immediate:
       take_view(operation, arguments, run);
       if (operation.host_may_fill) {
-        latest_empty_ =
-            stack.back().toTensor().unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+        latest_empty_ = storage_in(stack.back().toTensor());
       }
       return;
     case Handling::Opaque:

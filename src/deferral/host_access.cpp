@@ -5,7 +5,6 @@
 
 #include <ATen/ops/zeros.h>
 #include <c10/core/CPUAllocator.h>
-#include <dlfcn.h>
 #include <torch/csrc/autograd/input_buffer.h>
 #include <unistd.h>
 
@@ -38,14 +37,14 @@ std::atomic<int> watched_threads = 0;
 std::atomic<const std::vector<const void*>*> harmless_callers = nullptr;
 
 void note_caller(const c10::TensorImpl& tensor, const void* caller) {
-  if (c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  if (c10::StorageImpl* storage = storage_in(tensor);
       storage != nullptr && !this_thread.is_unwatched) {
     note_access(*storage, caller);
   }
 }
 
 [[gnu::noinline]] void settle_for(const c10::TensorImpl& tensor, const void* caller) {
-  c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  c10::StorageImpl* storage = storage_in(tensor);
   const ThreadState& thread = this_thread;
   if (thread.callers != nullptr) {
     thread.callers->push_back(caller);
@@ -80,9 +79,7 @@ struct TensorHook {
   }
 
   static bool install(const c10::TensorImpl& any, Result (c10::TensorImpl::*method)() const) {
-    void*& entry = virtual_entry(&any, method);
-    original = reinterpret_cast<decltype(original)>(entry);
-    return overwrite_word(entry, reinterpret_cast<void*>(call));
+    return replace_virtual(&any, method, call, original);
   }
 };
 
@@ -99,9 +96,7 @@ struct SetDataHook {
   }
 
   static bool install(const c10::TensorImpl& any) {
-    void*& entry = virtual_entry(&any, &c10::TensorImpl::shallow_copy_from);
-    original = reinterpret_cast<decltype(original)>(entry);
-    return overwrite_word(entry, reinterpret_cast<void*>(call));
+    return replace_virtual(&any, &c10::TensorImpl::shallow_copy_from, call, original);
   }
 };
 
@@ -151,11 +146,10 @@ class PointerHooks {
         name != "_ZN2at17toDLPackVersionedERKNS_6TensorE") {
       return nullptr;
     }
-    static void* const torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
     static constexpr auto kHooks = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
       return std::array{&call<kIndex>...};
     }(std::make_index_sequence<kMost>());
-    const auto original = reinterpret_cast<Function>(dlsym(torch, symbol));
+    const auto original = reinterpret_cast<Function>(find_in_torch(symbol));
     if (std::ranges::count(kHooks, original) > 0) {
       return reinterpret_cast<void*>(original);
     }
@@ -204,9 +198,7 @@ struct GeneratorHook {
 
   template <class Method>
   static void install(const c10::GeneratorImpl& any, Method method) {
-    void*& entry = virtual_entry(&any, method);
-    original_for(any) = reinterpret_cast<Function>(entry);
-    overwrite_word(entry, reinterpret_cast<void*>(call));
+    replace_virtual(&any, method, call, original_for(any));
   }
 };
 
@@ -233,12 +225,16 @@ struct SpareClaims {
 
 bool watch_host_accesses() {
   static std::mutex mutex;
+  static uint64_t loads_seen = 0;
+  static bool works = false;
   const std::scoped_lock lock(mutex);
-  find_libraries();
-  static const bool has_hooks = install_tensor_hooks();
-  return has_hooks && redirect_calls([](std::string_view /*file*/, const char* symbol) {
-           return PointerHooks::replacement_for(symbol);
-         });
+  if (const uint64_t loads = count_loads(); !works || loads != loads_seen) {
+    find_libraries();
+    static const bool has_hooks = install_tensor_hooks();
+    works = has_hooks && redirect_calls(&PointerHooks::replacement_for).succeeded;
+    loads_seen = loads;
+  }
+  return works;
 }
 
 void allow_for_autograd() {

@@ -12,6 +12,7 @@
 // `data_ptr` functions.
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
 #include <c10/core/Allocator.h>
 #include <c10/core/StorageImpl.h>
 
@@ -19,6 +20,14 @@
 #include <optional>
 
 namespace stoker::deferral {
+
+/// The hooks do not see this. Null if the tensor has no storage, or is undefined.
+inline c10::StorageImpl* storage_in(const c10::TensorImpl& tensor) {
+  return tensor.unsafe_storage().unsafeGetStorageImpl();
+}
+inline c10::StorageImpl* storage_in(const at::Tensor& tensor) {
+  return storage_in(*tensor.unsafeGetTensorImpl());
+}
 
 /// Installs the hooks, and extends them to libraries that have been loaded since. Returns whether
 /// they work.

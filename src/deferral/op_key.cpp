@@ -2,6 +2,7 @@
 
 #include <typeinfo>
 
+#include "deferral/host_access.h"
 #include "runtime/aten_types.h"
 #include "runtime/devices.h"
 
@@ -129,7 +130,7 @@ void OpKey::add(const c10::IValue& value, Place place, bool is_written) {
 }
 
 void OpKey::add_tensor(const c10::TensorImpl& tensor, Place place, bool is_written) {
-  c10::StorageImpl* const storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  c10::StorageImpl* const storage = storage_in(tensor);
   if (storage == nullptr || tensor.key_set().has_any(c10::python_ks) ||
       tensor.layout() != at::kStrided || tensor.key_set().has(c10::DispatchKey::NestedTensor)) {
     can_wait = false;

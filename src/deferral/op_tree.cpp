@@ -58,6 +58,11 @@ void push_copies(Stack& stack, c10::ArrayRef<c10::IValue> values) {
   }
 }
 
+const c10::IValue& value_at(c10::ArrayRef<c10::IValue> values, Place place) {
+  const c10::IValue& value = values[place.position];
+  return place.item < 0 ? value : value.toListRef()[place.item];
+}
+
 void put(std::span<c10::IValue> values, Place place, c10::IValue value) {
   if (place.item < 0) {
     values[place.position] = std::move(value);

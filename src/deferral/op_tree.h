@@ -111,6 +111,7 @@ struct Step {
 
 /// Appends the values to the stack, with lists of their own.
 void push_copies(Stack& stack, c10::ArrayRef<c10::IValue> values);
+const c10::IValue& value_at(c10::ArrayRef<c10::IValue> values, Place place);
 void put(std::span<c10::IValue> values, Place place, c10::IValue value);
 
 /// Safe to use from several threads. Nothing is ever taken out.

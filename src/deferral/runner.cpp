@@ -182,9 +182,7 @@ at::Tensor Runner::operand_for(const Step::Operand& operand) const {
 
 void Runner::take_results(const Step& step, const Stack& results) {
   for (int slot = step.first_made_slot(); const Step::Made& made : step.made) {
-    const c10::IValue& value = results[made.place.position];
-    at::Tensor result =
-        (made.place.item < 0 ? value : value.toListRef()[made.place.item]).toTensor();
+    at::Tensor result = value_at(results, made.place).toTensor();
     const ir::Type type = runtime::type_of(result);
     TORCH_CHECK(type.sizes == made.type.sizes && type.dtype == made.type.dtype,
                 "stoker: ", step.operation->name, " gave a result of sizes ", result.sizes(),

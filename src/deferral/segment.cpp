@@ -14,17 +14,8 @@
 namespace stoker::deferral {
 namespace {
 
-const c10::IValue& value_at(c10::ArrayRef<c10::IValue> values, Place place) {
-  const c10::IValue& value = values[place.position];
-  return place.item < 0 ? value : value.toListRef()[place.item];
-}
-
 size_t count_results(const Operation& operation) {
   return operation.op ? operation.op->schema().returns().size() : 0;
-}
-
-const c10::StorageImpl& storage_of(const at::Tensor& tensor) {
-  return *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
 /// The steps up to `end` that compute the slot, if they are a few ops on the CPU that give
@@ -198,7 +189,7 @@ bool Segment::describe_results(Step& step, c10::ArrayRef<c10::IValue> arguments,
   const auto is_unchanged = [&](const Step::Operand& operand) {
     const at::Tensor& tensor = value_at(arguments, operand.place).toTensor();
     return runtime::type_of(tensor) == operand.type &&
-           &storage_of(tensor) == slots_[operand.slot].storage;
+           storage_in(tensor) == slots_[operand.slot].storage;
   };
   std::vector<const c10::StorageImpl*> fresh;
   const auto add = [&](const c10::IValue& value, Place place) {
@@ -215,11 +206,11 @@ bool Segment::describe_results(Step& step, c10::ArrayRef<c10::IValue> arguments,
       return true;
     }
     if (!is_plain(*tensor.unsafeGetTensorImpl()) || tensor.storage_offset() != 0 ||
-        !tensor.is_non_overlapping_and_dense() || slots_.find(storage_of(tensor)) >= 0 ||
-        std::ranges::count(fresh, &storage_of(tensor)) > 0) {
+        !tensor.is_non_overlapping_and_dense() || slots_.find(*storage_in(tensor)) >= 0 ||
+        std::ranges::count(fresh, storage_in(tensor)) > 0) {
       return false;
     }
-    fresh.push_back(&storage_of(tensor));
+    fresh.push_back(storage_in(tensor));
     const ir::Type type = runtime::type_of(tensor);
     step.made.push_back({place, type, type.bytes()});
     return true;
@@ -260,10 +251,10 @@ std::vector<int> Segment::live_slots() const {
 }
 
 at::Tensor Segment::foresee(const at::Tensor& indices) const {
-  if (!defers_ || !slots_.conflict(storage_of(indices), /*writes=*/false)) {
+  if (!defers_ || !slots_.conflict(*storage_in(indices), /*writes=*/false)) {
     return indices;
   }
-  const int slot = slots_.find(storage_of(indices));
+  const int slot = slots_.find(*storage_in(indices));
   const std::vector<const Step*> steps = quick_steps_to(slot, *position_, slots_);
   if (steps.empty()) {
     return {};

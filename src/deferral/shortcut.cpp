@@ -230,8 +230,7 @@ bool find_gradients(Shortcut& shortcut, const Segment& segment, const Step& star
       continue;
     }
     const c10::TensorImpl& impl = *gradient.unsafeGetTensorImpl();
-    const int slot =
-        is_plain(impl) ? segment.slots().find(*impl.unsafe_storage().unsafeGetStorageImpl()) : -1;
+    const int slot = is_plain(impl) ? segment.slots().find(*storage_in(impl)) : -1;
     if (slot < start.slots || segment.slots()[slot].kind != Slot::Kind::Made) {
       return false;
     }

@@ -194,7 +194,7 @@ void Slots::link(int index, c10::StorageImpl* storage) {
 }
 
 void Slots::add_result(const at::Tensor& result, int64_t bytes) {
-  c10::StorageImpl* storage = result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  c10::StorageImpl* storage = storage_in(result);
   slots_.push_back({.bytes = bytes, .weak = weaken(storage), .is_written = true});
   link(size() - 1, storage);
 }
@@ -214,8 +214,7 @@ c10::Storage Slots::make_placeholder(int index, int64_t bytes, ir::Device device
 void Slots::fill(int index, const at::Tensor& result) {
   const auto placeholder = slots_[index].weak.lock();
   if (placeholder && result.defined()) {
-    c10::StorageImpl& source =
-        *result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+    c10::StorageImpl& source = *storage_in(result);
     placeholder->set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
     Claim::give_up(*placeholder, source.allocator());
   } else if (placeholder) {

@@ -223,8 +223,7 @@ bool only_accumulates(const driver::Program& program) {
 driver::VariantRef choose_variant(const driver::Function& function) {
   const auto variants = function.programs().variants();
   if (variants->empty()) {
-    decline(
-        "it has no compiled program. Call it until it replays; explain() says why it does not.");
+    decline(kHasNoProgram);
   }
   const Runs runs = function.programs().calls().runs();
   const capture::Modes modes = modes_to_export(*variants, runs);
@@ -239,7 +238,7 @@ driver::VariantRef choose_variant(const driver::Function& function) {
 
   const driver::VariantRef chosen = fitting.front();
   if (chosen->boundary) {
-    decline("its results need gradients. Export a whole training step, or a call under no_grad.");
+    decline(kIsForward);
   }
   reject_alternation(runs, chosen->summary);
   for (const driver::VariantRef& other : fitting) {

@@ -17,11 +17,14 @@ namespace stoker::exporting {
 /// them all.
 driver::VariantRef choose_variant(const driver::Function& function);
 
+constexpr const char* kHasNoProgram =
+    "it has no compiled program. Call it until it replays; explain() says why it does not.";
+constexpr const char* kIsForward =
+    "its results need gradients. Export a whole training step, or a call under no_grad.";
 constexpr const char* kUpdatesLess =
     "its arguments or its tensors' values choose between programs, and the latest updates less "
-    "than "
-    "another, as an evaluation does. Compile the case that you want as a function of its own, and "
-    "export that.";
+    "than another, as an evaluation does. Compile the case that you want as a function of its own, "
+    "and export that.";
 
 using Runs = std::deque<driver::CallHistory::Run>;
 

@@ -1,5 +1,6 @@
 #include "support/redirect.h"
 
+#include <dlfcn.h>
 #include <elf.h>
 #include <link.h>
 #include <sys/mman.h>
@@ -116,9 +117,8 @@ bool stores_an_address(const Elf64_Rela& relocation) {
 
 }  // namespace
 
-bool redirect_calls(
-    c10::function_ref<void*(std::string_view file, const char* symbol)> replacement_for) {
-  bool succeeded = true;
+Redirected redirect_calls(c10::function_ref<void*(const char* symbol)> replacement_for) {
+  Redirected redirected;
   for_each_object([&](const LoadedObject& object) {
     auto* symbols = object.table<Elf64_Sym>(DT_SYMTAB);
     const char* names = object.table<const char>(DT_STRTAB);
@@ -127,30 +127,43 @@ bool redirect_calls(
       for (const Elf64_Rela& relocation : relocations) {
         Elf64_Sym& entry = symbols[ELF64_R_SYM(relocation.r_info)];
         const auto replacement = reinterpret_cast<uintptr_t>(
-            stores_an_address(relocation) ? replacement_for(object.file(), names + entry.st_name)
-                                          : nullptr);
+            stores_an_address(relocation) ? replacement_for(names + entry.st_name) : nullptr);
         if (replacement == 0) {
           continue;
         }
         auto* slot = reinterpret_cast<uint64_t*>(object.base() + relocation.r_offset);
-        succeeded &= object.overwrite(*slot, replacement);
+        redirected.succeeded &= object.overwrite(*slot, replacement);
         if (entry.st_shndx != SHN_UNDEF) {
           // Libraries that are loaded later look the function up here.
-          succeeded &= object.overwrite(entry.st_value, replacement - object.base());
+          redirected.succeeded &= object.overwrite(entry.st_value, replacement - object.base());
+          redirected.found_definition = true;
         }
       }
     }
   });
-  return succeeded;
+  return redirected;
 }
 
 bool redirect_function(std::string_view symbol, void* replacement) {
-  bool found = false;
-  const bool succeeded = redirect_calls([&](std::string_view /*file*/, const char* used) {
-    found |= symbol == used;
-    return symbol == used ? replacement : nullptr;
-  });
-  return succeeded && found;
+  const Redirected redirected =
+      redirect_calls([&](const char* used) { return symbol == used ? replacement : nullptr; });
+  return redirected.succeeded && redirected.found_definition;
+}
+
+uint64_t count_loads() {
+  uint64_t loads = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t /*size*/, void* data) {
+        *static_cast<uint64_t*>(data) = info->dlpi_adds;
+        return 1;
+      },
+      &loads);
+  return loads;
+}
+
+void* find_in_torch(const char* symbol) {
+  static void* const torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  return dlsym(torch, symbol);
 }
 
 bool overwrite_word(void*& word, void* value) {

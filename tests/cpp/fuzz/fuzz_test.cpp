@@ -17,6 +17,7 @@
 #include "crash_report.h"
 #include "judge.h"
 #include "program.h"
+#include "runtime/warning_log.h"
 
 namespace stoker::fuzz {
 namespace {
@@ -39,10 +40,6 @@ Program program_of(uint64_t seed) {
   });
   return program;
 }
-
-struct IgnoreWarnings final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
 
 struct Summary {
   void add(const Verdict& verdict) {
@@ -82,8 +79,7 @@ TEST(Fuzz, CompiledStepsMatchPlainLibtorch) {
   const uint64_t count = std::stoull(setting("STOKER_FUZZ_COUNT", std::to_string(kDefaultCount)));
   ASSERT_GT(count, 0U);
   torch::set_num_threads(1);
-  IgnoreWarnings ignore;
-  const c10::WarningUtils::WarningHandlerGuard guard(&ignore);
+  const runtime::WarningLog quiet(runtime::WarningLog::kMute);
 
   const CrashReport crash_report;
   Summary summary;
