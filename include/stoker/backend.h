@@ -54,6 +54,10 @@ class Backend {
   /// An exception makes the function run eagerly, with a warning that quotes it.
   virtual std::unique_ptr<Executable> compile(std::shared_ptr<const ir::Graph> graph) = 0;
 
+  /// Whether its graphs may have symbols, so that one serves many sizes. See Note [Sizes]. While
+  /// `run` runs, each `Size` converts to its value for that run, on the calling thread.
+  virtual bool takes_symbols() const { return false; }
+
   /// Frees the working memory that it keeps between runs, as a call is about to run eagerly. It may
   /// be called while other threads run its executables.
   virtual void release_memory() {}

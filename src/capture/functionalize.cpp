@@ -185,7 +185,7 @@ void Functionalizer::add_event(const Event& event) {
     const Type type = flat(region.type, region.type.bytes());
     std::vector<std::byte> bytes = literal.bytes;
     const bool is_splat = bytes.empty() && !ir::is_opaque(type.dtype);
-    bytes.resize(is_splat ? 0 : type.bytes());
+    bytes.resize(is_splat ? ir::Size(0) : type.bytes());
     const Value value =
         is_splat ? builder_.constant(type, {}) : builder_.data(type, std::move(bytes));
     write({.buffer = region.buffer, .type = type, .offset = region.offset}, value);

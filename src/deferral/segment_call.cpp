@@ -134,7 +134,7 @@ class SegmentGuard final : public driver::HostGuard {
   }
 
   driver::Prologue begin(driver::Call& call, driver::Tensors& arguments,
-                         c10::function_ref<bool()> /*fit*/) override {
+                         driver::ArgumentsSoFar& /*so_far*/) override {
     const auto& given = static_cast<SegmentCall&>(call);
     for (size_t i = 0; i < taken.size(); ++i) {
       arguments.push_back(

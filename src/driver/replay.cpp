@@ -73,11 +73,24 @@ bool run_variant(Request& request, const VariantRef& variant, BoundTensors& boun
   return false;
 }
 
+class GivenArguments final : public ArgumentsSoFar {
+ public:
+  GivenArguments(const Signature& signature, const Tensors& arguments)
+      : signature_(signature), arguments_(arguments) {}
+
+  bool fit() override { return signature_.fits_so_far(arguments_, nullptr); }
+  std::optional<int64_t> value_of(ir::Size size) override { return size; }
+
+ private:
+  const Signature& signature_;
+  const Tensors& arguments_;
+};
+
 /// The variant's guard has just accepted the call, and given `arguments`.
 bool bind(Request& request, const VariantRef& variant, Tensors arguments, BoundTensors& bound) {
   const Signature& signature = variant->program.signature();
-  Prologue prologue = variant->guard->begin(
-      request.call, arguments, [&] { return signature.fits_so_far(arguments, nullptr); });
+  GivenArguments so_far(signature, arguments);
+  Prologue prologue = variant->guard->begin(request.call, arguments, so_far);
   if (prologue.has_failed || !signature.bind(arguments, bound)) {
     if (!request.nearest || (request.nearest->is_hosts_doing && !prologue.has_failed)) {
       request.nearest = {variant, std::move(arguments), prologue.has_failed};

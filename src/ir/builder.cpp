@@ -8,6 +8,7 @@
 #include "ir/layout.h"
 #include "ir/number.h"
 #include "ir/rules.h"
+#include "ir/shape_env.h"
 #include "support/check.h"
 #include "support/rounding.h"
 
@@ -29,7 +30,7 @@ Type as_words(Type type) {
       break;
     default:
       type.dtype = DType::I64;
-      for (int64_t& stride : type.strides) {
+      for (Size& stride : type.strides) {
         stride *= 2;
       }
       type.sizes.push_back(2);
@@ -54,7 +55,7 @@ std::optional<Number> reinterpreted(Number number, DType from, DType to) {
   return repeated(element, to) == memory ? from_bits(to, element) : std::nullopt;
 }
 
-Value view_of_constant(Builder& b, Value x, Type type, int64_t offset) {
+Value view_of_constant(Builder& b, Value x, Type type, Size offset) {
   const DType dtype = b.type(x).dtype;
   const Number number = b[x].get<Number>();
   const std::optional<Number> same =
@@ -63,19 +64,19 @@ Value view_of_constant(Builder& b, Value x, Type type, int64_t offset) {
     return b.add({.op = Op::Constant, .type = std::move(type), .attribute = *same});
   }
   const int64_t period = std::max<int64_t>(byte_size(dtype) / byte_size(type.dtype), 1);
-  const int64_t phase = ((offset % period) + period) % period;
-  const int64_t bytes = (phase + type.span()) * byte_size(type.dtype);
+  const Size phase = ((offset % period) + period) % period;
+  const Size bytes = (phase + type.span()) * byte_size(type.dtype);
   const Type filled = Type::contiguous(dtype, {divide_up(bytes, byte_size(dtype))});
   const Value stored = b.add({.op = Op::Convert, .type = filled, .operands = {b.view(x, filled)}});
   return b.view(stored, std::move(type), phase);
 }
 
-void broadcast_into(Dims& sizes, const Dims& other) {
+void broadcast_into(Sizes& sizes, const Sizes& other) {
   if (other.size() > sizes.size()) {
     sizes.insert(sizes.begin(), other.size() - sizes.size(), 1);
   }
   for (size_t i = 0; i < other.size(); ++i) {
-    int64_t& size = sizes[sizes.size() - other.size() + i];
+    Size& size = sizes[sizes.size() - other.size() + i];
     size = size == 1 ? other[i] : size;
   }
 }
@@ -120,6 +121,10 @@ Value Builder::add(Node node) {
     node.attribute = Position{std::ssize(graph_.inputs_)};
     return graph_.inputs_.emplace_back(append(std::move(node)));
   }
+  if (const auto* size = std::get_if<Size>(&node.attribute); size && size->is_constant()) {
+    node.op = Op::Constant;
+    node.attribute = Number{.integer = *size};
+  }
   if (node.op != Op::View || node.operands.size() != 1 ||
       !std::holds_alternative<Window>(node.attribute)) {
     return append(std::move(node));
@@ -154,14 +159,14 @@ Value Builder::constant(Type type, Number number) {
   return source(Op::Constant, std::move(type), number);
 }
 
-Value Builder::real(DType dtype, Dims sizes, double number) {
+Value Builder::real(DType dtype, Sizes sizes, double number) {
   const std::optional<Number> held =
       converted({.real = number}, DType::F64, is_integer(dtype) ? DType::I64 : dtype);
   STOKER_ASSERT(held.has_value(), number, " is no ", name_of(dtype));
   return constant(Type::contiguous(dtype, std::move(sizes)), *held);
 }
 
-Value Builder::integer(DType dtype, Dims sizes, int64_t number) {
+Value Builder::integer(DType dtype, Sizes sizes, int64_t number) {
   return constant(Type::contiguous(dtype, std::move(sizes)),
                   converted({.integer = number}, DType::I64, dtype).value_or(Number{}));
 }
@@ -173,16 +178,21 @@ Value Builder::data(Type type, std::vector<std::byte> bytes) {
                 Bytes{std::make_shared<const std::vector<std::byte>>(std::move(bytes))});
 }
 
-Value Builder::iota(int64_t count) {
+Value Builder::iota(Size count) {
   return source(Op::Iota, Type::contiguous(DType::I64, {count}));
 }
 
-Value Builder::unpack(Value bits, int64_t count) {
+Value Builder::extent(Size size) {
+  return size.is_constant() ? integer(DType::I64, {}, size)
+                            : source(Op::Extent, Type::contiguous(DType::I64, {}), size);
+}
+
+Value Builder::unpack(Value bits, Size count) {
   return append(
       {.op = Op::Unpack, .type = Type::contiguous(DType::Bool, {count}), .operands = {bits}});
 }
 
-Value Builder::view(Value x, Type type, int64_t offset) {
+Value Builder::view(Value x, Type type, Size offset) {
   STOKER_ASSERT(x < size() && has_value(graph_[x].op), "the base of a view has no value");
   for (const Fault fault : {fault_in(type), fault_in_offset(offset)}) {
     if (fault != nullptr) {
@@ -201,7 +211,7 @@ Value Builder::view(Value x, Type type, int64_t offset) {
     return view_of_constant(*this, x, std::move(type), offset);
   }
   if (base.op == Op::View) {
-    const int64_t start = base.get<Window>().offset * byte_size(base.type.dtype);
+    const Size start = base.get<Window>().offset * byte_size(base.type.dtype);
     STOKER_ASSERT(start % byte_size(type.dtype) == 0, "a view is not aligned to its elements");
     offset += start / byte_size(type.dtype);
     return view(base.operands[0], std::move(type), offset);
@@ -247,43 +257,43 @@ Value Builder::permute(Value x, const Dims& order) {
   return view(x, std::move(permuted));
 }
 
-Value Builder::expand(Value x, const Dims& sizes) {
+Value Builder::expand(Value x, const Sizes& sizes) {
   const Type& source = type(x);
   if (source.sizes == sizes) {
     return x;
   }
-  Type expanded{source.dtype, sizes, Dims(sizes.size(), 0), source.device};
+  Type expanded{source.dtype, sizes, Sizes(sizes.size(), 0), source.device};
   const int64_t added = expanded.rank() - source.rank();
   STOKER_ASSERT(added >= 0, "cannot expand ", to_text(source), " to ", to_text(expanded));
   for (int64_t axis = 0; axis < source.rank(); ++axis) {
     const bool kept = source.sizes[axis] == sizes[added + axis];
     STOKER_ASSERT(kept || source.sizes[axis] == 1, "cannot expand ", to_text(source), " to ",
                   to_text(expanded));
-    expanded.strides[added + axis] = kept ? source.strides[axis] : 0;
+    expanded.strides[added + axis] = kept ? source.strides[axis] : Size(0);
   }
   return view(x, std::move(expanded));
 }
 
-Value Builder::slice(Value x, int64_t axis, int64_t start, int64_t count, int64_t step) {
+Value Builder::slice(Value x, int64_t axis, Size start, Size count, int64_t step) {
   Type sliced = type(x);
   STOKER_ASSERT(axis >= 0 && axis < sliced.rank() && start >= 0 && count >= 0 && step > 0 &&
                     (count == 0 || start + (count - 1) * step < sliced.sizes[axis]),
                 count, " elements from ", start, " on axis ", axis, " of ", to_text(sliced));
-  const int64_t offset = count == 0 ? 0 : start * sliced.strides[axis];
+  const Size offset = count == 0 ? Size(0) : start * sliced.strides[axis];
   sliced.sizes[axis] = count;
   sliced.strides[axis] *= count > 1 ? step : 1;
   return view(x, std::move(sliced), offset);
 }
 
-Value Builder::reshape(Value x, const Dims& sizes) {
+Value Builder::reshape(Value x, const Sizes& sizes) {
   const Type source = type(x);
   if (source.sizes == sizes) {
     return x;
   }
   Type reshaped = Type::contiguous(source.dtype, sizes);
-  STOKER_ASSERT(reshaped.numel() == source.numel(), "cannot reshape ", to_text(source), " to ",
+  STOKER_ASSERT(guard_equal(reshaped.numel(), source.numel()), "cannot reshape ", to_text(source), " to ",
                 to_text(reshaped));
-  if (std::optional<Dims> strides = reshaped_strides(source, sizes)) {
+  if (std::optional<Sizes> strides = reshaped_strides(source, sizes)) {
     reshaped.strides = std::move(*strides);
   } else {
     x = with_type(x, Type::contiguous(source.dtype, source.sizes));
@@ -313,7 +323,7 @@ Value Builder::with_type(Value x, const Type& type) {
 }
 
 Value Builder::pointwise(Op op, std::initializer_list<Value> operands) {
-  Dims sizes;
+  Sizes sizes;
   for (const Value operand : operands) {
     broadcast_into(sizes, type(operand).sizes);
   }

@@ -25,7 +25,7 @@ static void hash_append(Hasher& h, const Graph& x) { h.add(x.nodes(), x.outputs(
 
 static void hash_append(Hasher& h, const CallSpec& spec) {
   h.add(spec.name, spec.overload, spec.arguments, spec.returns, spec.mutated, spec.results,
-        spec.effect, spec.randomness, spec.exact);
+        spec.effect, spec.randomness, spec.exact, spec.defines);
 }
 
 static void hash_append(Hasher& h, const Node& node) {

@@ -2,6 +2,7 @@
 
 #include <stoker/ir/graph.h>
 
+#include "ir/polynomial.h"
 #include "support/hash.h"
 
 namespace stoker::ir {

@@ -11,11 +11,13 @@ namespace {
 /// Up to this many elements, overlap is settled by listing every address.
 constexpr int64_t kListedElements = int64_t{1} << 14;
 
+bool is_long(Size size) { return !size.is_constant() || size > 1; }
+
 /// Positive if `a` lies outside `b` in memory, negative if inside, and 0 if no model can tell.
 int compare_axes(int64_t a, int64_t b, std::span<const Type* const> models) {
   for (const Type* model : models) {
     const auto stride = [&](int64_t axis) {
-      return model->sizes[axis] > 1 ? model->strides[axis] : 0;
+      return is_long(model->sizes[axis]) ? model->strides[axis] : Size(0);
     };
     if (stride(a) != 0 && stride(b) != 0 && stride(a) != stride(b)) {
       return stride(a) > stride(b) ? 1 : -1;
@@ -40,9 +42,9 @@ bool repeats_an_address(const Dims& sizes, const Dims& strides) {
 
 /// Neighbouring axes that are one run of evenly spaced elements in both of two layouts.
 struct Run {
-  int64_t size;
-  int64_t from_stride;
-  int64_t to_stride;
+  Size size;
+  Size from_stride;
+  Size to_stride;
 };
 
 /// Innermost first.
@@ -61,8 +63,8 @@ c10::SmallVector<Run, 5> common_runs(const Type& from, const Type& to) {
 
 }  // namespace
 
-int64_t span_of(const Dims& sizes, const Dims& strides) {
-  int64_t span = 1;
+Size span_of(const Sizes& sizes, const Sizes& strides) {
+  Size span = 1;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     if (sizes[axis] == 0) {
       return 0;
@@ -72,10 +74,10 @@ int64_t span_of(const Dims& sizes, const Dims& strides) {
   return span;
 }
 
-Dims inner_to_outer(const Dims& sizes, const Dims& strides) {
+Dims inner_to_outer(const Sizes& sizes, const Sizes& strides) {
   Dims axes;
   for (auto axis = std::ssize(sizes); axis-- > 0;) {
-    if (sizes[axis] > 1) {
+    if (is_long(sizes[axis])) {
       const auto* place =
           std::ranges::upper_bound(axes, strides[axis], {}, [&](int64_t a) { return strides[a]; });
       axes.insert(axes.begin() + (place - axes.begin()), axis);
@@ -84,7 +86,7 @@ Dims inner_to_outer(const Dims& sizes, const Dims& strides) {
   return axes;
 }
 
-Dims dense_strides(const Dims& sizes, std::span<const Type* const> models) {
+Sizes dense_strides(const Sizes& sizes, std::span<const Type* const> models) {
   // An insertion sort, innermost first, that steps over the pairs that nothing orders.
   Dims order(sizes.size());
   std::iota(order.rbegin(), order.rend(), 0);
@@ -101,32 +103,32 @@ Dims dense_strides(const Dims& sizes, std::span<const Type* const> models) {
       }
     }
   }
-  Dims strides(sizes.size());
-  int64_t stride = 1;
+  Sizes strides(sizes.size());
+  Size stride = 1;
   for (const int64_t axis : order) {
     strides[axis] = stride;
-    stride *= std::max<int64_t>(sizes[axis], 1);
+    stride *= at_least_one(sizes[axis]);
   }
   return strides;
 }
 
-bool may_overlap(const Dims& sizes, const Dims& strides) {
+bool may_overlap(const Sizes& sizes, const Sizes& strides) {
   if (span_of(sizes, strides) == 0) {
     return false;
   }
-  int64_t reach = 0;
-  int64_t count = 1;
+  Size reach = 0;
+  Size count = 1;
   bool nested = true;
   for (const int64_t axis : inner_to_outer(sizes, strides)) {
     nested = nested && strides[axis] > reach;
     reach += (sizes[axis] - 1) * strides[axis];
     count *= sizes[axis];
   }
-  return !nested && (count > kListedElements || repeats_an_address(sizes, strides));
+  return !nested && (!count.is_constant() || !strides.is_constant() || count > kListedElements || repeats_an_address(sizes, strides));
 }
 
-std::optional<Dims> reshaped_strides(const Type& type, const Dims& sizes) {
-  Dims strides = Type::contiguous(type.dtype, sizes).strides;
+std::optional<Sizes> reshaped_strides(const Type& type, const Sizes& sizes) {
+  Sizes strides = Type::contiguous(type.dtype, sizes).strides;
   if (type.is_contiguous()) {
     return strides;
   }
@@ -135,7 +137,7 @@ std::optional<Dims> reshaped_strides(const Type& type, const Dims& sizes) {
   return window ? std::optional(window->strides) : std::nullopt;
 }
 
-std::optional<Window> relocated(const Dims& sizes, const Window& window, const Type& from,
+std::optional<Window> relocated(const Sizes& sizes, const Window& window, const Type& from,
                                 const Type& to) {
   if (window.offset < 0 || from.numel() == 0) {
     return std::nullopt;
@@ -143,14 +145,14 @@ std::optional<Window> relocated(const Dims& sizes, const Window& window, const T
   // A distance in memory is a number whose digits are steps along the runs. The window is affine
   // in both layouts if walking over it never carries from one digit into the next.
   const auto runs = common_runs(from, to);
-  Dims headroom;
+  Sizes headroom;
   for (const Run& run : runs) {
     headroom.push_back(run.size - 1);
   }
-  const auto translate = [&](int64_t distance, int64_t times) -> std::optional<int64_t> {
-    int64_t translated = 0;
+  const auto translate = [&](Size distance, Size times) -> std::optional<Size> {
+    Size translated = 0;
     for (size_t i = runs.size(); i-- > 0;) {
-      const int64_t digit = distance / runs[i].from_stride;
+      const Size digit = distance < runs[i].from_stride ? Size(0) : distance / runs[i].from_stride;
       distance -= digit * runs[i].from_stride;
       headroom[i] -= digit * times;
       if (headroom[i] < 0) {
@@ -161,14 +163,14 @@ std::optional<Window> relocated(const Dims& sizes, const Window& window, const T
     return distance == 0 ? std::optional(translated) : std::nullopt;
   };
 
-  const std::optional<int64_t> offset = translate(window.offset, 1);
+  const std::optional<Size> offset = translate(window.offset, 1);
   if (!offset) {
     return std::nullopt;
   }
   Window result{.offset = *offset, .strides = window.strides};
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    if (sizes[axis] > 1) {
-      const std::optional<int64_t> stride = translate(window.strides[axis], sizes[axis] - 1);
+    if (is_long(sizes[axis])) {
+      const std::optional<Size> stride = translate(window.strides[axis], sizes[axis] - 1);
       if (!stride) {
         return std::nullopt;
       }

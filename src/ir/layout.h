@@ -8,27 +8,30 @@
 
 namespace stoker::ir {
 
+/// What an axis adds to the strides outside it. A symbolic size is never 0.
+inline Size at_least_one(Size size) { return size.is_constant() && size < 1 ? Size(1) : size; }
+
 /// Elements from the first one addressed to the last, both included; 0 when empty.
-int64_t span_of(const Dims& sizes, const Dims& strides);
+Size span_of(const Sizes& sizes, const Sizes& strides);
 
 /// The axes longer than 1, by ascending stride.
-Dims inner_to_outer(const Dims& sizes, const Dims& strides);
+Dims inner_to_outer(const Sizes& sizes, const Sizes& strides);
 
 /// Dense strides for `sizes`, in the memory order of `models`, which have that rank. The first
 /// model that can order two axes decides; where none can, they stay row-major.
-Dims dense_strides(const Dims& sizes, std::span<const Type* const> models);
+Sizes dense_strides(const Sizes& sizes, std::span<const Type* const> models);
 
 /// Whether two elements may share an address. Exact but for large, interleaved layouts.
-bool may_overlap(const Dims& sizes, const Dims& strides);
+bool may_overlap(const Sizes& sizes, const Sizes& strides);
 
 /// The strides that read the elements of `type` in row-major order under other `sizes`, if any do.
-std::optional<Dims> reshaped_strides(const Type& type, const Dims& sizes);
+std::optional<Sizes> reshaped_strides(const Type& type, const Sizes& sizes);
 
 /// Follows a window from one layout of a value to another. `window`, of the given `sizes`,
 /// addresses memory that holds a value in the layout `from`, which has no overlap. The result
 /// addresses the same elements in the layout `to`. Empty if the window leaves the value's elements,
 /// or if no offset and strides describe it there.
-std::optional<Window> relocated(const Dims& sizes, const Window& window, const Type& from,
+std::optional<Window> relocated(const Sizes& sizes, const Window& window, const Type& from,
                                 const Type& to);
 
 }  // namespace stoker::ir

@@ -29,6 +29,7 @@ constexpr std::array kOps{
     structural(Op::Empty, "empty", 0),
     structural(Op::Data, "data", 0),
     structural(Op::Iota, "iota", 0),
+    structural(Op::Extent, "extent", 0),
     structural(Op::Unpack, "unpack", 1),
     structural(Op::View, "view", 1),
     structural(Op::Update, "update", 2),

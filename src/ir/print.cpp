@@ -9,6 +9,7 @@
 
 #include "ir/rules.h"
 #include "ir/spelling.h"
+#include "support/check.h"
 
 namespace stoker::ir {
 namespace {
@@ -60,9 +61,11 @@ class Printer {
   void put(std::string_view text) { text_ += text; }
   void put(int number) { text_ += digits(number); }
   void put(int64_t number) { text_ += digits(number); }
+  void put(Size size) { text_ += size.is_constant() ? digits(size.at({})) : concat(size); }
   void put(Name name) { (*this)("%", digits(name.value)); }
   void put(Combine combine) { put(kCombineNames[static_cast<size_t>(combine)]); }
   void put(const Dims& dims) { list("[", dims, ",", "]"); }
+  void put(const Sizes& sizes) { list("[", sizes, ",", "]"); }
 
   void put(std::byte byte) { text_ += hexadecimal(std::to_integer<unsigned char>(byte)); }
 
@@ -98,6 +101,7 @@ class Printer {
   void leaf(std::monostate /*nothing*/) { put("none"); }
   void leaf(bool flag) { put(flag ? "true" : "false"); }
   void leaf(int64_t number) { put(number); }
+  void leaf(Size size) { put(size); }
   void leaf(double number) { real(number); }
   void leaf(const std::string& text) { put(quote(text)); }
   void leaf(Device device) { (*this)(device.is_cpu() ? "" : "on ", c10::Device(device).str()); }
@@ -135,6 +139,11 @@ class Printer {
         std::ssize(spec.returns)) {
       list(" returns (", spec.returns, ", ", ")");
     }
+    if (!spec.defines.empty()) {
+      Sizes symbols;
+      std::ranges::transform(spec.defines, std::back_inserter(symbols), Size::symbol);
+      (*this)(" defines ", symbols);
+    }
     if (spec.randomness != Randomness::None) {
       (*this)(" ", kRandomnessNames[static_cast<size_t>(spec.randomness)]);
     }
@@ -156,6 +165,8 @@ class Printer {
       case Op::Constant:
         put(" ");
         return constant(node.type.dtype, node.get<Number>());
+      case Op::Extent:
+        return (*this)(" ", node.get<Size>());
       case Op::Data:
         return list(" \"", *node.get<Bytes>().data, "", "\"");
       case Op::View:

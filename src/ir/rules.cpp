@@ -11,6 +11,7 @@
 #include "ir/bits.h"
 #include "ir/layout.h"
 #include "ir/number.h"
+#include "ir/symbols.h"
 #include "support/check.h"
 
 namespace stoker::ir {
@@ -20,7 +21,7 @@ namespace {
 constexpr int64_t kMaxElements = int64_t{1} << 56;
 constexpr size_t kMaxRank = 64;
 
-Fault fault_in_layout(const Dims& sizes, const Dims& strides) {
+Fault fault_in_layout(const Sizes& sizes, const Sizes& strides) {
   if (sizes.size() != strides.size()) {
     return "there must be one stride for each size";
   }
@@ -33,10 +34,14 @@ Fault fault_in_layout(const Dims& sizes, const Dims& strides) {
     if (sizes[axis] < 0 || strides[axis] < 0) {
       return "a size or a stride is negative";
     }
-    const int64_t size = std::max<int64_t>(sizes[axis], 1);
+    if (!sizes[axis].is_constant() && sizes[axis] < 1) {
+      throw NeedsConstant(sizes[axis]);
+    }
+    const int64_t size = std::max<int64_t>(sizes[axis].hint(), 1);
+    const int64_t stride = strides[axis].hint();
     int64_t reach = 0;
-    if (strides[axis] > kMaxElements || __builtin_mul_overflow(count, size, &count) ||
-        __builtin_mul_overflow(size - 1, strides[axis], &reach) ||
+    if (stride > kMaxElements || __builtin_mul_overflow(count, size, &count) ||
+        __builtin_mul_overflow(size - 1, stride, &reach) ||
         __builtin_add_overflow(span, reach, &span) || std::max(count, span) > kMaxElements) {
       return "the type is too large";
     }
@@ -79,6 +84,8 @@ bool has_its_attribute(const Node& node) {
       return std::holds_alternative<Position>(attribute);
     case Op::Constant:
       return std::holds_alternative<Number>(attribute);
+    case Op::Extent:
+      return std::holds_alternative<Size>(attribute);
     case Op::Data:
       return std::holds_alternative<Bytes>(attribute) && node.get<Bytes>().data;
     case Op::View:
@@ -169,6 +176,8 @@ class Site {
                       "the bytes do not fill the type");
       case Op::Iota:
         return unless(is_vector(type_, DType::I64), "the type must be i64[n]");
+      case Op::Extent:
+        return unless(type_.dtype == DType::I64 && type_.rank() == 0, "the type must be i64[]");
       case Op::Unpack:
         return unless(
             is_vector(type_, DType::Bool) &&
@@ -230,8 +239,8 @@ class Site {
         "the result has the wrong dtype");
   }
 
-  Fault window_within_base(int64_t span, DType dtype) const {
-    const int64_t offset = node_.get<Window>().offset;
+  Fault window_within_base(Size span, DType dtype) const {
+    const Size offset = node_.get<Window>().offset;
     if (const Fault fault = fault_in_offset(offset)) {
       return fault;
     }
@@ -251,7 +260,7 @@ class Site {
   }
 
   Fault update() const {
-    const Dims& strides = node_.get<Window>().strides;
+    const Sizes& strides = node_.get<Window>().strides;
     if (!same_memory(type_, in(0))) {
       return "the result must have the type of the base";
     }
@@ -271,7 +280,7 @@ class Site {
 
   Fault reduce() const {
     const auto& [combine, axes] = node_.get<Reduction>();
-    Dims sizes = in(0).sizes;
+    Sizes sizes = in(0).sizes;
     int64_t previous = -1;
     for (const int64_t axis : axes) {
       if (axis <= previous || axis >= in(0).rank()) {
@@ -304,7 +313,7 @@ class Site {
     if (!has_its_axis() || in(1).dtype != DType::I64 || in(1).rank() != in(0).rank()) {
       return "the axis must exist, and the index be i64 of the indexed rank";
     }
-    Dims sizes = in(0).sizes;
+    Sizes sizes = in(0).sizes;
     sizes[axis] = in(1).sizes[axis];
     if (sizes != in(1).sizes) {
       return "the index must have the indexed sizes on every other axis";
@@ -342,7 +351,7 @@ class Site {
         !std::equal(a.sizes.begin(), a.sizes.end() - 2, b.sizes.begin())) {
       return "the operands must be [batch..., m, k] and [batch..., k, n]";
     }
-    Dims sizes = a.sizes;
+    Sizes sizes = a.sizes;
     sizes.back() = b.sizes.back();
     return unless(type_.sizes == sizes, "the result must be [batch..., m, n]");
   }
@@ -486,8 +495,8 @@ void verify_nested(const Graph& graph, int depth) {
 
 Fault fault_in(const Type& type) { return fault_in_layout(type.sizes, type.strides); }
 
-Fault fault_in_offset(int64_t offset) {
-  return unless(offset >= -kMaxElements && offset <= kMaxElements, "the offset is too large");
+Fault fault_in_offset(Size offset) {
+  return unless(offset.hint() >= -kMaxElements && offset.hint() <= kMaxElements, "the offset is too large");
 }
 
 std::optional<std::string> fault_in(const Node& node, std::span<const Node> earlier) {
@@ -570,7 +579,7 @@ std::optional<Type> inferred_type(const Node& node, std::span<const Node> earlie
   const Node& first = earlier[node.operands.front()];
   const Type& last = earlier[node.operands.back()].type;
   DType dtype = first.type.dtype;
-  Dims sizes = first.type.sizes;
+  Sizes sizes = first.type.sizes;
   switch (node.op) {
     case Op::Result: {
       const int64_t index = node.get<Position>().index;
@@ -611,7 +620,7 @@ std::optional<Type> inferred_type(const Node& node, std::span<const Node> earlie
       models.push_back(&source.type);
     }
   }
-  Dims strides = dense_strides(sizes, models);
+  Sizes strides = dense_strides(sizes, models);
   return Type{.dtype = dtype,
               .sizes = std::move(sizes),
               .strides = std::move(strides),

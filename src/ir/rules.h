@@ -19,7 +19,7 @@ using Fault = const char*;
 
 /// Once a type has passed, no arithmetic on its sizes and strides overflows.
 Fault fault_in(const Type& type);
-Fault fault_in_offset(int64_t offset);
+Fault fault_in_offset(Size offset);
 
 /// `earlier` holds the nodes that stand before `node`, which have passed. The message shows types.
 std::optional<std::string> fault_in(const Node& node, std::span<const Node> earlier);

@@ -49,13 +49,13 @@ std::optional<DType> dtype_named(std::string_view name) {
   return static_cast<DType>(found - kDTypes.begin());
 }
 
-Type Type::contiguous(DType dtype, Dims sizes, Device device) {
-  Dims strides(sizes.size());
-  // Unsigned, so that absurd sizes wrap here and are rejected when the type is checked.
-  uint64_t stride = 1;
+Type Type::contiguous(DType dtype, Sizes sizes, Device device) {
+  Sizes strides(sizes.size());
+  // Absurd sizes wrap here, and are rejected when the type is checked.
+  Size stride = 1;
   for (size_t axis = sizes.size(); axis-- > 0;) {
-    strides[axis] = static_cast<int64_t>(stride);
-    stride *= static_cast<uint64_t>(std::max<int64_t>(sizes[axis], 1));
+    strides[axis] = stride;
+    stride *= at_least_one(sizes[axis]);
   }
   return {dtype, std::move(sizes), std::move(strides), device};
 }
@@ -70,21 +70,21 @@ Type Type::dense_like(DType dtype, const Type& model) {
   return type;
 }
 
-int64_t Type::numel() const {
-  int64_t count = 1;
-  for (const int64_t size : sizes) {
+Size Type::numel() const {
+  Size count = 1;
+  for (const Size size : sizes) {
     count *= size;
   }
   return count;
 }
 
-int64_t Type::span() const { return span_of(sizes, strides); }
+Size Type::span() const { return span_of(sizes, strides); }
 
 bool Type::is_dense() const {
   if (is_contiguous()) {
     return true;
   }
-  int64_t expected = 1;
+  Size expected = 1;
   for (const int64_t axis : inner_to_outer(sizes, strides)) {
     if (strides[axis] != expected) {
       return false;
@@ -95,7 +95,7 @@ bool Type::is_dense() const {
 }
 
 bool Type::is_contiguous() const {
-  int64_t expected = 1;
+  Size expected = 1;
   for (size_t axis = sizes.size(); axis-- > 0;) {
     if (sizes[axis] != 1 && strides[axis] != expected) {
       return numel() == 0;

@@ -36,7 +36,7 @@ Placed as_integers(Placed x) {
                    : half == 2 ? DType::I16
                                : DType::U8;
     x.offset *= 2;
-    for (int64_t& stride : x.type.strides) {
+    for (ir::Size& stride : x.type.strides) {
       stride *= 2;
     }
     x.type.sizes.push_back(2);

@@ -54,16 +54,18 @@ at::Tensor borrow_tensor(void* data, const ir::Type& type) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(dispatch_key_of(type.device)),
       c10::scalarTypeToTypeMeta(to_aten(type.dtype)));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(type.sizes, type.strides);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(ir::Dims(type.sizes), ir::Dims(type.strides));
   return tensor;
 }
 
 at::Tensor allocate_tensor(const ir::Type& type) {
+  const ir::Dims sizes = type.sizes;
+  const ir::Dims strides = type.strides;
   if (type.device.is_cpu()) {
-    return at::detail::empty_strided_cpu(type.sizes, type.strides, to_aten(type.dtype));
+    return at::detail::empty_strided_cpu(sizes, strides, to_aten(type.dtype));
   }
   const PlainDispatch plain;
-  return at::empty_strided(type.sizes, type.strides, options_of(type));
+  return at::empty_strided(sizes, strides, options_of(type));
 }
 
 void copy_memory(void* to, ir::Device to_device, const void* from, ir::Device from_device,

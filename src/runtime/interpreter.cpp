@@ -95,7 +95,7 @@ class Interpreter final : public Executable {
       case Op::Input:
         return {borrow_tensor(inputs[node.get<ir::Position>().index], node.type)};
       case Op::View: {
-        const int64_t offset = node.type.numel() == 0 ? 0 : node.get<ir::Window>().offset;
+        const int64_t offset = node.type.numel() == 0 ? ir::Size(0) : node.get<ir::Window>().offset;
         auto* const owner = static_cast<std::byte*>(operands[0].data_ptr());
         return {borrow_tensor(owner + offset * byte_size(node.type.dtype), node.type), operands};
       }

@@ -221,6 +221,9 @@ Tensor compute_primitive(const ir::Node& node, Operands operands) {
     case Op::Iota:
       std::iota(result.data_ptr<int64_t>(), result.data_ptr<int64_t>() + type.numel(), int64_t{0});
       break;
+    case Op::Extent:
+      *result.data_ptr<int64_t>() = node.get<ir::Size>();
+      break;
     case Op::Unpack: {
       const auto* bytes = operands[0].const_data_ptr<uint8_t>();
       for (int64_t i = 0; i < type.numel(); ++i) {

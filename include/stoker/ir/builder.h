@@ -31,17 +31,19 @@ class Builder {
   Value input(Type type);
   /// `number` is rounded or wrapped to the dtype.
   Value constant(Type type, Number number);
-  Value real(DType dtype, Dims sizes, double number);
-  Value integer(DType dtype, Dims sizes, int64_t number);
+  Value real(DType dtype, Sizes sizes, double number);
+  Value integer(DType dtype, Sizes sizes, int64_t number);
   Value empty(Type type);
   Value data(Type type, std::vector<std::byte> bytes);
-  Value iota(int64_t count);
-  Value unpack(Value bits, int64_t count);
+  Value iota(Size count);
+  /// i64[]
+  Value extent(Size size);
+  Value unpack(Value bits, Size count);
 
   /// Reads the memory behind `x`, starting `offset` elements of `type` after the first element of
   /// `x`. A view of a view refers to the owner, a view of a constant or of `Empty` is one itself,
   /// and a view that changes nothing is its owner.
-  Value view(Value x, Type type, int64_t offset = 0);
+  Value view(Value x, Type type, Size offset = 0);
   /// The memory behind `base`, which has a dense type, with `value` stored in `window`.
   Value update(Value base, Value value, Window window);
   /// `x` itself if it is on that device.
@@ -50,10 +52,10 @@ class Builder {
   // Views by logical position. Axes are never negative.
   Value permute(Value x, const Dims& order);
   /// Broadcasts as PyTorch does, adding leading axes where needed.
-  Value expand(Value x, const Dims& sizes);
-  Value slice(Value x, int64_t axis, int64_t start, int64_t count, int64_t step = 1);
+  Value expand(Value x, const Sizes& sizes);
+  Value slice(Value x, int64_t axis, Size start, Size count, int64_t step = 1);
   /// Keeps row-major order, with a copy if no view can.
-  Value reshape(Value x, const Dims& sizes);
+  Value reshape(Value x, const Sizes& sizes);
   /// `x` with exactly the strides of `type`, which is dense and has the sizes of `x`, converted to
   /// its dtype. Copies only if it must, and stays on the device of `x`.
   Value with_type(Value x, const Type& type);

@@ -31,8 +31,9 @@ struct Argument {
   };
   using List = std::vector<Argument>;
 
+  /// A `Size` is symbolic, and stands where the schema takes an integer.
   std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, Device,
-               Operand, Opaque, List>
+               Operand, Opaque, List, Size>
       value;
 
   /// Floats compare by their bits.
@@ -92,6 +93,10 @@ struct CallSpec {
   /// Nothing may replace the op unless it gives the same bits. Calls that were recorded under
   /// `torch.use_deterministic_algorithms` have it, so that a replay rounds as a recording does.
   bool exact = false;
+  /// The symbols that get their values from this call, as the count of `nonzero` does. Each is a
+  /// size of a fresh result, or an expected return. No earlier node mentions it, and no backend
+  /// gets such a call.
+  std::vector<int> defines;
 
   bool operator==(const CallSpec&) const = default;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-// The IR: an immutable, functional graph in SSA form, with static shapes.
+// The IR: an immutable, functional graph in SSA form. Note [Sizes] in size.h is about its shapes.
 //
 // Memory. Every value has a layout. Values other than views, constants and `Empty` are dense, and
 // are called owners. A view addresses the flat memory of an owner by offset and strides, so one
@@ -76,8 +76,8 @@ struct Bytes {
 /// A part of an owner's memory, counted in elements of the view or of the stored value, whose dtype
 /// may differ from the owner's. `strides` is for Update alone: a view has them in its type.
 struct Window {
-  int64_t offset = 0;
-  Dims strides;
+  Size offset = 0;
+  Sizes strides;
   bool operator==(const Window&) const = default;
 };
 
@@ -103,7 +103,7 @@ struct Message {
 using CallRef = std::shared_ptr<const CallSpec>;
 using Subgraph = std::shared_ptr<const Graph>;
 using Attribute = std::variant<std::monostate, Position, Number, Bytes, Window, Reduction, Along,
-                               Message, CallRef, Subgraph>;
+                               Message, CallRef, Subgraph, Size>;
 
 struct Node {
   Op op = Op::Empty;

@@ -16,6 +16,7 @@ enum class Op : uint8_t {
   Empty,     ///< Unspecified elements, to be filled by updates. Any strides, as a constant.
   Data,      ///< {Bytes} A tensor literal, in the layout of its type.
   Iota,      ///< i64[n]: 0, 1, ..., n - 1.
+  Extent,    ///< {Size} i64[]: the value of a symbolic size. A constant one is a Constant.
 
   // Memory.
   Unpack,  ///< (bits: u8[(n + 7) / 8 + 7]) -> bool[n], where element i is bit i % 8 of byte i / 8.

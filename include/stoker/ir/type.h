@@ -1,7 +1,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <c10/util/SmallVector.h>
+#include <stoker/ir/size.h>
 
 #include <cstdint>
 #include <optional>
@@ -57,28 +57,27 @@ struct Device {
 };
 inline constexpr Device Device::Cpu{};
 
-using Dims = c10::SmallVector<int64_t, 5>;
-
 /// What a value holds and how it lies in memory. Strides count elements and are never negative.
 struct Type {
   DType dtype = DType::F32;
-  Dims sizes;
-  Dims strides;
+  Sizes sizes;
+  Sizes strides;
   Device device = Device::Cpu;
 
   /// Row-major.
-  static Type contiguous(DType dtype, Dims sizes, Device device = Device::Cpu);
+  static Type contiguous(DType dtype, Sizes sizes, Device device = Device::Cpu);
   /// Dense, with its dimensions in the same memory order as those of `model`.
   static Type dense_like(DType dtype, const Type& model);
 
   int64_t rank() const { return static_cast<int64_t>(sizes.size()); }
-  int64_t numel() const;
+  Size numel() const;
   /// Elements from the first one addressed to the last, both included; 0 when empty.
-  int64_t span() const;
-  int64_t bytes() const { return span() * byte_size(dtype); }
+  Size span() const;
+  Size bytes() const { return span() * byte_size(dtype); }
   /// Whether the elements fill `span()` exactly once each, in any order of the dimensions.
   bool is_dense() const;
   bool is_contiguous() const;
+  bool is_static() const { return sizes.is_constant() && strides.is_constant(); }
 
   bool operator==(const Type&) const = default;
 };

@@ -28,7 +28,7 @@ LibraryStep::Run product_step(const loops::Step& step, ir::Device device) {
   const auto matrix = [&](int operand, int row, int column) {
     const loops::Access& access = step.accesses[operand];
     ir::Type type{access.dtype, step.extents, access.map.strides, device};
-    for (ir::Dims* dims : {&type.sizes, &type.strides}) {
+    for (ir::Sizes* dims : {&type.sizes, &type.strides}) {
       const std::array last{dims->end()[row - 3], dims->end()[column - 3]};
       dims->resize(dims->size() - 3);
       dims->append(last.begin(), last.end());

@@ -85,6 +85,18 @@ struct Prologue {
   std::shared_ptr<void> memo;
 };
 
+/// What the host's work before a program may ask about the arguments that it has given so far.
+class ArgumentsSoFar {
+ public:
+  /// Whether they and the state have the metadata that was recorded.
+  virtual bool fit() = 0;
+  /// For a size that was `capture::is_known_early`. Empty if they do not fit.
+  virtual std::optional<int64_t> value_of(ir::Size size) = 0;
+
+ protected:
+  ~ArgumentsSoFar() = default;
+};
+
 /// The host's half of one recording: when it applies, and which host effects a replay must
 /// reproduce.
 class HostGuard {
@@ -97,8 +109,7 @@ class HostGuard {
   /// After `accepts`: does the host's work that comes before the program, and appends the arguments
   /// that it makes. Before any work with an effect it asks whether the tensors so far `fit`. If the
   /// call is served otherwise in the end, that effect does not happen a second time.
-  virtual Prologue begin(Call& /*call*/, Tensors& /*arguments*/,
-                         c10::function_ref<bool()> /*fit*/) {
+  virtual Prologue begin(Call& /*call*/, Tensors& /*arguments*/, ArgumentsSoFar& /*so_far*/) {
     return {};
   }
   /// The first difference, with the old and the new value, after `accepts` or `begin` has failed.
@@ -115,7 +126,8 @@ class HostGuard {
   }
 
   /// Ends a replay: builds the call's return value from `results`, which stand as in
-  /// `Observation::results`, does the rest of the host's work, warns and runs deferred work.
+  /// `Observation::results`, does the rest of the host's work, warns and runs deferred work. The
+  /// `ir::SizeScope` has the call's symbols.
   virtual void deliver(Call& call, std::span<at::Tensor> results) = 0;
 
   /// Runs the function again as it was recorded, on `arguments`, for a backward that no program
@@ -135,6 +147,9 @@ struct Preparation {
   Tensors arguments;
   /// The state that the function is known to reach, from earlier recordings.
   std::vector<NamedTensor> state;
+  /// Sizes that the host expects to vary, as an argument's position and an axis. They are symbols
+  /// at once, where others wait until they have been seen to vary.
+  std::vector<std::pair<int, int64_t>> varying_sizes;
 };
 
 /// Something that a call did to the host's objects.

@@ -5,18 +5,30 @@
 #include <memory>
 
 #include "driver/program/counters.h"
+#include "ir/shape_env.h"
+#include "runtime/execute.h"
 
 namespace stoker::driver {
 
 /// A graph with what a backend made of it.
 struct CompiledGraph {
-  /// Counts the kernels in `counters`. Throws whatever the backend throws.
+  /// Counts the kernels in `counters`. Throws whatever the backend throws. A graph with symbols is
+  /// compiled in the caller's `ir::SizeScope`.
   CompiledGraph(std::shared_ptr<Backend> compiler, ir::Graph source, Counters& counters);
+
+  /// Runs it on `tensors` and then `memory`, and allocates each output that `outputs` does not hold
+  /// yet. It fills in the `symbols` that the graph defines, and fails as soon as they break one of
+  /// `checks`. All other guards are the caller's to test.
+  Outcome execute(std::span<int64_t> symbols, const ir::Guards& checks,
+                  std::span<const at::Tensor> tensors, std::span<void* const> memory,
+                  runtime::Tensors& outputs) const;
 
   /// Declared first, as it must outlive the executable.
   std::shared_ptr<Backend> backend;
   ir::Subgraph graph;
   std::unique_ptr<Executable> executable;
+  /// All that the scope had assumed by the end of compiling.
+  ir::Guards guards;
 };
 
 }  // namespace stoker::driver

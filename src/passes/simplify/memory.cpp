@@ -214,7 +214,7 @@ Rewritten shrink_broadcast(Simplifier& s, const Node& node) {
   const Value result = s.add(std::move(small));
   Type repeated = node.type;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    repeated.strides[axis] = sizes[axis] == 1 ? 0 : s.type(result).strides[axis];
+    repeated.strides[axis] = sizes[axis] == 1 ? ir::Size(0) : s.type(result).strides[axis];
   }
   return s.view(result, std::move(repeated), 0);
 }
@@ -236,7 +236,7 @@ Rewritten gather_is_a_view(Simplifier& s, const Node& node) {
   const int64_t step = std::exchange(type.strides[axis], 0);
   type.sizes = node.type.sizes;
   for (int64_t i = 0; counts && i < type.rank(); ++i) {
-    type.strides[i] += type.sizes[i] > 1 ? step * index.type.strides[i] : 0;
+    type.strides[i] += type.sizes[i] > 1 ? step * index.type.strides[i] : ir::Size(0);
   }
   return s.view(node.operands[0], std::move(type), range.low * step);
 }

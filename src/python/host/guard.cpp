@@ -61,7 +61,7 @@ bool Guard::accepts(driver::Call& any_call, driver::Tensors& arguments) {
 }
 
 driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments,
-                              c10::function_ref<bool()> fit) {
+                              driver::ArgumentsSoFar& so_far) {
   PythonCall& call = as_python(any_call);
   const Tape& tape = parts_->tape;
   call.log.rewind();
@@ -71,7 +71,7 @@ driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments
     return prologue;
   }
   TapePlayer player(tape, parts_->table, call.values, call.log);
-  const ValueId failed = player.run_prologue(call.arguments, arguments, fit);
+  const ValueId failed = player.run_prologue(call.arguments, arguments, [&] { return so_far.fit(); });
   // A host call may have changed an optimizer.
   prologue.has_failed = failed != kNoValue || (!call.log.empty() && change_in_optimizers());
   if (failed > call.tape_progress) {

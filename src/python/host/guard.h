@@ -91,7 +91,7 @@ class Guard final : public driver::HostGuard {
 
   bool accepts(driver::Call& call, driver::Tensors& arguments) override;
   driver::Prologue begin(driver::Call& call, driver::Tensors& arguments,
-                         c10::function_ref<bool()> fit) override;
+                         driver::ArgumentsSoFar& so_far) override;
   std::string why_not(driver::Call& call) override;
   std::optional<std::string> changed_state() override;
   std::function<void()> watch_custom_op(driver::Call& call, c10::function_ref<void()> op) override;
