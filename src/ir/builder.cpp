@@ -178,9 +178,7 @@ Value Builder::data(Type type, std::vector<std::byte> bytes) {
                 Bytes{std::make_shared<const std::vector<std::byte>>(std::move(bytes))});
 }
 
-Value Builder::iota(Size count) {
-  return source(Op::Iota, Type::contiguous(DType::I64, {count}));
-}
+Value Builder::iota(Size count) { return source(Op::Iota, Type::contiguous(DType::I64, {count})); }
 
 Value Builder::extent(Size size) {
   return size.is_constant() ? integer(DType::I64, {}, size)
@@ -212,7 +210,8 @@ Value Builder::view(Value x, Type type, Size offset) {
   }
   if (base.op == Op::View) {
     const Size start = base.get<Window>().offset * byte_size(base.type.dtype);
-    STOKER_ASSERT(start % byte_size(type.dtype) == 0, "a view is not aligned to its elements");
+    STOKER_ASSERT(guard_equal(start % byte_size(type.dtype), 0),
+                  "a view is not aligned to its elements");
     offset += start / byte_size(type.dtype);
     return view(base.operands[0], std::move(type), offset);
   }
@@ -281,7 +280,7 @@ Value Builder::slice(Value x, int64_t axis, Size start, Size count, int64_t step
                 count, " elements from ", start, " on axis ", axis, " of ", to_text(sliced));
   const Size offset = count == 0 ? Size(0) : start * sliced.strides[axis];
   sliced.sizes[axis] = count;
-  sliced.strides[axis] *= count > 1 ? step : 1;
+  sliced.strides[axis] *= is_long(count) ? step : 1;
   return view(x, std::move(sliced), offset);
 }
 
@@ -291,8 +290,8 @@ Value Builder::reshape(Value x, const Sizes& sizes) {
     return x;
   }
   Type reshaped = Type::contiguous(source.dtype, sizes);
-  STOKER_ASSERT(guard_equal(reshaped.numel(), source.numel()), "cannot reshape ", to_text(source), " to ",
-                to_text(reshaped));
+  STOKER_ASSERT(guard_equal(reshaped.numel(), source.numel()), "cannot reshape ", to_text(source),
+                " to ", to_text(reshaped));
   if (std::optional<Sizes> strides = reshaped_strides(source, sizes)) {
     reshaped.strides = std::move(*strides);
   } else {

@@ -35,7 +35,7 @@ bool has_effect(const Node& node) {
     case Op::Check:
       return true;
     case Op::Call:
-      return node.call().effect != Effect::None;
+      return node.call().effect != Effect::None || !node.call().defines.empty();
     case Op::Group:
       return std::ranges::any_of(node.get<Subgraph>()->nodes(), has_effect);
     default:

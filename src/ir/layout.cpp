@@ -5,13 +5,30 @@
 #include <utility>
 #include <vector>
 
+#include "ir/polynomial.h"
+
 namespace stoker::ir {
 namespace {
 
 /// Up to this many elements, overlap is settled by listing every address.
 constexpr int64_t kListedElements = int64_t{1} << 14;
 
-bool is_long(Size size) { return !size.is_constant() || size > 1; }
+/// Whether the axis with the stride `a` lies outside that with `b`. The strides of a dense layout
+/// divide each other, and so are ordered without a guard.
+bool lies_outside(Size a, Size b) {
+  if (a.is_constant() && b.is_constant()) {
+    return a > b;
+  }
+  if (a == b || a == 0 || b == 0) {
+    return b == 0;
+  }
+  if (divides(b, a) || divides(a, b)) {
+    return divides(b, a);
+  }
+  return always_at_most(b, a) || (!always_at_most(a, b) && a > b);
+}
+
+Size leading_term(Size size) { return Polynomial::make({monomials_of(size).front()}); }
 
 /// Positive if `a` lies outside `b` in memory, negative if inside, and 0 if no model can tell.
 int compare_axes(int64_t a, int64_t b, std::span<const Type* const> models) {
@@ -20,7 +37,7 @@ int compare_axes(int64_t a, int64_t b, std::span<const Type* const> models) {
       return is_long(model->sizes[axis]) ? model->strides[axis] : Size(0);
     };
     if (stride(a) != 0 && stride(b) != 0 && stride(a) != stride(b)) {
-      return stride(a) > stride(b) ? 1 : -1;
+      return lies_outside(stride(a), stride(b)) ? 1 : -1;
     }
   }
   return 0;
@@ -61,7 +78,32 @@ c10::SmallVector<Run, 5> common_runs(const Type& from, const Type& to) {
   return runs;
 }
 
+bool are_not_negative(const Sizes& sizes, Grounds grounds) {
+  // What is evident comes first, so that no guard is left where it could change nothing.
+  return std::ranges::none_of(sizes, [](Size size) { return always_at_most(size, -1); }) &&
+         std::ranges::all_of(sizes, [&](Size size) {
+           return grounds == Grounds::Guards ? size >= 0 : always_at_most(0, size);
+         });
+}
+
 }  // namespace
+
+Size whole_steps(Size distance, Size stride) {
+  if (distance.is_constant() && stride.is_constant()) {
+    return distance / stride;
+  }
+  const Size unit = leading_term(stride);
+  Size steps = 0;
+  for (Size rest = distance; rest != 0;) {
+    const Size term = leading_term(rest);
+    const Size more = term.is_constant() && unit.is_constant()
+                          ? floor_divide(term, unit)
+                          : exact_quotient(term, unit).value_or(0);
+    steps += more;
+    rest -= more != 0 ? more * stride : term;
+  }
+  return always_at_most(distance - (steps * stride), -1) ? steps - 1 : steps;
+}
 
 Size span_of(const Sizes& sizes, const Sizes& strides) {
   Size span = 1;
@@ -78,8 +120,8 @@ Dims inner_to_outer(const Sizes& sizes, const Sizes& strides) {
   Dims axes;
   for (auto axis = std::ssize(sizes); axis-- > 0;) {
     if (is_long(sizes[axis])) {
-      const auto* place =
-          std::ranges::upper_bound(axes, strides[axis], {}, [&](int64_t a) { return strides[a]; });
+      const auto* place = std::ranges::find_if(
+          axes, [&](int64_t other) { return lies_outside(strides[other], strides[axis]); });
       axes.insert(axes.begin() + (place - axes.begin()), axis);
     }
   }
@@ -124,7 +166,8 @@ bool may_overlap(const Sizes& sizes, const Sizes& strides) {
     reach += (sizes[axis] - 1) * strides[axis];
     count *= sizes[axis];
   }
-  return !nested && (!count.is_constant() || !strides.is_constant() || count > kListedElements || repeats_an_address(sizes, strides));
+  return !nested && (!count.is_constant() || !strides.is_constant() || count > kListedElements ||
+                     repeats_an_address(sizes, strides));
 }
 
 std::optional<Sizes> reshaped_strides(const Type& type, const Sizes& sizes) {
@@ -138,8 +181,8 @@ std::optional<Sizes> reshaped_strides(const Type& type, const Sizes& sizes) {
 }
 
 std::optional<Window> relocated(const Sizes& sizes, const Window& window, const Type& from,
-                                const Type& to) {
-  if (window.offset < 0 || from.numel() == 0) {
+                                const Type& to, Grounds grounds) {
+  if (from.numel() == 0) {
     return std::nullopt;
   }
   // A distance in memory is a number whose digits are steps along the runs. The window is affine
@@ -149,15 +192,14 @@ std::optional<Window> relocated(const Sizes& sizes, const Window& window, const 
   for (const Run& run : runs) {
     headroom.push_back(run.size - 1);
   }
+  Sizes digits;
   const auto translate = [&](Size distance, Size times) -> std::optional<Size> {
     Size translated = 0;
     for (size_t i = runs.size(); i-- > 0;) {
-      const Size digit = distance < runs[i].from_stride ? Size(0) : distance / runs[i].from_stride;
+      const Size digit = whole_steps(distance, runs[i].from_stride);
+      digits.push_back(digit);
       distance -= digit * runs[i].from_stride;
       headroom[i] -= digit * times;
-      if (headroom[i] < 0) {
-        return std::nullopt;
-      }
       translated += digit * runs[i].to_stride;
     }
     return distance == 0 ? std::optional(translated) : std::nullopt;
@@ -177,7 +219,8 @@ std::optional<Window> relocated(const Sizes& sizes, const Window& window, const 
       result.strides[axis] = *stride;
     }
   }
-  return result;
+  digits.append(headroom);
+  return are_not_negative(digits, grounds) ? std::optional(result) : std::nullopt;
 }
 
 }  // namespace stoker::ir

@@ -64,7 +64,7 @@ Node Rewriter::translate_view(const Node& view) {
   if (same_layout(before, after)) {
     return node;
   }
-  if (view.type.dtype == before.dtype && view.type.numel() > 0) {
+  if (view.type.dtype == before.dtype && view.type.numel() != 0) {
     const Window window{view.get<Window>().offset, view.type.strides};
     if (std::optional<Window> moved = relocated(view.type.sizes, window, before, after)) {
       node.type.strides = std::move(moved->strides);

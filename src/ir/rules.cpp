@@ -318,7 +318,7 @@ class Site {
     if (sizes != in(1).sizes) {
       return "the index must have the indexed sizes on every other axis";
     }
-    if (in(0).sizes[axis] == 0 && in(1).numel() > 0) {
+    if (in(0).sizes[axis] == 0 && in(1).numel() != 0) {
       return "the indexed axis is empty";
     }
     return unless(type_.dtype == in(0).dtype && accepts(combine, type_.dtype),
@@ -496,7 +496,8 @@ void verify_nested(const Graph& graph, int depth) {
 Fault fault_in(const Type& type) { return fault_in_layout(type.sizes, type.strides); }
 
 Fault fault_in_offset(Size offset) {
-  return unless(offset.hint() >= -kMaxElements && offset.hint() <= kMaxElements, "the offset is too large");
+  return unless(offset.hint() >= -kMaxElements && offset.hint() <= kMaxElements,
+                "the offset is too large");
 }
 
 std::optional<std::string> fault_in(const Node& node, std::span<const Node> earlier) {

@@ -7,7 +7,7 @@ namespace {
 
 ir::Type channels_last(ir::Type type) {
   type.strides[1] = 1;
-  int64_t stride = type.sizes[1];
+  ir::Size stride = type.sizes[1];
   for (int64_t axis = type.rank() - 1; axis > 1; --axis) {
     type.strides[axis] = stride;
     stride *= type.sizes[axis];

@@ -24,7 +24,8 @@ std::vector<ir::Value> call_without_effect(ir::Rewriter& rewriter, ir::Value old
 
 void lower_or_keep(ir::Rewriter& rewriter, ir::Value old) {
   const ir::Node& node = rewriter.source()[old];
-  if (node.op != ir::Op::Call || (!node.call().exact && keep_channels_last(rewriter, old))) {
+  if (node.op != ir::Op::Call || !node.call().defines.empty() ||
+      (!node.call().exact && keep_channels_last(rewriter, old))) {
     return;
   }
   std::vector<ir::Value> operands;

@@ -114,13 +114,13 @@ Results prelu_backward(Expr grad, Expr x, Expr weight) {
 
 Expr glu(Expr x, int64_t dim) {
   const int64_t axis = x.axis(dim);
-  const int64_t half = x.size(axis) / 2;
+  const Size half = x.size(axis) / 2;
   return x.slice(axis, 0, half) * sigmoid(x.slice(axis, half, half));
 }
 
 Expr glu_backward(const Call& call, Expr grad, Expr x, int64_t dim) {
   const int64_t axis = x.axis(dim);
-  const int64_t half = x.size(axis) / 2;
+  const Size half = x.size(axis) / 2;
   const Expr gate = sigmoid(x.slice(axis, half, half));
   const Expr first = Part(call.empty()).slice(axis, 0, half).replaced_with(grad * gate);
   return Part(first)

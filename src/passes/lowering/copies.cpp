@@ -8,7 +8,7 @@
 namespace stoker::passes::lowering {
 namespace {
 
-using OptionalIndex = std::optional<int64_t>;
+using OptionalIndex = std::optional<Size>;
 
 /// For an op whose whole meaning is in its result's type: a conversion, a reshape or a broadcast.
 Expr same_elements(Expr x, Rest /*options*/) { return x; }
@@ -25,7 +25,7 @@ Expr cat(const Call& call, std::vector<Expr> pieces, int64_t dim) {
   }
   Expr whole = call.empty();
   const int64_t axis = whole.axis(dim);
-  int64_t start = 0;
+  Size start = 0;
   for (const Expr& piece : pieces) {
     whole = Part(whole).slice(axis, start, piece.size(axis)).replaced_with(piece);
     start += piece.size(axis);
@@ -35,8 +35,8 @@ Expr cat(const Call& call, std::vector<Expr> pieces, int64_t dim) {
 
 Expr block_diag(const Call& call, const std::vector<Expr>& blocks) {
   Expr whole = call.full(0);
-  int64_t row = 0;
-  int64_t column = 0;
+  Size row = 0;
+  Size column = 0;
   for (Expr block : blocks) {
     block = block.unsqueeze(0, 2 - block.rank());
     whole = Part(whole)
@@ -58,9 +58,9 @@ Expr stack(const Call& call, std::vector<Expr> pieces, int64_t dim) {
 }
 
 /// Where a Python slice begins. Its length shows in the tensor that fills it.
-int64_t slice_start(int64_t size, OptionalIndex start) {
-  const int64_t index = start.value_or(0);
-  return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size);
+Size slice_start(Size size, OptionalIndex start) {
+  const Size index = start.value_or(0);
+  return index < 0 ? std::max<Size>(index + size, 0) : std::min(index, size);
 }
 
 Expr slice_scatter(Expr base, Expr value, int64_t dim, OptionalIndex start, Unused /*end*/,
@@ -71,11 +71,11 @@ Expr slice_scatter(Expr base, Expr value, int64_t dim, OptionalIndex start, Unus
       .replaced_with(value);
 }
 
-Expr select_scatter(Expr base, Expr value, int64_t dim, int64_t index) {
+Expr select_scatter(Expr base, Expr value, int64_t dim, Size index) {
   return slice_scatter(base, value.unsqueeze(base.axis(dim)), dim, index, {}, 1);
 }
 
-Expr slice_backward(const Call& call, Expr grad, Unused /*sizes*/, int64_t dim, int64_t start,
+Expr slice_backward(const Call& call, Expr grad, Unused /*sizes*/, int64_t dim, Size start,
                     Unused /*end*/, int64_t step) {
   return grad.sizes() == call.result().sizes
              ? grad
@@ -88,14 +88,14 @@ Expr slice_copy(const Call& call, Expr x, int64_t dim, OptionalIndex start, Unus
   return x.slice(axis, slice_start(x.size(axis), start), call.result().sizes[axis], step);
 }
 
-Expr select_copy(Expr x, int64_t dim, int64_t index) {
+Expr select_copy(Expr x, int64_t dim, Size index) {
   return x.slice(x.axis(dim), slice_start(x.size(x.axis(dim)), index), 1);
 }
 
 Results split_copy(const Call& call, Expr x, Unused /*lengths*/, int64_t dim) {
   const int64_t axis = x.axis(dim);
   Results pieces;
-  for (int64_t start = 0; call.wants(pieces.size()); start += pieces.back().size(axis)) {
+  for (Size start = 0; call.wants(pieces.size()); start += pieces.back().size(axis)) {
     pieces.push_back(x.slice(axis, start, call.result(pieces.size()).sizes[axis]));
   }
   return pieces;
@@ -103,7 +103,8 @@ Results split_copy(const Call& call, Expr x, Unused /*lengths*/, int64_t dim) {
 
 Results unbind_copy(Expr x, int64_t dim) {
   Results pieces;
-  for (int64_t index = 0; index < x.size(x.axis(dim)); ++index) {
+  const int64_t count = x.size(x.axis(dim));
+  for (int64_t index = 0; index < count; ++index) {
     pieces.push_back(select_copy(x, dim, index));
   }
   return pieces;
@@ -125,9 +126,9 @@ Expr diag_embed(const Call& call, Expr x, int64_t offset, int64_t row_dim, int64
 Expr height(Expr x) { return x.positions(x.rank() - 1) - x.positions(x.rank() - 2); }
 
 /// ATen lists paddings in pairs, from the last axis backwards.
-std::pair<Dims, Dims> paddings(int64_t rank, const Dims& pairs) {
-  Dims before(rank, 0);
-  Dims after(rank, 0);
+std::pair<Sizes, Sizes> paddings(int64_t rank, const Sizes& pairs) {
+  Sizes before(rank, 0);
+  Sizes after(rank, 0);
   for (size_t i = 0; i < pairs.size() / 2; ++i) {
     before[rank - 1 - i] = pairs[2 * i];
     after[rank - 1 - i] = pairs[2 * i + 1];
@@ -135,18 +136,18 @@ std::pair<Dims, Dims> paddings(int64_t rank, const Dims& pairs) {
   return {before, after};
 }
 
-Expr constant_pad(Expr x, const Dims& pairs, Scalar fill) {
+Expr constant_pad(Expr x, const Sizes& pairs, Scalar fill) {
   const auto [before, after] = paddings(x.rank(), pairs);
   return pad(x, before, after, fill);
 }
 
 /// Maps a position that may lie outside an axis of `size` elements to the one that it repeats.
-using Border = Expr (*)(Expr position, int64_t size);
-Expr reflect(Expr position, int64_t size) { return size - 1 - abs(size - 1 - abs(position)); }
-Expr replicate(Expr position, int64_t size) { return clamp(position, 0, size - 1); }
+using Border = Expr (*)(Expr position, Size size);
+Expr reflect(Expr position, Size size) { return size - 1 - abs(size - 1 - abs(position)); }
+Expr replicate(Expr position, Size size) { return clamp(position, 0, size - 1); }
 
 template <Border kBorder>
-Expr border_pad(Expr x, const Dims& pairs) {
+Expr border_pad(Expr x, const Sizes& pairs) {
   const auto [before, after] = paddings(x.rank(), pairs);
   for (const int64_t axis : axis_range(x.rank() - std::ssize(pairs) / 2, x.rank())) {
     const Expr position = x.iota(x.size(axis) + before[axis] + after[axis]) - before[axis];
@@ -156,11 +157,10 @@ Expr border_pad(Expr x, const Dims& pairs) {
 }
 
 template <Border kBorder>
-Expr border_pad_backward(Expr grad, Expr x, const Dims& pairs) {
-  const Dims before = paddings(x.rank(), pairs).first;
+Expr border_pad_backward(Expr grad, Expr x, const Sizes& pairs) {
+  const Sizes before = paddings(x.rank(), pairs).first;
   for (const int64_t axis : axis_range(x.rank() - std::ssize(pairs) / 2, x.rank())) {
-    Dims sizes = grad.sizes();
-    sizes[axis] = x.size(axis);
+    const Sizes sizes = with_size(grad.sizes(), axis, x.size(axis));
     const Expr source = kBorder(grad.positions(axis) - before[axis], x.size(axis));
     grad = scatter(grad.full(sizes, 0), axis, source, grad, Combine::Add);
   }
@@ -176,14 +176,24 @@ Expr flip(Expr x, const Dims& dims) {
   return x;
 }
 
-Expr roll(Expr x, const Dims& shifts, const Dims& dims) {
+/// `shift` modulo `size`. Of a symbolic size, only less than one turn is covered.
+Size within_one_turn(Size shift, Size size) {
+  if (shift.is_constant() && size.is_constant()) {
+    return (shift % size + size) % size;
+  }
+  const Size moved = shift < 0 ? shift + size : shift;
+  decline_unless(moved >= 0 && moved < size);
+  return moved;
+}
+
+Expr roll(Expr x, const Sizes& shifts, const Dims& dims) {
   if (dims.empty()) {
     return roll(x.reshape({x.numel()}), shifts, {0});
   }
   for (size_t i = 0; i < dims.size(); ++i) {
     const int64_t axis = x.axis(dims[i]);
-    const int64_t size = x.size(axis);
-    const int64_t moved = (shifts[i] % size + size) % size;
+    const Size size = x.size(axis);
+    const Size moved = within_one_turn(shifts[i], size);
     const Expr blank = x.sibling(x.builder().empty(ir::Type::dense_like(x.dtype(), x.type())));
     const Expr head =
         Part(blank).slice(axis, 0, moved).replaced_with(x.slice(axis, size - moved, moved));
@@ -192,7 +202,7 @@ Expr roll(Expr x, const Dims& shifts, const Dims& dims) {
   return x;
 }
 
-Expr repeat(Expr x, const Dims& counts) {
+Expr repeat(Expr x, const Sizes& counts) {
   x = x.unsqueeze(0, std::ssize(counts) - x.rank());
   for (int64_t axis = x.rank() - 1; axis >= 0; --axis) {
     x = x.unsqueeze(axis).stretch(axis, counts[axis]);
@@ -215,7 +225,7 @@ Expr transpose(Expr x, int64_t first, int64_t second) {
 }
 
 /// Splits the last three axes into `groups`, and gives those in another order.
-Expr shuffle(Expr x, const Dims& groups, const Dims& order) {
+Expr shuffle(Expr x, const Sizes& groups, const Dims& order) {
   const int64_t batch = x.rank() - 3;
   Dims all = axis_range(0, batch);
   for (const int64_t axis : order) {
@@ -225,14 +235,14 @@ Expr shuffle(Expr x, const Dims& groups, const Dims& order) {
 }
 
 Expr pixel_shuffle(Expr x, int64_t factor) {
-  const Dims sizes = x.sizes();
+  const Sizes sizes = x.sizes();
   const auto* image = sizes.end() - 3;
   return shuffle(x, {image[0] / (factor * factor), factor, factor, image[1], image[2]},
                  {0, 3, 1, 4, 2});
 }
 
 Expr pixel_unshuffle(Expr x, int64_t factor) {
-  const Dims sizes = x.sizes();
+  const Sizes sizes = x.sizes();
   const auto* image = sizes.end() - 3;
   return shuffle(x, {image[0], image[1] / factor, factor, image[2] / factor, factor},
                  {0, 2, 4, 1, 3});
@@ -256,7 +266,7 @@ void add_copy_rules(Rules& rules) {
       {"expand_copy", same_elements},
       {"squeeze_copy", same_elements},
       {"unsqueeze_copy", same_elements},
-      {"view_copy", [](Expr x, const Dims& /*sizes*/) { return x; }},
+      {"view_copy", [](Expr x, const Sizes& /*sizes*/) { return x; }},
       {"copy", copy},
       {"permute_copy", permute},
       {"transpose_copy", transpose},
@@ -266,7 +276,7 @@ void add_copy_rules(Rules& rules) {
       {"split_copy", split_copy},
       {"split_with_sizes_copy", split_copy},
       {"unbind_copy", unbind_copy},
-      {"narrow_copy", [](const Call& call, Expr x, int64_t dim, int64_t start, Unused /*length*/) {
+      {"narrow_copy", [](const Call& call, Expr x, int64_t dim, Size start, Unused /*length*/) {
          return slice_copy(call, x, dim, start, {}, 1);
        }},
       {"diagonal_copy", [](Expr x, int64_t offset, int64_t row_dim, int64_t column_dim) {
@@ -279,7 +289,7 @@ void add_copy_rules(Rules& rules) {
       {"slice_scatter", slice_scatter},
       {"slice_backward", slice_backward},
       {"select_scatter", select_scatter},
-      {"select_backward", [](const Call& call, Expr grad, Unused, int64_t dim, int64_t index) {
+      {"select_backward", [](const Call& call, Expr grad, Unused, int64_t dim, Size index) {
          return select_scatter(call.full(0), grad, dim, index);
        }},
       {"diagonal_scatter", diagonal_scatter},
@@ -288,8 +298,8 @@ void add_copy_rules(Rules& rules) {
                                int64_t row_dim, int64_t column_dim) {
          return diag_embed(call, grad, offset, row_dim, column_dim);
        }},
-      {"tril", [](Expr x, int64_t diagonal) { return where(height(x) <= diagonal, x, 0); }},
-      {"triu", [](Expr x, int64_t diagonal) { return where(height(x) >= diagonal, x, 0); }},
+      {"tril", [](Expr x, Size diagonal) { return where(height(x) <= diagonal, x, 0); }},
+      {"triu", [](Expr x, Size diagonal) { return where(height(x) >= diagonal, x, 0); }},
 
       {"constant_pad_nd", constant_pad},
       {"reflection_pad1d", border_pad<reflect>},

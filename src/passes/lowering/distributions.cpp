@@ -6,6 +6,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "support/rounding.h"
+
 namespace stoker::passes::lowering {
 namespace {
 
@@ -84,7 +86,7 @@ Expr box_muller(Expr words, Number mean, Number deviation) {
 
 }  // namespace
 
-Expr bernoulli(Generator& generator, int64_t count, Number p) {
+Expr bernoulli(Generator& generator, Size count, Number p) {
   require(
       p, [](auto chance) { return (chance >= 0) & (chance <= 1); },
       "a probability is outside [0, 1]");
@@ -97,7 +99,7 @@ Expr bernoulli(Generator& generator, Expr p) {
   return fractions(generator.words(p.numel())) < p;
 }
 
-Expr uniform(Generator& generator, DType dtype, int64_t count, double low, double high) {
+Expr uniform(Generator& generator, DType dtype, Size count, double low, double high) {
   const float width = static_cast<float>(high) - static_cast<float>(low);
   decline_unless(widen(dtype) == DType::F32 && width >= 0 && std::isfinite(width));
   const Expr numbers = fma(fractions(generator.words(count)), width, low).to(dtype);
@@ -105,19 +107,22 @@ Expr uniform(Generator& generator, DType dtype, int64_t count, double low, doubl
   return where(eq(numbers, numbers.scalar(high)), numbers.scalar(low), numbers);
 }
 
-Expr normal(Generator& generator, DType dtype, int64_t count, Number mean, Number deviation) {
+Expr normal(Generator& generator, DType dtype, Size count, Number mean, Number deviation) {
   decline_unless(widen(dtype) == DType::F32 && count >= kNormalBlock);
   require(deviation, [](auto d) { return d >= 0; }, "a standard deviation is negative");
   if (count % kNormalBlock == 0) {
     return box_muller(generator.words(count), mean, deviation);
   }
   // A last block overlaps the one before it. For f32, the words of its own elements are skipped.
-  const int64_t whole = count / kNormalBlock * kNormalBlock;
-  const int64_t skipped_to = dtype == DType::F32 ? count : whole;
-  const Expr words = generator.words(skipped_to + kNormalBlock);
+  // Where a symbolic count leaves nothing over, it is that block once more.
+  const Size whole = count / kNormalBlock * kNormalBlock;
+  const Size total =
+      (dtype == DType::F32 ? count - whole : Size(0)) + round_up(count, kNormalBlock);
+  const Expr words = generator.words(total);
   return Part(pad(box_muller(words.slice(0, 0, whole), mean, deviation), {0}, {count - whole}, 0))
       .slice(0, count - kNormalBlock, kNormalBlock)
-      .replaced_with(box_muller(words.slice(0, skipped_to, kNormalBlock), mean, deviation));
+      .replaced_with(
+          box_muller(words.slice(0, total - kNormalBlock, kNormalBlock), mean, deviation));
 }
 
 }  // namespace stoker::passes::lowering

@@ -7,12 +7,12 @@
 
 namespace stoker::passes::lowering {
 
-Expr bernoulli(Generator& generator, int64_t count, Number p);
+Expr bernoulli(Generator& generator, Size count, Number p);
 /// `p` is a vector of probabilities.
 Expr bernoulli(Generator& generator, Expr p);
-Expr uniform(Generator& generator, DType dtype, int64_t count, double low, double high);
+Expr uniform(Generator& generator, DType dtype, Size count, double low, double high);
 /// Only for a contiguous tensor: ATen fills any other by a different method. Gives f32 for half
 /// floats.
-Expr normal(Generator& generator, DType dtype, int64_t count, Number mean, Number deviation);
+Expr normal(Generator& generator, DType dtype, Size count, Number mean, Number deviation);
 
 }  // namespace stoker::passes::lowering

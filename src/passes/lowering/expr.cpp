@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "ir/layout.h"
 #include "support/check.h"
 
 namespace stoker::passes::lowering {
@@ -28,11 +29,15 @@ DType common_dtype(std::initializer_list<Term> terms) {
   return common;
 }
 
+Number number_of(ir::Builder& builder, Size size) {
+  return size.is_constant() ? Number(int64_t{size}) : Number(Expr(builder, builder.extent(size)));
+}
+
 ir::Value value_of(const Term& term, DType dtype, ir::Builder& builder) {
   if (term.expr.defined()) {
     return term.expr.to(dtype).value();
   }
-  return term.number.to(dtype, builder).value();
+  return (term.size ? number_of(builder, *term.size) : term.number).to(dtype, builder).value();
 }
 
 template <class Operation>
@@ -50,11 +55,6 @@ Combine for_dtype(Combine combine, DType dtype) {
     return Combine::Max;
   }
   return dtype == DType::Bool && combine == Combine::Mul ? Combine::Min : combine;
-}
-
-Dims with_size(Dims sizes, int64_t axis, int64_t size) {
-  sizes[axis] = size;
-  return sizes;
 }
 
 Expr integer_power(Expr x, int64_t exponent) {
@@ -81,11 +81,16 @@ Dims axis_range(int64_t first, int64_t end) {
   return axes;
 }
 
-Dims broadcast_sizes(const Dims& a, const Dims& b) {
-  Dims sizes = a.size() < b.size() ? b : a;
-  const Dims& shorter = a.size() < b.size() ? a : b;
+Sizes broadcast_sizes(const Sizes& a, const Sizes& b) {
+  Sizes sizes = a.size() < b.size() ? b : a;
+  const Sizes& shorter = a.size() < b.size() ? a : b;
   std::transform(shorter.rbegin(), shorter.rend(), sizes.rbegin(), sizes.rbegin(),
-                 [](int64_t one, int64_t other) { return one == 1 ? other : one; });
+                 [](Size one, Size other) { return one == 1 ? other : one; });
+  return sizes;
+}
+
+Sizes with_size(Sizes sizes, int64_t axis, Size size) {
+  sizes[axis] = size;
   return sizes;
 }
 
@@ -114,12 +119,17 @@ Expr Number::to(DType dtype, ir::Builder& builder) const {
                        : scalar_.to(dtype);
 }
 
+Expr filled(ir::Builder& builder, ir::Type type, Number number) {
+  return number.is_constant() ? constant(builder, std::move(type), number.constant())
+                              : number.to(type.dtype, builder).expand(type.sizes);
+}
+
 Number operator-(Number a, Number b) { return combine_numbers(a, b, std::minus()); }
 Number operator*(Number a, Number b) { return combine_numbers(a, b, std::multiplies()); }
 Number operator/(Number a, Number b) { return combine_numbers(a, b, std::divides()); }
 
-int64_t Expr::count(const Dims& axes) const {
-  return std::transform_reduce(axes.begin(), axes.end(), int64_t{1}, std::multiplies(),
+Size Expr::count(const Dims& axes) const {
+  return std::transform_reduce(axes.begin(), axes.end(), Size(1), std::multiplies(),
                                [this](int64_t axis) { return size(axis); });
 }
 
@@ -131,31 +141,31 @@ Dims Expr::axes_but(int64_t kept) const {
   return others;
 }
 
-Expr Expr::full(const Dims& sizes, Scalar number) const {
+Expr Expr::full(const Sizes& sizes, Scalar number) const {
   return constant(*builder_, ir::Type::contiguous(dtype(), sizes), number);
 }
 
-Expr Expr::slice(int64_t axis, int64_t start, int64_t count, int64_t step) const {
+Number Expr::number(Size size) const { return number_of(*builder_, size); }
+
+Expr Expr::slice(int64_t axis, Size start, Size count, int64_t step) const {
   return sibling(builder_->slice(value_, axis, start, count, step));
 }
 
 Expr Expr::unsqueeze(int64_t axis, int64_t count) const {
-  return regroup(axis, axis, Dims(count, 1));
+  return regroup(axis, axis, Sizes(count, 1));
 }
 
-Expr Expr::regroup(int64_t first, int64_t end, const Dims& sizes) const {
-  Dims all = this->sizes();
+Expr Expr::regroup(int64_t first, int64_t end, const Sizes& sizes) const {
+  Sizes all = this->sizes();
   all.insert(all.erase(all.begin() + first, all.begin() + end), sizes.begin(), sizes.end());
   return reshape(all);
 }
 
 Expr Expr::along(int64_t axis, int64_t rank) const {
-  return reshape(with_size(Dims(rank, 1), axis, numel()));
+  return reshape(with_size(Sizes(rank, 1), axis, numel()));
 }
 
-Expr Expr::stretch(int64_t axis, int64_t size) const {
-  return expand(with_size(sizes(), axis, size));
-}
+Expr Expr::stretch(int64_t axis, Size size) const { return expand(with_size(sizes(), axis, size)); }
 
 Expr pointwise(Op op, std::initializer_list<Term> operands) {
   ir::Builder& builder = anchor_of(operands).builder();
@@ -247,14 +257,14 @@ Expr scan(Expr x, Combine combine, int64_t axis) {
 }
 
 Expr gather(Expr source, int64_t axis, Expr index) {
-  decline_unless(source.size(axis) > 0);
+  decline_unless(source.size(axis) != 0);
   index = index.to(DType::I64).expand(with_size(source.sizes(), axis, index.size(axis)));
   return source.sibling(source.builder().gather(source.value(), index.value(), axis));
 }
 
 Expr scatter(Expr base, int64_t axis, Expr index, Expr value, Combine combine) {
-  decline_unless(base.size(axis) > 0);
-  const Dims sizes = with_size(base.sizes(), axis, index.size(axis));
+  decline_unless(base.size(axis) != 0);
+  const Sizes sizes = with_size(base.sizes(), axis, index.size(axis));
   base = combine == Combine::Assign ? base : base.widened();
   index = index.to(DType::I64).expand(sizes);
   value = value.to(base.dtype()).expand(sizes);
@@ -269,15 +279,15 @@ Expr take(Expr source, int64_t axis, Expr index) {
     return take(source, axis, index.at_least_1d()).regroup(axis, axis + 1, {});
   }
   const int64_t leading = index.rank() - 1;
-  Dims sizes = source.sizes();
-  const Dims index_sizes = index.sizes();
+  Sizes sizes = source.sizes();
+  const Sizes index_sizes = index.sizes();
   sizes.insert(sizes.begin() + axis, index_sizes.begin(), index_sizes.end() - 1);
   index = index.to(DType::I64).unsqueeze(index.rank(), source.rank() - axis - 1).unsqueeze(0, axis);
   return gather(source.unsqueeze(axis, leading).expand(sizes), axis + leading, index);
 }
 
 void check(Expr condition, std::string message) {
-  if (condition.numel() > 0) {
+  if (condition.numel() != 0) {
     condition.builder().check(condition.value(), std::move(message));
   }
 }
@@ -319,19 +329,19 @@ void check_range(Expr scalar, DType dtype) {
 
 Part::Part(Expr whole) : whole_(whole.dense()), type_(whole_.type()) {}
 
-Part& Part::slice(int64_t axis, int64_t start, int64_t count, int64_t step) {
+Part& Part::slice(int64_t axis, Size start, Size count, int64_t step) {
   offset_ += start * type_.strides[axis];
   type_.sizes[axis] = count;
-  type_.strides[axis] *= count > 1 ? step : 1;
+  type_.strides[axis] *= ir::is_long(count) ? step : 1;
   return *this;
 }
 
 Part& Part::diagonal(int64_t offset, int64_t row_axis, int64_t column_axis) {
   const int64_t row = std::max<int64_t>(-offset, 0);
   const int64_t column = std::max<int64_t>(offset, 0);
-  const int64_t count = std::min(type_.sizes[row_axis] - row, type_.sizes[column_axis] - column);
+  const Size count = std::min(type_.sizes[row_axis] - row, type_.sizes[column_axis] - column);
   offset_ += row * type_.strides[row_axis] + column * type_.strides[column_axis];
-  type_.sizes.push_back(std::max<int64_t>(count, 0));
+  type_.sizes.push_back(std::max<Size>(count, 0));
   type_.strides.push_back(type_.strides[row_axis] + type_.strides[column_axis]);
   for (const int64_t axis : {std::max(row_axis, column_axis), std::min(row_axis, column_axis)}) {
     type_.sizes.erase(type_.sizes.begin() + axis);
@@ -341,7 +351,7 @@ Part& Part::diagonal(int64_t offset, int64_t row_axis, int64_t column_axis) {
 }
 
 Expr Part::read() const {
-  const int64_t offset = type_.numel() == 0 ? 0 : offset_;
+  const Size offset = type_.numel() == 0 ? Size(0) : offset_;
   return whole_.sibling(whole_.builder().view(whole_.value(), type_, offset));
 }
 
@@ -354,12 +364,12 @@ Expr Part::replaced_with(Expr value) const {
   return whole_.sibling(whole_.builder().update(whole_.value(), value.value(), window));
 }
 
-Expr pad(Expr x, const Dims& before, const Dims& after, Scalar fill) {
-  Dims sizes = x.sizes();
+Expr pad(Expr x, const Sizes& before, const Sizes& after, Number fill) {
+  Sizes sizes = x.sizes();
   for (const int64_t axis : x.axes()) {
-    const int64_t cut = std::clamp<int64_t>(-before[axis], 0, sizes[axis]);
-    const int64_t kept = sizes[axis] - cut + std::min<int64_t>(after[axis], 0);
-    x = x.slice(axis, cut, std::max<int64_t>(kept, 0));
+    const Size cut = std::min(before[axis] < 0 ? -before[axis] : Size(0), sizes[axis]);
+    const Size kept = sizes[axis] - cut + (after[axis] < 0 ? after[axis] : Size(0));
+    x = x.slice(axis, cut, std::max<Size>(kept, 0));
     sizes[axis] += before[axis] + after[axis];
   }
   if (x.sizes() == sizes) {
@@ -367,9 +377,9 @@ Expr pad(Expr x, const Dims& before, const Dims& after, Scalar fill) {
   }
   ir::Type model = x.type();
   model.sizes = sizes;
-  Part inner(constant(x.builder(), ir::Type::dense_like(x.dtype(), model), fill));
+  Part inner(filled(x.builder(), ir::Type::dense_like(x.dtype(), model), fill));
   for (const int64_t axis : x.axes()) {
-    inner.slice(axis, std::max<int64_t>(before[axis], 0), x.size(axis));
+    inner.slice(axis, std::max<Size>(before[axis], 0), x.size(axis));
   }
   return inner.replaced_with(x);
 }

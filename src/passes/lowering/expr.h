@@ -4,7 +4,9 @@
 //
 // Operands broadcast and take the wider of their dtypes. Arithmetic widens half floats to f32 and
 // leaves them so: a rule's results are rounded once, when they are delivered. A plain number takes
-// the dtype that the operation is computed in.
+// the dtype that the operation is computed in, and so does a size.
+//
+// Sizes may be symbolic (Note [Sizes]). A rule that converts one to an integer declines the call.
 
 #include <c10/util/FunctionRef.h>
 #include <stoker/ir/builder.h>
@@ -22,6 +24,8 @@ namespace stoker::passes::lowering {
 using ir::Combine;
 using ir::Dims;
 using ir::DType;
+using ir::Size;
+using ir::Sizes;
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -41,7 +45,8 @@ constexpr DType widen(DType dtype) { return is_half(dtype) ? DType::F32 : dtype;
 
 /// The axes from `first` up to, but without, `end`.
 Dims axis_range(int64_t first, int64_t end);
-Dims broadcast_sizes(const Dims& a, const Dims& b);
+Sizes broadcast_sizes(const Sizes& a, const Sizes& b);
+Sizes with_size(Sizes sizes, int64_t axis, Size size);
 
 /// A host number that keeps all 64 bits of an integer.
 class Scalar {
@@ -59,6 +64,8 @@ class Scalar {
   int64_t integer_ = 0;
 };
 
+class Number;
+
 class Expr {
  public:
   /// Undefined: stands for a result that nobody asked for, or that is left to ATen. The op is then
@@ -74,12 +81,12 @@ class Expr {
 
   ir::Type type() const { return builder_->type(value_); }
   DType dtype() const { return builder_->type(value_).dtype; }
-  Dims sizes() const { return builder_->type(value_).sizes; }
-  int64_t size(int64_t axis) const { return builder_->type(value_).sizes[axis]; }
+  Sizes sizes() const { return builder_->type(value_).sizes; }
+  Size size(int64_t axis) const { return builder_->type(value_).sizes[axis]; }
   int64_t rank() const { return builder_->type(value_).rank(); }
-  int64_t numel() const { return builder_->type(value_).numel(); }
+  Size numel() const { return builder_->type(value_).numel(); }
   /// The product of the sizes of `axes`.
-  int64_t count(const Dims& axes) const;
+  Size count(const Dims& axes) const;
   /// The axis that ATen means by `dim`, which may count from the end.
   int64_t axis(int64_t dim) const;
   Dims axes() const { return axis_range(0, rank()); }
@@ -93,25 +100,27 @@ class Expr {
   Expr dense() const { return with_type(ir::Type::dense_like(dtype(), type())); }
 
   /// A constant of this dtype.
-  Expr full(const Dims& sizes, Scalar number) const;
+  Expr full(const Sizes& sizes, Scalar number) const;
   Expr scalar(Scalar number) const { return full({}, number); }
+  /// A run-time scalar of this graph, unless the size is a constant.
+  Number number(Size size) const;
   /// i64: 0, 1, ..., count - 1.
-  Expr iota(int64_t count) const { return sibling(builder_->iota(count)); }
+  Expr iota(Size count) const { return sibling(builder_->iota(count)); }
   /// Each element's position along `axis`, with size 1 on the other axes.
   Expr positions(int64_t axis) const { return iota(size(axis)).along(axis, rank()); }
 
-  Expr reshape(const Dims& sizes) const { return sibling(builder_->reshape(value_, sizes)); }
-  Expr expand(const Dims& sizes) const { return sibling(builder_->expand(value_, sizes)); }
+  Expr reshape(const Sizes& sizes) const { return sibling(builder_->reshape(value_, sizes)); }
+  Expr expand(const Sizes& sizes) const { return sibling(builder_->expand(value_, sizes)); }
   Expr permute(const Dims& order) const { return sibling(builder_->permute(value_, order)); }
-  Expr slice(int64_t axis, int64_t start, int64_t count, int64_t step = 1) const;
+  Expr slice(int64_t axis, Size start, Size count, int64_t step = 1) const;
   /// Inserts `count` axes of size 1, the first of them at `axis`.
   Expr unsqueeze(int64_t axis, int64_t count = 1) const;
   /// Replaces the axes from `first` up to `end` with axes of the given sizes.
-  Expr regroup(int64_t first, int64_t end, const Dims& sizes) const;
+  Expr regroup(int64_t first, int64_t end, const Sizes& sizes) const;
   /// This vector, placed on one of `rank` axes so that it broadcasts along the others.
   Expr along(int64_t axis, int64_t rank) const;
   /// Broadcasts `axis` alone.
-  Expr stretch(int64_t axis, int64_t size) const;
+  Expr stretch(int64_t axis, Size size) const;
   /// ATen lets a 0-dim tensor stand for a vector of one element.
   Expr at_least_1d() const { return rank() == 0 ? reshape({1}) : *this; }
 
@@ -146,20 +155,25 @@ class Number {
   Expr scalar_;
 };
 
+/// A tensor of this dtype and these sizes, with every element equal.
+Expr filled(ir::Builder& builder, ir::Type type, Number number);
+
 Number operator-(Number a, Number b);
 Number operator*(Number a, Number b);
 Number operator/(Number a, Number b);
 inline Number operator-(Number x) { return -1 * x; }
 
-/// An operand of a pointwise op: an expression or a plain number.
+/// An operand of a pointwise op: an expression, a plain number or a size.
 struct Term {
   Term(Expr tensor) : expr(tensor) {}
   Term(Number plain) : number(plain) {}
   template <std::convertible_to<Scalar> T>
   Term(T plain) : number(plain) {}
+  Term(Size count) : size(count) {}
 
   Expr expr;
   Number number;
+  std::optional<Size> size;
 };
 
 /// A pointwise primitive. At least one operand is an expression.
@@ -265,7 +279,7 @@ class Part {
   /// All of `whole`.
   explicit Part(Expr whole);
 
-  Part& slice(int64_t axis, int64_t start, int64_t count, int64_t step = 1);
+  Part& slice(int64_t axis, Size start, Size count, int64_t step = 1);
   /// As `torch.diagonal`.
   Part& diagonal(int64_t offset, int64_t row_axis, int64_t column_axis);
 
@@ -276,10 +290,10 @@ class Part {
  private:
   Expr whole_;
   ir::Type type_;
-  int64_t offset_ = 0;
+  Size offset_ = 0;
 };
 
 /// Adds `before[i]` and `after[i]` elements of `fill` to each axis i. Negative counts cut instead.
-Expr pad(Expr x, const Dims& before, const Dims& after, Scalar fill);
+Expr pad(Expr x, const Sizes& before, const Sizes& after, Number fill);
 
 }  // namespace stoker::passes::lowering

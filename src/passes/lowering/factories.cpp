@@ -20,9 +20,9 @@ Expr steps(const Call& call) {
       .to(is_float(call.dtype()) ? DType::F64 : DType::I64);
 }
 
-Expr arange(const Call& call, Scalar start, Scalar step) {
+Expr arange(const Call& call, Number start, Number step) {
   const Expr index = steps(call);
-  return start.real() == 0 && step.real() == 1 ? index : index * step + start;
+  return start.is(0) && step.is(1) ? index : index * step + start;
 }
 
 // Each half is measured from its own end, so both ends are exact.
@@ -83,10 +83,10 @@ void add_factory_rules(Rules& rules) {
       {"arange", [](const Call& call, Unused /*end*/, Unused, Unused, Unused, Unused) {
          return arange(call, 0, 1);
        }},
-      {"arange", [](const Call& call, Scalar start, Unused /*end*/, Unused, Unused, Unused, Unused) {
+      {"arange", [](const Call& call, Number start, Unused /*end*/, Unused, Unused, Unused, Unused) {
          return arange(call, start, 1);
        }},
-      {"arange", [](const Call& call, Scalar start, Unused /*end*/, Scalar step, Rest) {
+      {"arange", [](const Call& call, Number start, Unused /*end*/, Number step, Rest) {
          return arange(call, start, step);
        }},
       {"linspace", linspace},

@@ -1,21 +1,24 @@
 #include "passes/lowering/generator.h"
 
 #include "ir/bits.h"
+#include "ir/symbols.h"
 #include "runtime/draws.h"
 
 namespace stoker::passes::lowering {
 
-Expr Generator::words(int64_t count) {
-  return draw(runtime::kDrawWords, {{count}, {}}, ir::Type::contiguous(DType::I32, {count}));
+Expr Generator::words(Size count) {
+  return draw(runtime::kDrawWords, {ir::argument_of(count), {}},
+              ir::Type::contiguous(DType::I32, {count}));
 }
 
-Expr Generator::coins(int64_t count, Number p) {
+Expr Generator::coins(Size count, Number p) {
   const ir::Type packed = ir::Type::contiguous(DType::U8, {ir::packed_bytes(count)});
   const ir::Argument scalar{ir::Argument::Operand{.index = 0, .is_number = true}};
-  const Expr bits = p.is_constant()
-                        ? draw(runtime::kDrawCoins, {{count}, {p.constant().real()}, {}}, packed)
-                        : draw(runtime::kDrawCoins, {{count}, scalar, {}}, packed,
-                               {p.scalar().to(DType::F64).value()});
+  const Expr bits =
+      p.is_constant()
+          ? draw(runtime::kDrawCoins, {ir::argument_of(count), {p.constant().real()}, {}}, packed)
+          : draw(runtime::kDrawCoins, {ir::argument_of(count), scalar, {}}, packed,
+                 {p.scalar().to(DType::F64).value()});
   return bits.sibling(bits.builder().unpack(bits.value(), count));
 }
 

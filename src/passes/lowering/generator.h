@@ -13,9 +13,9 @@ class Generator {
   Expr state() const { return state_; }
 
   /// i32[count]
-  Expr words(int64_t count);
+  Expr words(Size count);
   /// bool[count], each true with probability `p`.
-  Expr coins(int64_t count, Number p);
+  Expr coins(Size count, Number p);
 
  private:
   Expr draw(std::string_view op, std::vector<ir::Argument> arguments, ir::Type result,

@@ -10,14 +10,14 @@ namespace {
 constexpr const char* kOutOfBounds = "an index is out of bounds";
 
 /// `index`, checked against an axis of `size` elements.
-Expr bounded(Expr index, int64_t size) {
+Expr bounded(Expr index, Size size) {
   index = index.to(DType::I64);
   check((index >= 0) & (index < size), kOutOfBounds);
   return index;
 }
 
 /// As `bounded`, for an index that may count from the end.
-Expr wrapped(Expr index, int64_t size) {
+Expr wrapped(Expr index, Size size) {
   index = index.to(DType::I64);
   return bounded(where(index < 0, index + size, index), size);
 }
@@ -46,11 +46,11 @@ Expr index_copy(Expr base, int64_t dim, Expr index, Expr value) {
 }
 
 Expr index_fill(Expr base, int64_t dim, Expr index, Expr value) {
-  const int64_t size = base.at_least_1d().size(base.axis(dim));
+  const Size size = base.at_least_1d().size(base.axis(dim));
   return index_copy(base, dim, wrapped(index, size), fill_value(value, base.dtype()));
 }
 
-Expr embedding_backward(const Call& call, Expr grad, Expr index, int64_t rows, int64_t padding,
+Expr embedding_backward(const Call& call, Expr grad, Expr index, Size rows, int64_t padding,
                         bool scale_by_frequency) {
   index = index.to(DType::I64).reshape({index.numel(), 1});
   grad = grad.reshape({index.numel(), call.result().sizes[1]});
@@ -68,18 +68,19 @@ Expr embedding_backward(const Call& call, Expr grad, Expr index, int64_t rows, i
 /// Which bag each entry of an `EmbeddingBag`'s input belongs to, and how much it counts there.
 class Bags {
  public:
-  Bags(Expr index, Expr offsets, int64_t count, int64_t mode, OptionalExpr weights, int64_t padding)
+  Bags(Expr index, Expr offsets, Size count, int64_t mode, OptionalExpr weights, int64_t padding)
       : index_(index.to(DType::I64).along(0, 2)),
         count_(count),
         is_mean_(mode == kMean),
         padding_(padding),
         weights_(weights) {
-    const int64_t entries = index.numel();
-    decline_unless(mode <= kMean && entries > 0 && count > 0);
+    const Size entries = index.numel();
+    decline_unless(mode <= kMean && entries != 0 && count != 0);
     offsets = offsets.to(DType::I64);
     const Expr starts = offsets.slice(0, 0, count);
-    const int64_t given = offsets.numel();
-    const Expr ends = pad(offsets.slice(0, 1, given - 1), {0}, {count + 1 - given}, entries);
+    const Size given = offsets.numel();
+    const Expr ends =
+        pad(offsets.slice(0, 1, given - 1), {0}, {count + 1 - given}, index.number(entries));
     check(
         eq(starts.slice(0, 0, 1), 0) & eq(ends.slice(0, count - 1, 1), entries) & (starts <= ends),
         "the offsets of the bags do not divide their input");
@@ -108,7 +109,7 @@ class Bags {
   }
 
   Expr index_;
-  int64_t count_;
+  Size count_;
   bool is_mean_;
   int64_t padding_;
   OptionalExpr weights_;
@@ -124,9 +125,9 @@ Results embedding_bag(const Call& call, Expr table, Expr index, Expr offsets,
 }
 
 Expr embedding_bag_backward(const Call& call, Expr grad, Expr index, Expr offsets, Unused /*bags*/,
-                            Unused /*sizes*/, Unused /*maxima*/, int64_t rows,
-                            bool scale_by_frequency, int64_t mode, Unused /*sparse*/,
-                            OptionalExpr weights, int64_t padding) {
+                            Unused /*sizes*/, Unused /*maxima*/, Size rows, bool scale_by_frequency,
+                            int64_t mode, Unused /*sparse*/, OptionalExpr weights,
+                            int64_t padding) {
   decline_unless(!scale_by_frequency);
   const Bags bags(index, offsets, grad.size(0), mode, weights, padding);
   return embedding_backward(call, bags.spread(grad).to(grad.dtype()), index, rows, -1, false);
@@ -144,7 +145,7 @@ Expr gather_elements(Expr x, int64_t dim, Expr index, Unused /*sparse_grad*/) {
   x = x.at_least_1d();
   index = index.at_least_1d();
   const int64_t axis = x.axis(dim);
-  decline_unless(index.numel() > 0);
+  decline_unless(index.numel() != 0);
   return gather(corner(x, index, axis), axis, bounded(index, x.size(axis)));
 }
 
@@ -223,7 +224,7 @@ class AdvancedIndex {
         index_ = index_.defined() ? index_ * x.size(axis) + position : position;
       }
     }
-    decline_unless(!indexed.empty() && index_.numel() > 0);
+    decline_unless(!indexed.empty() && index_.numel() != 0);
     // Indexed axes stay in place if they are neighbours, and otherwise come first.
     axis_ = indexed.back() - indexed.front() < std::ssize(indexed) ? indexed.front() : 0;
     order_ = others;
@@ -236,8 +237,8 @@ class AdvancedIndex {
   Expr read() const { return take(merged_, axis_, index_); }
 
   Expr write(Expr value, Combine combine) const {
-    Dims sizes = merged_.sizes();
-    const Dims index_sizes = index_.sizes();
+    Sizes sizes = merged_.sizes();
+    const Sizes index_sizes = index_.sizes();
     sizes.insert(sizes.erase(sizes.begin() + axis_), index_sizes.begin(), index_sizes.end());
     value = value.regroup(0, std::max<int64_t>(value.rank() - std::ssize(sizes), 0), {});
     value = value.expand(sizes).regroup(axis_, axis_ + index_.rank(), {index_.numel()});
@@ -255,7 +256,7 @@ class AdvancedIndex {
   Expr index_;
   int64_t axis_ = 0;
   Dims order_;
-  Dims permuted_sizes_;
+  Sizes permuted_sizes_;
 };
 
 Expr index(Expr x, const std::vector<OptionalExpr>& indices) {
@@ -280,7 +281,7 @@ Expr put(Expr x, Expr index, Expr value, bool accumulate) {
 
 /// The i-th true element of `mask` takes the i-th element of `source`.
 Expr masked_scatter(Expr x, Expr mask, Expr source) {
-  const Dims sizes = broadcast_sizes(x.sizes(), mask.sizes());
+  const Sizes sizes = broadcast_sizes(x.sizes(), mask.sizes());
   mask = flat(mask.expand(sizes));
   const Expr used = scan(mask.to(DType::I64), Combine::Add, 0);
   check(used <= source.numel(), "a mask selects more elements than its source has");

@@ -90,7 +90,7 @@ Expr binary_cross_entropy_with_logits(Expr x, Expr target, OptionalExpr weight,
 struct Labels {
   Labels(Expr scores, Expr target, const OptionalExpr& class_weights, int64_t ignored)
       : axis(scores.rank() == 1 ? 0 : 1) {
-    decline_unless(scores.numel() > 0 && target.numel() * scores.size(axis) == scores.numel());
+    decline_unless(scores.numel() != 0 && target.numel() * scores.size(axis) == scores.numel());
     index = target.to(DType::I64).reshape(scores.slice(axis, 0, 1).sizes());
     counts = ne(index, ignored);
     check(~counts | ((index >= 0) & (index < scores.size(axis))), "a target is not a class");
@@ -123,7 +123,7 @@ Results nll_loss(Expr scores, Expr target, OptionalExpr class_weights, int64_t r
 Expr nll_loss_backward(Expr grad, Expr scores, Expr target, OptionalExpr class_weights,
                        int64_t reduction, int64_t ignored, Expr total_weight) {
   const Labels labels(scores, target, class_weights, ignored);
-  grad = grad.reshape(grad.numel() == 1 ? Dims() : labels.index.sizes());
+  grad = grad.reshape(grad.numel() == 1 ? Sizes() : labels.index.sizes());
   const Expr slope = -weighted(reduction == kMean ? grad / total_weight : grad, labels.weight);
   // 32-bit positions fill a vector as f32 does.
   const DType narrow = scores.size(labels.axis) <= INT32_MAX ? DType::I32 : DType::I64;

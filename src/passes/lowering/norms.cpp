@@ -51,7 +51,7 @@ Expr precise_sum(Expr x, const Dims& axes) {
 }
 
 Moments moments_of(Expr x, const Dims& axes) {
-  decline_unless(x.numel() > 0);
+  decline_unless(x.numel() != 0);
   const Expr center = precise_mean(x, axes).to(widen(x.dtype()));
   const Expr centered = x - center;
   return {.mean = center, .centered = centered, .variance = mean(square(centered), axes)};
@@ -71,16 +71,16 @@ Expr normalize_backward(Expr grad, Expr normalized, Expr rstd, const Dims& axes)
   return fma(normalized, -mean(grad * normalized, axes), grad - mean(grad, axes)) * rstd;
 }
 
-Results layer_norm(Expr x, const Dims& shape, OptionalExpr weight, OptionalExpr bias, Number eps) {
+Results layer_norm(Expr x, const Sizes& shape, OptionalExpr weight, OptionalExpr bias, Number eps) {
   const Moments moments = moments_of(x, axis_range(x.rank() - std::ssize(shape), x.rank()));
   const Expr rstd = rsqrt(moments.variance + eps);
   return {affine(moments.centered * rstd, weight, bias), moments.mean, rstd};
 }
 
-Results layer_norm_backward(const Call& call, Expr grad, Expr x, const Dims& shape, Expr center,
+Results layer_norm_backward(const Call& call, Expr grad, Expr x, const Sizes& shape, Expr center,
                             Expr rstd, OptionalExpr weight, Rest /*bias, mask*/) {
   const int64_t split = x.rank() - std::ssize(shape);
-  decline_unless(x.numel() > 0 && center.rank() == x.rank() && rstd.rank() == x.rank());
+  decline_unless(x.numel() != 0 && center.rank() == x.rank() && rstd.rank() == x.rank());
   const Expr normalized = (x - center) * rstd;
   const Dims rows = axis_range(0, split);
   return {call.wants(0) ? normalize_backward(scaled(grad, weight), normalized, rstd,
@@ -90,7 +90,7 @@ Results layer_norm_backward(const Call& call, Expr grad, Expr x, const Dims& sha
           call.wants(2) ? sum(grad, rows) : Expr()};
 }
 
-Results rms_norm(Expr x, const Dims& shape, OptionalExpr weight, std::optional<double> eps) {
+Results rms_norm(Expr x, const Sizes& shape, OptionalExpr weight, std::optional<double> eps) {
   const double least = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon()
                                                : std::numeric_limits<float>::epsilon();
   const Dims row = axis_range(x.rank() - std::ssize(shape), x.rank());
@@ -98,10 +98,10 @@ Results rms_norm(Expr x, const Dims& shape, OptionalExpr weight, std::optional<d
   return {scaled(x * rstd, weight), rstd};
 }
 
-Results rms_norm_backward(const Call& call, Expr grad, Expr x, const Dims& shape, Expr rstd,
+Results rms_norm_backward(const Call& call, Expr grad, Expr x, const Sizes& shape, Expr rstd,
                           OptionalExpr weight, Unused /*mask*/) {
   const int64_t split = x.rank() - std::ssize(shape);
-  decline_unless(x.numel() > 0 && rstd.rank() == x.rank());
+  decline_unless(x.numel() != 0 && rstd.rank() == x.rank());
   const Expr normalized = x * rstd;
   const Expr inner = scaled(grad, weight);
   return {fma(normalized, -mean(inner * normalized, axis_range(split, x.rank())), inner) * rstd,
@@ -138,7 +138,7 @@ Results batch_norm(Expr x, OptionalExpr weight, OptionalExpr bias, OptionalExpr 
     results.push_back(fma(moments.mean, momentum, *running_mean * (1 - momentum)));
   }
   if (running_var) {
-    const auto count = static_cast<double>(x.count(axes));
+    const Number count = x.number(x.count(axes));
     const Expr unbiased = moments.variance * (count / (count - 1));
     results.push_back(fma(unbiased, momentum, *running_var * (1 - momentum)));
   }
@@ -148,14 +148,14 @@ Results batch_norm(Expr x, OptionalExpr weight, OptionalExpr bias, OptionalExpr 
 Results batch_norm_backward(Expr grad, Expr x, OptionalExpr weight, OptionalExpr running_mean,
                             OptionalExpr running_var, OptionalExpr saved_mean,
                             OptionalExpr saved_rstd, bool training, Number eps, Unused /*mask*/) {
-  decline_unless(x.numel() > 0);
+  decline_unless(x.numel() != 0);
   const Dims axes = x.axes_but(1);
   const Expr centered = x - required(per_channel(training ? saved_mean : running_mean, x));
   const Expr rstd = training ? required(per_channel(saved_rstd, x)).widened()
                              : rsqrt(required(per_channel(running_var, x)) + eps);
   const Expr grad_bias = precise_sum(grad, axes);
   const Expr grad_weight = sum(grad * centered, axes) * rstd;
-  const int64_t count = x.count(axes);
+  const Size count = x.count(axes);
   const Expr projected =
       training ? fma(centered, -(grad_weight * rstd / count), grad - grad_bias / count) : grad;
   return {projected * scaled(rstd, per_channel(weight, x)), grad_weight, grad_bias};
@@ -186,7 +186,7 @@ class Groups {
         members_(x.size(1) / count),
         pixels_(axis_range(2, x.rank())),
         elements_(members_ * x.count(pixels_)) {
-    decline_unless(x.numel() > 0);
+    decline_unless(x.numel() != 0);
   }
 
   Expr channel_sums(Expr x) const { return precise_sum(x, pixels_); }
@@ -201,9 +201,9 @@ class Groups {
 
  private:
   int64_t count_;
-  int64_t members_;
+  Size members_;
   Dims pixels_;
-  int64_t elements_;
+  Size elements_;
 };
 
 Results group_norm(Expr x, OptionalExpr weight, OptionalExpr bias, Unused /*N*/, Unused /*C*/,

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "ir/polynomial.h"
 #include "passes/lowering/rule.h"
 
 namespace stoker::passes::lowering {
@@ -22,11 +23,19 @@ struct Slide {
   int64_t padding = 0;
   int64_t dilation = 1;
   /// The sizes of the input and of the output.
-  int64_t size;
-  int64_t count;
+  Size size;
+  Size count;
+  /// Whether the last window may end beyond the padding.
+  bool ceil_mode = false;
 
   /// The length of the padded axis that the windows cover.
-  int64_t reach() const { return (count - 1) * stride + (kernel - 1) * dilation + 1; }
+  Size reach() const { return (count - 1) * stride + (kernel - 1) * dilation + 1; }
+  /// How far the windows reach past the end of the input. Where that depends on the remainder of a
+  /// symbolic size, this is the most that it can be.
+  int64_t overhang() const {
+    const Size exact = reach() - padding - size;
+    return exact.is_constant() ? int64_t{exact} : padding + (ceil_mode ? stride - 1 : 0);
+  }
   bool tiles() const { return kernel == stride && padding == 0 && reach() == size; }
   /// Where each window begins in the unpadded input, shaped to broadcast against `x`.
   Expr starts(Expr x) const { return x.iota(count).along(axis, x.rank()) * stride - padding; }
@@ -38,9 +47,9 @@ int64_t entry(const Dims& numbers, int64_t index) {
   return numbers[numbers.size() == 1 ? 0 : index];
 }
 
-/// The slides over the last `spatial` axes. Taking `output` as it is covers `ceil_mode`.
-Slides slides_of(int64_t spatial, const Dims& input, const Dims& output, const Dims& kernel,
-                 const Dims& stride, const Dims& padding, const Dims& dilation) {
+/// The slides over the last `spatial` axes.
+Slides slides_of(int64_t spatial, const Sizes& input, const Sizes& output, const Dims& kernel,
+                 const Dims& stride, const Dims& padding, const Dims& dilation, bool ceil_mode) {
   Slides slides;
   int64_t taps = 1;
   for (int64_t i = 0; i < spatial; ++i) {
@@ -51,10 +60,11 @@ Slides slides_of(int64_t spatial, const Dims& input, const Dims& output, const D
                       .padding = entry(padding, i),
                       .dilation = entry(dilation, i),
                       .size = input[axis],
-                      .count = output[axis]});
+                      .count = output[axis],
+                      .ceil_mode = ceil_mode});
     // `ceil_mode` lets the one window of a global pool be longer than its axis.
-    if (Slide& s = slides.back();
-        s.count == 1 && s.padding == 0 && s.dilation == 1 && s.kernel >= s.size) {
+    if (Slide& s = slides.back(); s.count == 1 && s.padding == 0 && s.dilation == 1 &&
+                                  s.size.is_constant() && s.kernel >= s.size) {
       s.kernel = s.stride = s.size;
     }
     taps *= slides.back().kernel;
@@ -64,28 +74,28 @@ Slides slides_of(int64_t spatial, const Dims& input, const Dims& output, const D
 }
 
 /// Adaptive pooling, where all its windows are alike.
-Slides adaptive_slides(int64_t spatial, const Dims& input, const Dims& output) {
+Slides adaptive_slides(int64_t spatial, const Sizes& input, const Sizes& output) {
   Dims kernel;
   for (size_t axis = input.size() - spatial; axis < input.size(); ++axis) {
-    decline_unless(output[axis] > 0 && input[axis] % output[axis] == 0);
+    decline_unless(output[axis] != 0 && ir::divides(output[axis], input[axis]));
     kernel.push_back(input[axis] / output[axis]);
   }
-  return slides_of(spatial, input, output, kernel, kernel, {0}, {1});
+  return slides_of(spatial, input, output, kernel, kernel, {0}, {1}, false);
 }
 
 struct Tap {
   Expr values;
   /// How far it lies from the window's first tap, in elements of one unpadded image.
-  int64_t offset = 0;
+  Size offset = 0;
 };
 
 /// In row-major order.
 std::vector<Tap> taps_of(Expr x, const Slides& slides, Scalar fill) {
-  Dims before(x.rank(), 0);
-  Dims after(x.rank(), 0);
+  Sizes before(x.rank(), 0);
+  Sizes after(x.rank(), 0);
   for (const Slide& slide : slides) {
     before[slide.axis] = slide.padding;
-    after[slide.axis] = slide.reach() - slide.padding - slide.size;
+    after[slide.axis] = slide.overhang();
   }
   std::vector<Tap> taps{{.values = pad(x, before, after, fill)}};
   for (const Slide& slide : slides) {
@@ -129,9 +139,9 @@ Results max_over(Expr x, const Slides& slides) {
 
 template <int64_t kSpatial>
 Results max_pool(const Call& call, Expr x, const Dims& kernel, const Dims& stride,
-                 const Dims& padding, const Dims& dilation, Unused /*ceil_mode*/) {
-  return max_over(
-      x, slides_of(kSpatial, x.sizes(), call.result().sizes, kernel, stride, padding, dilation));
+                 const Dims& padding, const Dims& dilation, bool ceil_mode) {
+  return max_over(x, slides_of(kSpatial, x.sizes(), call.result().sizes, kernel, stride, padding,
+                               dilation, ceil_mode));
 }
 
 template <int64_t kSpatial>
@@ -164,7 +174,7 @@ Expr max_pool_backward(const Call& call, Expr grad, Unused /*x*/, Unused /*kerne
 
 template <int64_t kSpatial>
 Expr max_unpool(const Call& call, Expr x, Expr indices, Rest /*sizes*/) {
-  const int64_t pixels = call.empty().count(axis_range(x.rank() - kSpatial, x.rank()));
+  const Size pixels = call.empty().count(axis_range(x.rank() - kSpatial, x.rank()));
   check((indices >= 0) & (indices < pixels), "an index is out of bounds");
   return unpool(call, kSpatial, x, indices, Combine::Assign);
 }
@@ -179,9 +189,9 @@ Expr sum_over(Expr x, const Slides& slides) {
     return total;
   }
   const int64_t batch = slides.front().axis;
-  Dims split;
+  Sizes split;
   Dims within;
-  Dims counts;
+  Sizes counts;
   for (const Slide& slide : slides) {
     split.append({slide.count, slide.kernel});
     within.push_back(batch + std::ssize(split) - 1);
@@ -203,8 +213,8 @@ Expr fold(Expr windows, const Slide& slide) {
   const auto tap = [&](int64_t k) {
     return windows.slice(axis + 1, k, 1).regroup(axis + 1, axis + 2, {});
   };
-  Dims sizes = tap(0).sizes();
-  sizes[axis] = std::max(slide.reach(), slide.padding + slide.size);
+  const Sizes sizes = with_size(
+      tap(0).sizes(), axis, slide.padding + slide.size + std::max<int64_t>(slide.overhang(), 0));
   Expr total = windows.widened().full(sizes, 0);
   for (int64_t k = 0; k < slide.kernel; ++k) {
     Part part(total);
@@ -233,7 +243,7 @@ Expr window_sizes(Expr x, const Slides& slides, bool count_padding, std::optiona
   Expr product = x.widened().scalar(given.value_or(1));
   for (const Slide& slide : given ? Slides() : slides) {
     const int64_t margin = count_padding ? slide.padding : 0;
-    if (margin == slide.padding && slide.reach() <= slide.size + 2 * margin) {
+    if (margin == slide.padding && slide.overhang() <= margin) {
       product = product * slide.kernel;
     } else {
       const Expr start = slide.starts(x);
@@ -246,17 +256,18 @@ Expr window_sizes(Expr x, const Slides& slides, bool count_padding, std::optiona
 
 template <int64_t kSpatial>
 Expr avg_pool(const Call& call, Expr x, const Dims& kernel, const Dims& stride, const Dims& padding,
-              Unused /*ceil_mode*/, bool count_padding, std::optional<int64_t> divisor) {
+              bool ceil_mode, bool count_padding, std::optional<int64_t> divisor) {
   const Slides slides =
-      slides_of(kSpatial, x.sizes(), call.result().sizes, kernel, stride, padding, {1});
+      slides_of(kSpatial, x.sizes(), call.result().sizes, kernel, stride, padding, {1}, ceil_mode);
   return sum_over(x, slides) / window_sizes(x, slides, count_padding, divisor);
 }
 
 template <int64_t kSpatial>
 Expr avg_pool_backward(Expr grad, Expr x, const Dims& kernel, const Dims& stride,
-                       const Dims& padding, Unused /*ceil_mode*/, bool count_padding,
+                       const Dims& padding, bool ceil_mode, bool count_padding,
                        std::optional<int64_t> divisor) {
-  const Slides slides = slides_of(kSpatial, x.sizes(), grad.sizes(), kernel, stride, padding, {1});
+  const Slides slides =
+      slides_of(kSpatial, x.sizes(), grad.sizes(), kernel, stride, padding, {1}, ceil_mode);
   return spread(grad / window_sizes(x, slides, count_padding, divisor), slides);
 }
 
@@ -272,8 +283,8 @@ Expr adaptive_avg_pool_backward(Expr grad, Expr x) {
   return spread(grad / window_sizes(x, slides, true, std::nullopt), slides);
 }
 
-Expr unfold_backward(Expr grad, const Dims& sizes, int64_t dim, int64_t kernel, int64_t stride) {
-  decline_unless(!sizes.empty() && grad.numel() > 0);
+Expr unfold_backward(Expr grad, const Sizes& sizes, int64_t dim, int64_t kernel, int64_t stride) {
+  decline_unless(!sizes.empty() && grad.numel() != 0);
   const int64_t axis = dim < 0 ? dim + std::ssize(sizes) : dim;
   Dims order = axis_range(0, grad.rank() - 1);
   order.insert(order.begin() + axis + 1, grad.rank() - 1);

@@ -49,7 +49,7 @@ Expr addmv(Expr addend, Expr matrix, Expr vector, InRange<Number> beta, InRange<
 
 // The batch joins the axis that is summed over.
 Expr addbmm(Expr addend, Expr a, Expr b, InRange<Number> beta, InRange<Number> alpha) {
-  const int64_t depth = b.count({0, 1});
+  const Size depth = b.count({0, 1});
   return addmm(addend, a.permute({1, 0, 2}).regroup(1, 3, {depth}), b.regroup(0, 2, {depth}), beta,
                alpha);
 }

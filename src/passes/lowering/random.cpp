@@ -79,7 +79,7 @@ void add_random_rules(Rules& rules) {
       {"normal", [](const Call& call, Unused /*model*/, Number mean, Number deviation, Unused) {
          return draw_normal(call, mean, deviation);
        }},
-      {"normal", [](const Call& call, Number mean, Number deviation, const Dims& /*sizes*/, Rest) {
+      {"normal", [](const Call& call, Number mean, Number deviation, const Sizes& /*sizes*/, Rest) {
          return draw_normal(call, mean, deviation);
        }},
       {"normal", normal_of_tensors},

@@ -55,18 +55,19 @@ struct TimeStep {
   State after;
 };
 
-/// The steps in the order that they run.
+/// The steps in the order that they run. A sequence whose length varies is left to ATen.
 std::vector<TimeStep> unroll(Expr x, const Weights& weights, State state, bool reverse,
                              int64_t mode) {
-  decline_unless(mode == kLstmMode && x.dtype() == DType::F32 && x.rank() == 3 && x.numel() > 0 &&
-                 state.hidden.rank() == 2 && x.size(0) <= kLongestSequence);
+  const int64_t length = x.size(0);
+  decline_unless(mode == kLstmMode && x.dtype() == DType::F32 && x.rank() == 3 && x.numel() != 0 &&
+                 state.hidden.rank() == 2 && length <= kLongestSequence);
   const int64_t width = state.hidden.size(1);
   Expr driven = matmul(rows(x), transposed(weights.input));
   driven = (weights.bias ? driven + *weights.bias : driven).regroup(0, 1, {x.size(0), x.size(1)});
 
   std::vector<TimeStep> steps;
-  for (int64_t count = 0; count < x.size(0); ++count) {
-    const int64_t time = reverse ? x.size(0) - 1 - count : count;
+  for (int64_t count = 0; count < length; ++count) {
+    const int64_t time = reverse ? length - 1 - count : count;
     const Expr gates = matmul(state.hidden, transposed(weights.hidden)) + at_time(driven, time);
     const auto gate = [&](int64_t index) { return gates.slice(1, index * width, width); };
     TimeStep step{time, state, sigmoid(gate(0)), sigmoid(gate(1)), tanh(gate(2)), sigmoid(gate(3))};

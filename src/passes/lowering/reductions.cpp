@@ -94,9 +94,11 @@ Results var_mean(Expr x, const OptionalDims& dims, std::optional<double> correct
                  Unused /*keepdim*/) {
   const Dims axes = axes_of(x, dims);
   const Expr center = precise_mean(x, axes);
-  const double freedom = static_cast<double>(x.count(axes)) - correction.value_or(1);
-  decline_unless(x.numel() > 0);
-  return {sum(square(x - center), axes) / std::max(freedom, 0.0), center};
+  const Number freedom = x.number(x.count(axes)) - correction.value_or(1);
+  decline_unless(x.numel() != 0);
+  const Number divisor = freedom.is_constant() ? Number(std::max(freedom.constant().real(), 0.0))
+                                               : Number(maximum(freedom.scalar(), 0));
+  return {sum(square(x - center), axes) / divisor, center};
 }
 
 Results std_mean(Expr x, const OptionalDims& dims, std::optional<double> correction,
@@ -114,7 +116,7 @@ Expr norm_over(Expr x, double order, const Dims& axes) {
     return sum(ne(x, 0).to(widen(x.dtype())), axes);
   }
   if (order == kInfinity || order == -kInfinity) {
-    decline_unless(x.numel() > 0);
+    decline_unless(x.numel() != 0);
     return reduce(abs(x), order > 0 ? Combine::Max : Combine::Min, axes);
   }
   // The power of a lone element may overflow where its norm does not.

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ir/layout.h"
+#include "ir/polynomial.h"
 #include "passes/lowering/rule.h"
 
 namespace stoker::passes::lowering {
@@ -12,11 +14,12 @@ namespace {
 using Scale = std::optional<double>;
 
 /// The sizes of `large`, with each spatial axis split into that of `small` and the factor.
-Dims split_sizes(const Dims& small, const Dims& large, std::initializer_list<Scale> scales) {
-  Dims sizes{small[0], small[1]};
+Sizes split_sizes(const Sizes& small, const Sizes& large, std::initializer_list<Scale> scales) {
+  Sizes sizes{small[0], small[1]};
   for (size_t axis = 2; const Scale& scale : scales) {
+    decline_unless(ir::divides(small[axis], large[axis]));
     const int64_t factor = large[axis] / small[axis];
-    decline_unless(factor * small[axis] == large[axis] && scale.value_or(factor) == factor);
+    decline_unless(scale.value_or(factor) == factor);
     sizes.append({small[axis++], factor});
   }
   return sizes;
@@ -24,7 +27,7 @@ Dims split_sizes(const Dims& small, const Dims& large, std::initializer_list<Sca
 
 template <class... Scales>
 Expr upsample(const Call& call, Expr x, Unused /*output_size*/, Scales... scales) {
-  const Dims sizes = split_sizes(x.sizes(), call.result().sizes, {scales...});
+  const Sizes sizes = split_sizes(x.sizes(), call.result().sizes, {scales...});
   for (int64_t axis = x.rank(); axis > 2; --axis) {
     x = x.unsqueeze(axis);
   }
@@ -32,7 +35,7 @@ Expr upsample(const Call& call, Expr x, Unused /*output_size*/, Scales... scales
 }
 
 template <class... Scales>
-Expr upsample_backward(Expr grad, Unused /*output_size*/, const Dims& input, Scales... scales) {
+Expr upsample_backward(Expr grad, Unused /*output_size*/, const Sizes& input, Scales... scales) {
   grad = grad.reshape(split_sizes(input, grad.sizes(), {scales...}));
   Dims factors;
   for (int64_t axis = 3; axis < grad.rank(); axis += 2) {
@@ -44,10 +47,10 @@ Expr upsample_backward(Expr grad, Unused /*output_size*/, const Dims& input, Sca
 /// The two input positions that each output position along an axis lies between.
 struct Neighbours {
   /// `x` gives the rank and the dtype.
-  Neighbours(Expr x, int64_t axis, int64_t input, int64_t output, bool align_corners, Scale scale) {
+  Neighbours(Expr x, int64_t axis, Size input, Size output, bool align_corners, Scale scale) {
     const Expr index = x.iota(output).along(axis, x.rank()).to(widen(x.dtype()));
-    const auto ratio = [&](int64_t a, int64_t b) {
-      return index.scalar(a) / std::max<int64_t>(b, 1);
+    const auto ratio = [&](Size a, Size b) {
+      return x.number(a).to(index.dtype(), x.builder()) / ir::at_least_one(b);
     };
     Expr position = index;
     if (input != output && align_corners) {
@@ -56,9 +59,16 @@ struct Neighbours {
       const Expr step = scale.value_or(0) > 0 ? index.scalar(1 / *scale) : ratio(input, output);
       position = maximum((index + 0.5) * step - 0.5, 0);
     }
+    // ATen copies an axis that keeps its size, whatever the scale, and symbolic sizes may coincide.
+    OptionalExpr copies;
+    if (!(input - output).is_constant() && !ir::always_at_most(input + 1, output)) {
+      copies = eq(x.number(input - output).scalar(), 0);
+      position = where(*copies, index, position);
+    }
     low = minimum(position.to(DType::I64), input - 1);
     // A weight of zero would not keep out the neighbour's NaN.
     high = input == output ? low : minimum(low + 1, input - 1);
+    high = copies ? where(*copies, low, high) : high;
     high_weight = clamp(position - low, 0, 1);
   }
 
@@ -68,7 +78,7 @@ struct Neighbours {
 };
 
 template <class... Scales>
-Expr interpolate(Expr x, const Dims& output, bool align_corners, Scales... scales) {
+Expr interpolate(Expr x, const Sizes& output, bool align_corners, Scales... scales) {
   decline_unless(is_float(x.dtype()));
   for (int64_t axis = 2; const Scale& scale : {scales...}) {
     const Neighbours n(x, axis, x.size(axis), output[axis - 2], align_corners, scale);
@@ -79,12 +89,11 @@ Expr interpolate(Expr x, const Dims& output, bool align_corners, Scales... scale
 }
 
 template <class... Scales>
-Expr interpolate_backward(Expr grad, Unused /*output_size*/, const Dims& input, bool align_corners,
+Expr interpolate_backward(Expr grad, Unused /*output_size*/, const Sizes& input, bool align_corners,
                           Scales... scales) {
   for (int64_t axis = 2; const Scale& scale : {scales...}) {
     const Neighbours n(grad, axis, input[axis], grad.size(axis), align_corners, scale);
-    Dims sizes = grad.sizes();
-    sizes[axis] = input[axis];
+    const Sizes sizes = with_size(grad.sizes(), axis, input[axis]);
     const Expr lower =
         scatter(grad.full(sizes, 0), axis, n.low, grad * (1 - n.high_weight), Combine::Add);
     grad = scatter(lower, axis, n.high, grad * n.high_weight, Combine::Add);

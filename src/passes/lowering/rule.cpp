@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/arguments.h"
+#include "ir/symbols.h"
 
 namespace stoker::passes::lowering {
 namespace {
@@ -40,10 +41,7 @@ const ir::Type& Call::result(size_t index) const {
   return *results_[index];
 }
 
-Expr Call::full(Number number) const {
-  return number.is_constant() ? constant(*builder_, result(), number.constant())
-                              : number.to(dtype(), *builder_).expand(result().sizes);
-}
+Expr Call::full(Number number) const { return filled(*builder_, result(), number); }
 
 Expr Call::runtime_scalar(const Argument& argument) const {
   return ir::is_runtime_scalar(argument)
@@ -151,6 +149,18 @@ void Call::read(const Argument& argument, std::string_view& out) {
 void Call::read(const Argument& argument, Dims& out) {
   for (const Argument& item : list_of(argument)) {
     out.push_back(expect<int64_t>(item));
+  }
+}
+
+void Call::read(const Argument& argument, Size& out) {
+  const std::optional<Size> size = ir::size_in(argument);
+  decline_unless(size.has_value());
+  out = *size;
+}
+
+void Call::read(const Argument& argument, Sizes& out) {
+  for (const Argument& item : list_of(argument)) {
+    read(item, out.emplace_back());
   }
 }
 

@@ -8,6 +8,7 @@
 // forms of an op are served by the same rule.
 //
 // An `Expr` or a `Number` takes a run-time scalar, and a `Scalar` or a `double` declines it.
+// Likewise a `Size` or `Sizes` takes a symbolic size, and an `int64_t` or `Dims` declines it.
 
 #include <functional>
 #include <initializer_list>
@@ -94,6 +95,8 @@ class Call {
   static void read(const ir::Argument& argument, bool& out);
   static void read(const ir::Argument& argument, std::string_view& out);
   static void read(const ir::Argument& argument, Dims& out);
+  static void read(const ir::Argument& argument, Size& out);
+  static void read(const ir::Argument& argument, Sizes& out);
   static void read(const ir::Argument& /*argument*/, Unused& /*out*/) {}
   static const ir::Argument::List& list_of(const ir::Argument& argument);
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "ir/arguments.h"
+#include "ir/symbols.h"
 #include "passes/lowering/exact.h"
 #include "passes/lowering/rule.h"
 #include "support/check.h"
@@ -53,7 +54,7 @@ void check_host_value(Expr value, const Argument& expected) {
   } else if (const auto* flag = std::get_if<bool>(&expected.value)) {
     check(*flag ? value : ~value, message);
   } else {
-    check(eq(value, std::get<int64_t>(expected.value)), message);
+    check(eq(value, ir::size_in(expected).value()), message);
   }
 }
 
@@ -110,7 +111,7 @@ class CallLowering {
   /// The order in which ATen fills a tensor with gaps does not show in the type of its new
   /// contents. Only the CPU's generator is known.
   bool can_draw() const {
-    return device_.is_cpu() && !variant_.foreach && spec_.results.front().numel() > 0 &&
+    return device_.is_cpu() && !variant_.foreach && spec_.results.front().numel() != 0 &&
            std::ranges::all_of(spec_.mutated, [&](int operand) {
              return builder_.type(operands_[operand]).is_dense();
            });
@@ -187,7 +188,7 @@ class CallLowering {
       return target && spec_.results[*target].numel() == 0;
     };
     const auto may_fail = [&](ir::Value x) {
-      return !is_float(builder_.type(x).dtype) && builder_.type(x).numel() > 0;
+      return !is_float(builder_.type(x).dtype) && builder_.type(x).numel() != 0;
     };
     return !targets.empty() && std::ranges::all_of(targets, is_empty) &&
            std::ranges::none_of(operands_, may_fail) &&
@@ -246,11 +247,29 @@ class CallLowering {
   Lowered values_;
 };
 
+bool is_static(const ir::Builder& builder, const ir::CallSpec& spec,
+               std::span<const ir::Value> operands) {
+  return std::ranges::all_of(spec.results, &ir::Type::is_static) &&
+         std::ranges::all_of(operands, [&](ir::Value x) { return builder.type(x).is_static(); }) &&
+         !ir::any_leaf(spec.arguments, [](const Argument& argument) {
+           return std::holds_alternative<Size>(argument.value);
+         });
+}
+
 }  // namespace
 
 std::optional<Lowered> lower_call(ir::Builder& builder, const ir::CallSpec& spec,
                                   std::span<const ir::Value> operands, ir::Device device) {
-  return CallLowering(builder, spec, operands, device).run();
+  try {
+    return CallLowering(builder, spec, operands, device).run();
+  } catch (const InternalError&) {
+    // The rule needed a constant, or the builder refused two sizes that only the guards of the
+    // recording make equal.
+    if (is_static(builder, spec, operands)) {
+      throw;
+    }
+    return std::nullopt;
+  }
 }
 
 }  // namespace stoker::passes::lowering

@@ -171,14 +171,15 @@ class Planner {
   /// A view is worth saving, as a copy, only if it is a small part of its owner.
   bool can_be_saved(const ir::Node& node, const Uses& uses) const {
     if (node.op == Op::View) {
-      return !uses.layout_is_seen && node.type.numel() < graph_.type(node.operands[0]).numel();
+      return !uses.layout_is_seen &&
+             estimate(node.type.numel()) < estimate(graph_.type(node.operands[0]).numel());
     }
     return ir::has_value(node.op) && !(node.operands.empty() && is_fusible(node));
   }
 
   Candidate appraise(Value value, const Role& role, const Uses& uses) const {
     const ir::Node& node = graph_[value];
-    const auto bytes = static_cast<double>(node.type.numel() * byte_size(node.type.dtype));
+    const double bytes = estimate(node.type.numel() * byte_size(node.type.dtype));
     const bool computes = !node.operands.empty() && node.op != Op::View;
     Candidate c{.value = value, .is_cheap = is_fusible(node) || node.op == Op::Result};
     // What the forward has no use for is computed once, on whichever side.

@@ -34,7 +34,7 @@ double time_per_element(Op op) {
 double operand_bytes(const ir::Graph& graph, const ir::Node& node) {
   double bytes = 0;
   for (const ir::Value operand : node.operands) {
-    bytes += static_cast<double>(graph.type(operand).bytes());
+    bytes += estimate(graph.type(operand).bytes());
   }
   return bytes;
 }
@@ -44,20 +44,20 @@ double call_time(const ir::Graph& graph, const ir::Node& node) {
   const ir::CallSpec& spec = node.call();
   if (runtime::is_draw(spec)) {
     const ir::Type& result = spec.results[0];
-    return kWord *
-           static_cast<double>(result.numel() * (spec.name == runtime::kDrawCoins ? 16 : 1));
+    return kWord * estimate(result.numel() * (spec.name == runtime::kDrawCoins ? 16 : 1));
   }
-  if (spec.effect == ir::Effect::Ordered || !ir::has_trait(spec.name, ir::Trait::Aten)) {
+  if (spec.effect == ir::Effect::Ordered || !spec.defines.empty() ||
+      !ir::has_trait(spec.name, ir::Trait::Aten)) {
     return std::numeric_limits<double>::infinity();
   }
   double bytes = operand_bytes(graph, node);
   if (ir::has_trait(spec.name, ir::Trait::Convolution) && node.operands.size() >= 2) {
     const ir::Type& weight = graph.type(node.operands[1]);
-    const int64_t depth = weight.numel() / std::max<int64_t>(weight.sizes[0], 1);
-    return bytes + kMultiplyAdd * static_cast<double>(spec.results[0].numel() * depth);
+    const int64_t depth = weight.numel().hint() / std::max<int64_t>(weight.sizes[0].hint(), 1);
+    return bytes + kMultiplyAdd * estimate(spec.results[0].numel() * depth);
   }
   for (const ir::Type& result : spec.results) {
-    bytes += static_cast<double>(result.bytes());
+    bytes += estimate(result.bytes());
   }
   return kUnknownCall * bytes;
 }
@@ -71,7 +71,7 @@ bool is_fusible(const ir::Node& node) {
 }
 
 double recomputation_time(const ir::Graph& graph, const ir::Node& node) {
-  const auto elements = static_cast<double>(node.type.numel());
+  const double elements = estimate(node.type.numel());
   switch (node.op) {
     case Op::Input:
     case Op::Group:
@@ -81,6 +81,7 @@ double recomputation_time(const ir::Graph& graph, const ir::Node& node) {
     case Op::Empty:
     case Op::Data:
     case Op::Iota:
+    case Op::Extent:
     case Op::View:
     case Op::Result:
       return 0;
@@ -88,12 +89,11 @@ double recomputation_time(const ir::Graph& graph, const ir::Node& node) {
       return call_time(graph, node);
     case Op::MatMul:
       return operand_bytes(graph, node) +
-             kMultiplyAdd * elements *
-                 static_cast<double>(graph.type(node.operands[0]).sizes.back());
+             kMultiplyAdd * elements * estimate(graph.type(node.operands[0]).sizes.back());
     case Op::Update:
-      return static_cast<double>(graph.type(node.operands[1]).bytes());
+      return estimate(graph.type(node.operands[1]).bytes());
     case Op::Gather:
-      return static_cast<double>(node.type.bytes());
+      return estimate(node.type.bytes());
     case Op::Reduce:
     case Op::Scan:
     case Op::Scatter:

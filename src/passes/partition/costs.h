@@ -7,6 +7,9 @@
 
 namespace stoker::passes {
 
+/// Costs are those at the sizes that were recorded.
+inline double estimate(ir::Size size) { return static_cast<double>(size.hint()); }
+
 /// Whether a backend can be expected to compute the node inside the loop of its user.
 bool is_fusible(const ir::Node& node);
 

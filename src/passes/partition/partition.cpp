@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/rewriter.h"
+#include "ir/symbols.h"
 #include "passes/partition/choice.h"
 #include "passes/partition/costs.h"
 #include "passes/pipeline.h"
@@ -46,6 +47,20 @@ void mark_operands(const ir::Graph& graph, std::vector<bool>& marked,
       }
     }
   }
+}
+
+/// The nodes that mention a symbol which gets its value from a call after `boundary`.
+std::vector<bool> sized_after(const ir::Graph& graph, Value boundary) {
+  std::vector<bool> marked(graph.size());
+  std::vector<int> late;
+  for (Value value = boundary; value < graph.size(); ++value) {
+    if (graph[value].op == Op::Call) {
+      std::ranges::copy(graph[value].call().defines, std::back_inserter(late));
+    }
+    marked[value] = !late.empty() &&
+                    std::ranges::find_first_of(late, ir::symbols_in(graph[value])) != late.end();
+  }
+  return marked;
 }
 
 /// What one half of the joint graph must deliver.
@@ -137,6 +152,7 @@ class Splitter {
   std::vector<Role> roles() const {
     std::vector<bool> in_forward = forward_.roots;
     mark_operands(graph_, in_forward);
+    const std::vector<bool> is_sized_late = sized_after(graph_, boundary_);
     std::vector<Role> roles(graph_.size());
     for (const Value input : backward_.inputs) {
       roles[input].backward_only = true;
@@ -152,7 +168,7 @@ class Splitter {
       const bool stays =
           value > boundary_ && !role.in_forward && !is_fusible(node) && node.op != Op::Result;
       role.backward_only =
-          role.backward_only || stays ||
+          role.backward_only || stays || is_sized_late[value] ||
           std::ranges::any_of(node.operands, [&](Value x) { return roles[x].backward_only; });
       STOKER_ASSERT(!(role.in_forward && role.backward_only),
                     "the forward needs an input of the backward");

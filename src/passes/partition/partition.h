@@ -41,7 +41,9 @@ struct Partition {
 
 /// Optimises a captured joint graph and splits it by a minimum cut. At `memory_budget` 1 only cheap
 /// pointwise work is recomputed; towards 0, saved bytes are traded for recomputation, cheapest
-/// first. Both graphs are ready for a backend.
+/// first. Both graphs are ready for a backend. Costs come from the hints of symbolic sizes. A call
+/// that defines a symbol runs once, on its own side, and the backward may mention any symbol of the
+/// forward.
 Partition partition(const Joint& captured, double memory_budget);
 
 }  // namespace stoker::passes

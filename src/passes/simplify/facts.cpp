@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/number.h"
+#include "ir/polynomial.h"
 
 namespace stoker::passes::simplification {
 namespace {
@@ -31,6 +32,15 @@ Facts spanning(DType dtype, std::initializer_list<Wide> candidates) {
     return all;
   }
   return {.low = static_cast<int64_t>(low), .high = static_cast<int64_t>(high)};
+}
+
+/// Of the elements of an Iota from `first` to `last`.
+Facts positions(ir::Size first, ir::Size last) {
+  // No type has more elements.
+  constexpr int64_t kLastPosition = int64_t{1} << 56;
+  const int64_t low = std::max<int64_t>(ir::lower_bound(first).value_or(0), 0);
+  return last.is_constant() ? Facts{low, last}
+                            : Facts{.low = low, .high = kLastPosition, .symbolic_high = last};
 }
 
 Facts either(const Facts& a, const Facts& b) {
@@ -76,7 +86,7 @@ Facts facts_of(const Node& node, std::span<const Node> earlier, std::span<const 
     return {integer, integer, real == 0 && std::signbit(real)};
   }
   if (node.op == Op::Iota) {
-    return {.high = node.type.numel() - 1};
+    return positions(0, node.type.numel() - 1);
   }
   if (node.operands.empty()) {
     return anything(dtype);
@@ -91,8 +101,8 @@ Facts facts_of(const Node& node, std::span<const Node> earlier, std::span<const 
   switch (node.op) {
     case Op::View:
       if (source.op == Op::Iota && dtype == DType::I64) {
-        const int64_t start = node.get<ir::Window>().offset;
-        return {start, start + node.type.span() - 1};
+        const ir::Size start = node.get<ir::Window>().offset;
+        return positions(start, start + node.type.span() - 1);
       }
       return same_dtype(0);
     case Op::Gather:

@@ -2,6 +2,7 @@
 
 #include <stoker/ir/graph.h>
 
+#include <optional>
 #include <span>
 
 namespace stoker::passes::simplification {
@@ -13,6 +14,10 @@ struct Facts {
   int64_t high = 0;
   /// For floats.
   bool may_be_negative_zero = false;
+  /// For integers that a symbolic size bounds from above, as it does positions along an axis.
+  std::optional<ir::Size> symbolic_high;
+
+  ir::Size at_most() const { return symbolic_high.value_or(high); }
 };
 
 /// `known` has the facts of the nodes before `node`, which are `earlier`.

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "ir/number.h"
+#include "ir/polynomial.h"
 #include "passes/simplify/simplifier.h"
 
 namespace stoker::passes::simplification {
@@ -187,11 +188,27 @@ Rewritten compare_ranges(Simplifier& s, const Node& node) {
   return settled ? Rewritten(s.constant(node.type, verdict)) : std::nullopt;
 }
 
+/// The same for positions along an axis whose size is symbolic.
+Rewritten is_below_extent(Simplifier& s, const Node& node) {
+  const Node& limit = s[node.operands[1]];
+  const Node& owner = limit.op == Op::View ? s[limit.operands[0]] : limit;
+  if (owner.op != Op::Extent || limit.type.dtype != DType::I64) {
+    return std::nullopt;
+  }
+  const std::optional<Size> last = s.facts(node.operands[0]).symbolic_high;
+  return last && ir::always_at_most(*last + 1, owner.get<Size>())
+             ? Rewritten(s.constant(node.type, {.integer = 1}))
+             : std::nullopt;
+}
+
 Rewritten fold_reduction(Simplifier& s, const Node& node) {
   const Combine combine = node.get<ir::Reduction>().combine;
   const DType dtype = node.type.dtype;
   const Value x = node.operands[0];
-  const int64_t count = s.type(x).numel() / node.type.numel();
+  Size count = 1;
+  for (const int64_t axis : node.get<ir::Reduction>().axes) {
+    count *= s.type(x).sizes[axis];
+  }
   if (count == 0) {
     return s.constant(node.type, ir::identity(combine, dtype));
   }
@@ -207,13 +224,15 @@ Rewritten fold_reduction(Simplifier& s, const Node& node) {
   if (combine != Combine::Add) {
     return s.constant(node.type, *number);
   }
+  if (!count.is_constant()) {
+    return std::nullopt;
+  }
   // Whole numbers that stay below 2^24 add up exactly, in any order.
   const double total = number->real * static_cast<double>(count) + 0.0;
   if (number->real != std::trunc(number->real) || std::abs(total) > 0x1p24) {
     return std::nullopt;
   }
-  return s.constant(node.type,
-                    {total, static_cast<int64_t>(static_cast<uint64_t>(number->integer) * count)});
+  return s.constant(node.type, {total, static_cast<int64_t>(number->integer * count)});
 }
 
 Rewritten fold_uniform_data(Simplifier& s, const Node& node) {
@@ -265,6 +284,7 @@ void add_folding_rules(Rules& rules) {
       {Op::Eq, compare_ranges},
       {Op::Ne, compare_ranges},
       {Op::Lt, compare_ranges},
+      {Op::Lt, is_below_extent},
       {Op::Le, compare_ranges},
       {Op::Reduce, fold_reduction},
       {Op::Gather, fold_gather},

@@ -5,12 +5,13 @@
 #include <utility>
 
 #include "ir/layout.h"
+#include "ir/polynomial.h"
 #include "passes/simplify/simplifier.h"
 
 namespace stoker::passes::simplification {
 namespace {
 
-using ir::Dims;
+using ir::always_at_most;
 using ir::Window;
 
 /// How far a chain of updates is followed for one node. They keep the pass linear.
@@ -20,7 +21,7 @@ constexpr size_t kMostPieces = 8;
 /// Some elements of an owner's memory.
 struct Region {
   Type type;
-  int64_t offset = 0;
+  Size offset = 0;
 
   Window window() const { return {offset, type.strides}; }
 };
@@ -35,14 +36,21 @@ bool coincide(const Region& a, const Region& b) {
   return a.type.dtype == b.type.dtype && a.offset == b.offset && ir::same_layout(a.type, b.type);
 }
 
-/// Bounds on a region's addresses, less multiples of `period`.
-std::pair<int64_t, int64_t> residues(const Region& region, int64_t period) {
-  const int64_t first = region.offset % period;
-  int64_t last = first;
+/// Bounds on a region's addresses, less multiples of `period`. Empty unless they lie within one.
+std::optional<std::pair<Size, Size>> residues(const Region& region, Size period) {
+  bool ascends = true;
+  const auto residue = [&](Size distance) {
+    const Size rest = distance - (ir::whole_steps(distance, period) * period);
+    ascends = ascends && always_at_most(0, rest);
+    return rest;
+  };
+  const Size first = residue(region.offset);
+  Size last = first;
   for (int64_t axis = 0; axis < region.type.rank(); ++axis) {
-    last += (region.type.sizes[axis] - 1) * (region.type.strides[axis] % period);
+    last += (region.type.sizes[axis] - 1) * residue(region.type.strides[axis]);
   }
-  return {first, last};
+  return ascends && always_at_most(last + 1, period) ? std::optional(std::pair(first, last))
+                                                     : std::nullopt;
 }
 
 /// Two slices are apart if they are so along one axis, whose outer stride is then a period.
@@ -50,15 +58,18 @@ bool disjoint(const Region& a, const Region& b) {
   if (a.type.dtype != b.type.dtype) {
     return false;
   }
-  const auto apart = [&](int64_t period) {
-    if (period <= 1) {
+  const auto apart = [&](Size period) {
+    if (!ir::is_long(period)) {
       return false;
     }
-    const auto [a_first, a_last] = residues(a, period);
-    const auto [b_first, b_last] = residues(b, period);
-    return std::max(a_last, b_last) < period && (a_last < b_first || b_last < a_first);
+    const auto of_a = residues(a, period);
+    const auto of_b = residues(b, period);
+    return of_a && of_b &&
+           (always_at_most(of_a->second + 1, of_b->first) ||
+            always_at_most(of_b->second + 1, of_a->first));
   };
-  return a.offset + a.type.span() <= b.offset || b.offset + b.type.span() <= a.offset ||
+  return always_at_most(a.offset + a.type.span(), b.offset) ||
+         always_at_most(b.offset + b.type.span(), a.offset) ||
          std::ranges::any_of(a.type.strides, apart) || std::ranges::any_of(b.type.strides, apart);
 }
 
@@ -68,8 +79,8 @@ Rewritten read_stored(Simplifier& s, Value value, const Region& stored, Region w
     return std::nullopt;
   }
   wanted.offset -= stored.offset;
-  std::optional<Window> window =
-      ir::relocated(wanted.type.sizes, wanted.window(), stored.type, s.type(value));
+  std::optional<Window> window = ir::relocated(wanted.type.sizes, wanted.window(), stored.type,
+                                               s.type(value), ir::Grounds::EvidentFacts);
   if (!window) {
     return std::nullopt;
   }
@@ -124,7 +135,7 @@ Rewritten update_hides_previous(Simplifier& s, const Node& node) {
 Rewritten updates_tile_the_base(Simplifier& s, const Node& node) {
   std::vector<std::pair<Value, Region>> pieces;
   const Node* update = &node;
-  for (int64_t missing = node.type.numel(); missing > 0; update = &s[update->operands[0]]) {
+  for (Size missing = node.type.numel(); missing != 0; update = &s[update->operands[0]]) {
     if (update->op != Op::Update || pieces.size() == kMostPieces) {
       return std::nullopt;
     }
@@ -190,11 +201,11 @@ Rewritten add_within_window(Simplifier& s, const Node& node) {
 
 /// Computes once what every operand merely repeats, and broadcasts the result.
 Rewritten shrink_broadcast(Simplifier& s, const Node& node) {
-  Dims sizes = node.type.sizes;
+  ir::Sizes sizes = node.type.sizes;
   bool shrinks = false;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     const auto repeats = [&](Value x) { return s.number(x) || s.type(x).strides[axis] == 0; };
-    if (sizes[axis] > 1 && std::ranges::all_of(node.operands, repeats)) {
+    if (ir::is_long(sizes[axis]) && std::ranges::all_of(node.operands, repeats)) {
       sizes[axis] = 1;
       shrinks = true;
     }
@@ -214,7 +225,7 @@ Rewritten shrink_broadcast(Simplifier& s, const Node& node) {
   const Value result = s.add(std::move(small));
   Type repeated = node.type;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    repeated.strides[axis] = sizes[axis] == 1 ? ir::Size(0) : s.type(result).strides[axis];
+    repeated.strides[axis] = sizes[axis] == 1 ? Size(0) : s.type(result).strides[axis];
   }
   return s.view(result, std::move(repeated), 0);
 }
@@ -230,15 +241,16 @@ Rewritten gather_is_a_view(Simplifier& s, const Node& node) {
   }
   const Facts range = s.facts(node.operands[1]);
   Type type = s.type(node.operands[0]);
-  if (range.low < 0 || range.high >= type.sizes[axis]) {
+  if (range.low < 0 || !always_at_most(range.at_most(), type.sizes[axis] - 1)) {
     return std::nullopt;
   }
-  const int64_t step = std::exchange(type.strides[axis], 0);
+  const Size step = std::exchange(type.strides[axis], 0);
   type.sizes = node.type.sizes;
   for (int64_t i = 0; counts && i < type.rank(); ++i) {
-    type.strides[i] += type.sizes[i] > 1 ? step * index.type.strides[i] : ir::Size(0);
+    type.strides[i] += ir::is_long(type.sizes[i]) ? step * index.type.strides[i] : Size(0);
   }
-  return s.view(node.operands[0], std::move(type), range.low * step);
+  const Size first = index.op == Op::View ? index.get<Window>().offset : Size(range.low);
+  return s.view(node.operands[0], std::move(type), first * step);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/polynomial.h"
 #include "ir/rules.h"
 #include "ir/traits.h"
 
@@ -46,7 +47,8 @@ bool is_repeated_to_save_memory(const Node& a, const Node& b) {
       a.op == Op::Result) {
     return false;
   }
-  return a.op == Op::Call || (ir::has_value(a.op) && a.type.bytes() > kSmallBytes);
+  return a.op == Op::Call ||
+         (ir::has_value(a.op) && !ir::always_at_most(a.type.bytes(), kSmallBytes));
 }
 
 }  // namespace
@@ -141,7 +143,7 @@ Value Simplifier::pointwise(Op op, Type type, std::initializer_list<Value> opera
   return add({.op = op, .type = std::move(type), .operands = operands});
 }
 
-Value Simplifier::view(Value base, Type type, int64_t offset) {
+Value Simplifier::view(Value base, Type type, Size offset) {
   return simplest(builder_.view(base, std::move(type), offset));
 }
 

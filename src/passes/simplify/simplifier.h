@@ -1,5 +1,7 @@
 #pragma once
 
+// No rule leaves a guard: where symbolic sizes matter, it applies only if it does for all of them.
+
 #include <stoker/ir/builder.h>
 
 #include <array>
@@ -15,6 +17,7 @@ namespace stoker::passes::simplification {
 using ir::Node;
 using ir::Number;
 using ir::Op;
+using ir::Size;
 using ir::Type;
 using ir::Value;
 
@@ -62,7 +65,7 @@ class Simplifier {
   Value add(Node node);
   Value constant(Type like, Number number);
   Value pointwise(Op op, Type type, std::initializer_list<Value> operands);
-  Value view(Value base, Type type, int64_t offset);
+  Value view(Value base, Type type, Size offset);
   /// `base` may have any layout; it is first given that of `type`.
   Value update(const Type& type, Value base, Value value, ir::Window window);
 
