@@ -101,9 +101,11 @@ std::unique_ptr<Backend> make_backend(const std::string& name) {
   if (!named.device) {
     return named.make();
   }
-  return backends::make_router([named](ir::Device device) {
-    return (device.type == named.device ? named : default_registration(device)).make();
-  });
+  return backends::make_router(
+      [named](ir::Device device) {
+        return (device.type == named.device ? named : default_registration(device)).make();
+      },
+      *named.device);
 }
 
 }  // namespace stoker

@@ -1,5 +1,5 @@
-// An entry is a sequence of arrays, each behind its length: the numbers, and then for each graph
-// its text and, node by node, the position of its origin.
+// An entry is a sequence of arrays, each behind its length: the guards as text, the numbers,
+// and then for each graph its text and, node by node, the position of its origin.
 
 #include "cache/programs.h"
 
@@ -14,10 +14,15 @@
 #include "ir/hash.h"
 #include "ir/parse.h"
 #include "ir/scalars.h"
+#include "ir/scanner.h"
 #include "support/check.h"
 
 namespace stoker::cache {
 namespace {
+
+/// Passes ask few questions that sizes can answer either way, so a graph has few entries. Further
+/// answers take turns in the last.
+constexpr int kMostEntries = 4;
 
 template <class Items>
 std::string_view bytes_of(const Items& items) {
@@ -89,7 +94,8 @@ bool holds_tensor_values(const ir::Node& node) {
     case ir::Op::Call:
       return std::ranges::any_of(node.call().returns, [](const ir::Return& leaf) {
         return leaf.kind == ir::Return::Kind::Expected &&
-               !std::holds_alternative<bool>(leaf.expected.value);
+               !std::holds_alternative<bool>(leaf.expected.value) &&
+               !std::holds_alternative<ir::Size>(leaf.expected.value);
       });
     default:
       return false;
@@ -103,8 +109,17 @@ bool can_be_stored(const ir::Node& node) {
          (node.op != ir::Op::Call || !ir::has_opaque(node.call().arguments));
 }
 
-std::string encode(const Prepared& prepared, const OriginTable& origins) {
+/// The passes start with no assumptions, so that the entry has all the guards that they rest on.
+std::string make_entry(c10::function_ref<Prepared()> make, const OriginTable& origins) {
+  ir::ShapeEnv env(ir::SizeScope::values());
+  const ir::SizeScope scope(env);
+  const Prepared prepared = make();
+  std::string guards;
+  for (const ir::Guard& guard : env.guards()) {
+    guards += ir::to_text(guard) + '\n';
+  }
   std::string entry;
+  put(entry, guards);
   put(entry, bytes_of(prepared.numbers));
   for (const ir::Graph& graph : prepared.graphs) {
     put(entry, ir::to_text(graph, ir::Origins::Hide));
@@ -113,7 +128,22 @@ std::string encode(const Prepared& prepared, const OriginTable& origins) {
   return entry;
 }
 
+ir::Guards take_guards(std::string_view& entry) {
+  ir::Guards guards;
+  for (ir::Scanner in(take(entry)); !in.at_end(); in.expect("\n")) {
+    guards.push_back(in.guard());
+  }
+  return guards;
+}
+
+bool serves_the_hints(std::string_view entry) {
+  return ir::first_failing(take_guards(entry), ir::SizeScope::values()) == nullptr;
+}
+
 Prepared decode(std::string_view entry, const OriginTable& origins) {
+  for (const ir::Guard& guard : take_guards(entry)) {
+    ir::SizeScope::env()->assume(guard);
+  }
   Prepared prepared{.numbers = take_array<int64_t>(entry)};
   while (!entry.empty()) {
     const std::string_view text = take(entry);
@@ -134,12 +164,18 @@ Prepared prepare(const DiskCache& disk, const ir::Graph& source, std::span<const
   static const std::string torch_build = at::show_config();
   const Digest key =
       digest_of("program", torch_build, ir::digest(source), origins.positions_in(source), settings);
-  std::optional<std::string> entry = disk.load(key);
-  if (!entry) {
-    entry = encode(make(), origins);
-    disk.save(key, *entry);
+  for (int place = 0;; ++place) {
+    const Digest entry_key = digest_of(key, place);
+    const std::optional<std::string> entry = disk.load(entry_key);
+    if (entry && serves_the_hints(*entry)) {
+      return decode(*entry, origins);
+    }
+    if (!entry || place + 1 == kMostEntries) {
+      const std::string made = make_entry(make, origins);
+      disk.save(entry_key, made);
+      return decode(made, origins);
+    }
   }
-  return decode(*entry, origins);
 }
 
 }  // namespace stoker::cache

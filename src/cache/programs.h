@@ -22,6 +22,9 @@ struct Prepared {
 /// from `source`. An entry holds no origin, only which node of `source` has it, so a hit shows the
 /// lines of the current source. Nothing is stored for a `source` that holds the values of a tensor:
 /// a literal, or what a check expects.
+///
+/// A `source` with symbols is prepared in the caller's `ir::SizeScope`, which gets the guards that
+/// `make` left. An entry serves all hints for which those hold, so `make` must not read hints.
 Prepared prepare(const DiskCache& disk, const ir::Graph& source, std::span<const int64_t> settings,
                  c10::function_ref<Prepared()> make);
 

@@ -5,6 +5,7 @@
 #include <stoker/ir/text.h>
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 
@@ -13,10 +14,15 @@
 #include "ir/rules.h"
 #include "ir/scanner.h"
 #include "ir/spelling.h"
+#include "ir/symbols.h"
 #include "support/check.h"
 
 namespace stoker::ir {
 namespace {
+
+/// Text has no hints, so where the caller has none either, its rules are checked for these.
+constexpr size_t kSymbolsWithoutScope = 256;
+constexpr int64_t kHintWithoutScope = 16;
 
 /// Reads one graph; the body of a group gets a parser of its own. The builder checks each node.
 class Parser {
@@ -152,6 +158,9 @@ class Parser {
     if (const std::optional<bool> truth = flag()) {
       return {*truth};
     }
+    if (in_.at_symbolic_size()) {
+      return argument_of(in_.size());
+    }
     return in_.at_integer() ? Argument{in_.integer()} : Argument{in_.real()};
   }
 
@@ -167,6 +176,7 @@ class Parser {
     spec.overload = in_.accept(".") ? in_.word() : "";
     spec.arguments = in_.list<Argument::List>("(", ")", [&] { return argument(); });
     in_.expect("->");
+    const size_t known_symbols = in_.symbols().size();
     spec.results = in_.list<std::vector<Type>>("(", ")", [&] { return in_.type(); });
     if (in_.accept("mutates")) {
       spec.mutated = in_.list<std::vector<int>>("[", "]", [&] { return small_integer(); });
@@ -174,6 +184,10 @@ class Parser {
     const bool lists_returns = in_.accept("returns");
     if (lists_returns) {
       spec.returns = in_.list<std::vector<Return>>("(", ")", [&] { return returned(); });
+    }
+    if (in_.accept("defines")) {
+      spec.defines = in_.list<std::vector<int>>(
+          "[", "]", [&] { return required(as_symbol(in_.size()), "expected a symbol"); });
     }
     spec.randomness = keyword<Randomness>(kRandomnessNames).value_or(Randomness::None);
     spec.exact = in_.accept("exact");
@@ -183,7 +197,30 @@ class Parser {
     if (!lists_returns && spec.results.size() > other_results) {
       spec.returns.resize(spec.results.size() - other_results);
     }
+    check_definitions(spec, std::span(in_.symbols()).first(known_symbols));
     return std::make_shared<const CallSpec>(std::move(spec));
+  }
+
+  /// `known` has the symbols that came before the call's results.
+  void check_definitions(const CallSpec& spec, std::span<const int> known) const {
+    const auto fresh = std::ranges::count(spec.returns, Return::Kind::Fresh, &Return::kind);
+    for (const int symbol : spec.defines) {
+      const Size size = Size::symbol(symbol);
+      if (depth_ > 0) {
+        in_.fail("a call in a group defines no symbols");
+      }
+      if (std::ranges::count(known, symbol) > 0 || std::ranges::count(spec.defines, symbol) > 1) {
+        in_.fail(concat(size, " is used before it is defined, or is defined twice"));
+      }
+      const auto has_it = [&](const Type& type) {
+        return std::ranges::count(type.sizes, size) > 0;
+      };
+      const auto is_it = [&](const Return& leaf) { return size_in(leaf.expected) == size; };
+      if (std::ranges::none_of(spec.results | std::views::take(fresh), has_it) &&
+          std::ranges::none_of(spec.returns, is_it)) {
+        in_.fail(concat(size, " must be a size of a fresh result, or an expected return"));
+      }
+    }
   }
 
   Number number(DType dtype) {
@@ -195,10 +232,10 @@ class Parser {
   }
 
   Window window(Op op) {
-    Window window{.offset = in_.accept("offset") ? in_.integer() : 0};
+    Window window{.offset = in_.accept("offset") ? in_.size() : Size(0)};
     if (op == Op::Update) {
       in_.expect("strides");
-      window.strides = in_.dims();
+      window.strides = in_.sizes();
     }
     return window;
   }
@@ -214,6 +251,8 @@ class Parser {
     switch (node.op) {
       case Op::Constant:
         return number(node.type.dtype);
+      case Op::Extent:
+        return in_.size();
       case Op::Data:
         return Bytes{std::make_shared<const std::vector<std::byte>>(in_.hexadecimal())};
       case Op::View:
@@ -314,7 +353,14 @@ class Parser {
 
 }  // namespace
 
-Graph parse(std::string_view text) { return parse(text, {}); }
+Graph parse(std::string_view text) {
+  if (!SizeScope::values().empty()) {
+    return parse(text, {});
+  }
+  ShapeEnv env(std::vector(kSymbolsWithoutScope, kHintWithoutScope));
+  const SizeScope scope(env);
+  return parse(text, {});
+}
 
 Graph parse(std::string_view text, std::span<const OriginRef> origins) {
   Scanner scanner(text);

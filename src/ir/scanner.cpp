@@ -13,9 +13,13 @@ namespace {
 constexpr std::string_view kNumberSigns = "+-.";
 /// How much of the text an error quotes.
 constexpr size_t kExcerpt = 24;
+/// Two pairs for each quotient in the deepest that a polynomial may have.
+constexpr int kMostParentheses = 66;
+
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 bool is_word_character(char c) {
-  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_';
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || is_digit(c) || c == '_';
 }
 
 std::string excerpt(std::string_view text) {
@@ -138,15 +142,102 @@ Dims Scanner::dims(std::string_view open, std::string_view close) {
   return list<Dims>(open, close, [&] { return integer(); });
 }
 
+bool Scanner::at_symbolic_size() {
+  const std::string_view ahead =
+      rest_.substr(std::min(rest_.find_first_not_of("0123456789+-*/() "), rest_.size()));
+  return ahead.size() > 1 && ahead[0] == 's' && is_digit(ahead[1]);
+}
+
+Size Scanner::symbol() {
+  const std::string_view name = word();
+  if (name.size() < 2 || name[0] != 's' || !is_digit(name[1])) {
+    fail("expected a size, found " + excerpt(name));
+  }
+  const int index = number<int>(name.substr(1));
+  if (index >= std::ssize(SizeScope::values())) {
+    fail(concat("there is no symbol ", name));
+  }
+  if (std::ranges::count(symbols_, index) == 0) {
+    symbols_.push_back(index);
+  }
+  return Size::symbol(index);
+}
+
+Size Scanner::factor(int depth) {
+  if (is_digit(peek())) {
+    return number<int64_t>(word("."));
+  }
+  if (!accept("(")) {
+    return symbol();
+  }
+  if (depth >= kMostParentheses) {
+    fail("a size nests too deeply");
+  }
+  Size inner = sum(depth + 1);
+  if (accept("//")) {
+    const Size divisor = sum(depth + 1);
+    if (divisor == 0) {
+      fail("a size is divided by zero");
+    }
+    inner = floor_divide(inner, divisor);
+  }
+  expect(")");
+  return inner;
+}
+
+Size Scanner::product(int depth) {
+  Size result = factor(depth);
+  while (accept("*")) {
+    result *= factor(depth);
+  }
+  return result;
+}
+
+Size Scanner::sum(int depth) {
+  Size result = accept("-") ? -product(depth) : product(depth);
+  while (peek() == '+' || peek() == '-') {
+    const bool subtracts = accept("-") || !accept("+");
+    result += subtracts ? -product(depth) : product(depth);
+  }
+  return result;
+}
+
+Size Scanner::size() {
+  try {
+    return sum(0);
+  } catch (const InternalError&) {
+    fail("a size is too large or too intricate");
+  }
+}
+
+Sizes Scanner::sizes(std::string_view open, std::string_view close) {
+  return list<Sizes>(open, close, [&] { return size(); });
+}
+
+Guard Scanner::guard() {
+  const Size left = size();
+  if (accept("==")) {
+    return {Guard::Kind::Zero, left - size()};
+  }
+  if (accept("!=")) {
+    return {Guard::Kind::NonZero, left - size()};
+  }
+  if (accept("<=")) {
+    return {Guard::Kind::NonNegative, size() - left};
+  }
+  expect(">=");
+  return {Guard::Kind::NonNegative, left - size()};
+}
+
 Type Scanner::type() {
   const std::string_view name = word();
   const std::optional<DType> dtype = dtype_named(name);
   if (!dtype) {
     fail("unknown dtype " + excerpt(name));
   }
-  Type type = Type::contiguous(*dtype, dims());
+  Type type = Type::contiguous(*dtype, sizes());
   if (peek() == '{') {
-    type.strides = dims("{", "}");
+    type.strides = sizes("{", "}");
   }
   if (accept("on")) {
     type.device = device();

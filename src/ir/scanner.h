@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/shape_env.h"
+
 namespace stoker::ir {
 
 /// Cuts IR text into tokens on demand. Blanks and `#` comments are skipped; the end of a line is
@@ -37,6 +39,16 @@ class Scanner {
   /// The integer after the word `label`.
   int64_t labelled(std::string_view label);
   Dims dims(std::string_view open = "[", std::string_view close = "]");
+  /// Whether an expression with a symbol in it is next.
+  bool at_symbolic_size();
+  /// Integers and symbols with `+`, `-`, `*` and parentheses, where `(a // b)` rounds down. The
+  /// symbols are those of the current `SizeScope`.
+  Size size();
+  Sizes sizes(std::string_view open = "[", std::string_view close = "]");
+  /// Two sizes with `==`, `!=`, `>=` or `<=` between them.
+  Guard guard();
+  /// Those that it has read, in the order in which they first came.
+  const std::vector<int>& symbols() const { return symbols_; }
   /// Not yet checked against the rules of the IR.
   Type type();
   Device device();
@@ -59,9 +71,14 @@ class Scanner {
   std::string_view next_word(std::string_view also);
   template <class T, class... Format>
   T number(std::string_view text, Format... format) const;
+  Size sum(int depth);
+  Size product(int depth);
+  Size factor(int depth);
+  Size symbol();
 
   std::string_view rest_;
   int64_t line_ = 1;
+  std::vector<int> symbols_;
 };
 
 }  // namespace stoker::ir

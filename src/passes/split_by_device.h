@@ -6,29 +6,11 @@
 // the rest, and once its checks have passed, the CPU stores the step counts and the generator's
 // state.
 
-#include <stoker/ir/graph.h>
-
 #include <functional>
-#include <vector>
+
+#include "passes/split_segments.h"
 
 namespace stoker::passes {
-
-struct Segment {
-  ir::Device device;
-  /// Set by `split_by_support`, for the nodes that the backend lacks.
-  bool is_fallback = false;
-  ir::Subgraph graph;
-  /// A slot for each input and output of `graph`. The slots are the whole graph's inputs, then its
-  /// outputs, and then the temporaries.
-  std::vector<int> inputs;
-  std::vector<int> outputs;
-};
-
-struct Segments {
-  /// In the order in which they run. None that can fail comes after one that writes to an input.
-  std::vector<Segment> segments;
-  std::vector<ir::Type> temporaries;
-};
 
 bool is_on_cpu(const ir::Graph& graph);
 

@@ -12,6 +12,7 @@ class ReferenceBackend final : public Backend {
   std::unique_ptr<Executable> compile(std::shared_ptr<const ir::Graph> graph) override {
     return runtime::make_interpreter(std::move(graph));
   }
+  bool takes_symbols() const override { return true; }
 };
 
 }  // namespace

@@ -22,6 +22,12 @@ bool names_an_operand(const Argument& argument) {
                          : std::holds_alternative<Argument::Operand>(argument.value);
 }
 
+bool names_a_symbol(const Argument& argument) {
+  const auto* list = std::get_if<Argument::List>(&argument.value);
+  return list != nullptr ? std::ranges::any_of(*list, names_a_symbol)
+                         : std::holds_alternative<ir::Size>(argument.value);
+}
+
 /// Boxes an argument as the type that the schema declares for it.
 class Boxer {
  public:
@@ -40,6 +46,7 @@ class Boxer {
   }
   c10::IValue operator()(bool flag) const { return number(flag); }
   c10::IValue operator()(int64_t integer) const { return number(integer); }
+  c10::IValue operator()(ir::Size size) const { return number(static_cast<int64_t>(size)); }
   c10::IValue operator()(double real) const { return number(real); }
   c10::IValue operator()(std::complex<double> z) const { return number(c10::complex<double>(z)); }
   c10::IValue operator()(const std::string& text) const { return text; }
@@ -98,7 +105,7 @@ BoxedArguments::BoxedArguments(const ir::CallSpec& spec, const c10::FunctionSche
   }
   const PlainDispatch plain;
   for (size_t i = 0; i < fixed_.size(); ++i) {
-    if (names_an_operand(spec.arguments[i])) {
+    if (names_an_operand(spec.arguments[i]) || names_a_symbol(spec.arguments[i])) {
       varying_.push_back(i);
     } else {
       fixed_[i] = Boxer(schema.arguments()[i].type(), {}).box(spec.arguments[i]);

@@ -13,7 +13,7 @@
 
 namespace stoker::runtime {
 
-/// The arguments of one call. Those that name no operand are boxed once.
+/// The arguments of one call. Those that name no operand and no symbol are boxed once.
 class BoxedArguments {
  public:
   /// Both must outlive it. Throws `std::invalid_argument` if they do not fit each other.

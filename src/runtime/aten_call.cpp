@@ -21,6 +21,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "ir/rules.h"
+#include "ir/symbols.h"
 #include "ir/traits.h"
 #include "runtime/aten_arguments.h"
 #include "runtime/aten_types.h"
@@ -188,14 +189,19 @@ bool is_in_layout(const at::Tensor& tensor, const ir::Type& type) {
 
 /// The memory of `tensor`, or of a copy if it has another layout or is not the tensor's own.
 std::shared_ptr<void> hand_over(const at::Tensor& tensor, const ir::Type& type) {
+  if (!type.is_static()) {
+    return hand_over(tensor, concrete(type));
+  }
   const bool is_own = tensor.storage().allocator() != nullptr && tensor.storage().use_count() == 1;
-  const auto owner = std::make_shared<at::Tensor>(
-      is_own && is_in_layout(tensor, type) ? tensor : allocate_tensor(type).copy_(tensor));
-  return {owner, owner->mutable_data_ptr()};
+  return share_memory(is_own && is_in_layout(tensor, type) ? tensor
+                                                           : allocate_tensor(type).copy_(tensor));
 }
 
 /// Leaves the elements of `tensor` at `pointer`, unless they are there already.
 void deliver(const at::Tensor& tensor, void* pointer, const ir::Type& type) {
+  if (!type.is_static()) {
+    return deliver(tensor, pointer, concrete(type));
+  }
   if (!tensor.defined() || tensor.layout() != c10::kStrided ||
       ir::Device(tensor.device()) != type.device || tensor.scalar_type() != to_aten(type.dtype) ||
       tensor.sizes() != c10::IntArrayRef(type.sizes)) {
@@ -214,6 +220,50 @@ void deliver(const at::Tensor& tensor, void* pointer, const ir::Type& type) {
     copy_memory(pointer, type.device, tensor.const_data_ptr(), type.device, type.bytes());
   }
 }
+
+/// What an op returned in the place where `spec` has `symbol`: a size of a tensor, or an integer.
+int64_t size_found(int symbol, const ir::CallSpec& spec, std::span<const c10::IValue> leaves) {
+  const ir::Size wanted = ir::Size::symbol(symbol);
+  for (size_t i = 0, result = 0; i < leaves.size(); ++i) {
+    if (ir::size_in(spec.returns[i].expected) == wanted && leaves[i].isInt()) {
+      return leaves[i].toInt();
+    }
+    if (spec.returns[i].kind != Kind::Fresh) {
+      continue;
+    }
+    const ir::Sizes& sizes = spec.results[result++].sizes;
+    const int64_t axis = std::ranges::find(sizes, wanted) - sizes.begin();
+    if (axis < std::ssize(sizes) && leaves[i].isTensor() && axis < leaves[i].toTensor().dim()) {
+      return leaves[i].toTensor().size(axis);
+    }
+  }
+  throw std::runtime_error(concat("it gave nothing for the size ", wanted));
+}
+
+/// A size that only a program with a constant in its place can serve.
+struct SpecialSize : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+void bind_symbols(const ir::CallSpec& spec, std::span<const c10::IValue> leaves,
+                  std::span<int64_t> symbols) {
+  for (const int symbol : spec.defines) {
+    STOKER_ASSERT(symbol < std::ssize(symbols), "s", symbol, " has no place");
+    const int64_t size = size_found(symbol, spec, leaves);
+    if (size < 2) {
+      throw SpecialSize(concat(spec.name, " gave the size s", symbol, " = ", size,
+                               ", where the program needs s", symbol, " >= 2"));
+    }
+    symbols[symbol] = size;
+  }
+}
+
+/// Where the results of one run go.
+struct Destination {
+  Pointers results;
+  Owners owners;
+  std::span<int64_t> symbols;
+};
 
 }  // namespace
 
@@ -244,7 +294,7 @@ struct AtenCall::Impl {
     return monitor == nullptr
                ? at::Tensor()
                : monitor->original(
-                     data, operand_types[operand],
+                     data, concrete(operand_types[operand]),
                      std::ranges::count(arguments.context().requires_grad, operand) > 0);
   }
 
@@ -253,9 +303,9 @@ struct AtenCall::Impl {
     const bool borrow = retention == Retention::Returns;
     Tensors tensors(operands.size());
     for (size_t result = first_mutated; const int operand : spec->mutated) {
-      const ir::Type& type = operand_types[operand];
+      const ir::Type type = concrete(operand_types[operand]);
       void* const target = results[result];
-      if (borrow && target != nullptr && ir::same_layout(type, spec->results[result])) {
+      if (borrow && target != nullptr && ir::same_layout(type, concrete(spec->results[result]))) {
         if (target != operands[operand]) {
           copy_memory(target, type.device, operands[operand], type.device, type.bytes());
         }
@@ -316,7 +366,7 @@ struct AtenCall::Impl {
     const Stack outs(stack.end() - std::ssize(results), stack.end());
     try {
       out_form->callBoxed(stack);
-      deliver_returns(std::move(stack), results);
+      deliver_returns(std::move(stack), {results});
       return true;
     } catch (const std::exception&) {
       out_form_works = false;
@@ -359,7 +409,8 @@ struct AtenCall::Impl {
     return scratch.get_state();
   }
 
-  void deliver_returns(Stack returns, Pointers results, Owners owners = {}) const {
+  void deliver_returns(Stack returns, const Destination& destination) const {
+    const auto& [results, owners, symbols] = destination;
     const std::vector<c10::IValue> leaves = flattened(std::move(returns));
     for (const c10::IValue& leaf : leaves) {
       await(leaf, *spec);
@@ -368,6 +419,7 @@ struct AtenCall::Impl {
       throw std::runtime_error(concat("it gave ", leaves.size(), " values where ",
                                       spec->returns.size(), " were recorded"));
     }
+    bind_symbols(*spec, leaves, symbols);
     for (size_t i = 0, result = 0; i < leaves.size(); ++i) {
       const ir::Return& recorded = spec->returns[i];
       if (recorded.kind == Kind::Fresh) {
@@ -384,7 +436,8 @@ struct AtenCall::Impl {
     }
   }
 
-  void call(const Tensors& tensors, Pointers results, Owners owners) {
+  void call(const Tensors& tensors, const Destination& destination) {
+    const Pointers results = destination.results;
     if (try_out_form(tensors, results)) {
       return;
     }
@@ -395,11 +448,34 @@ struct AtenCall::Impl {
     } else {
       invoke(stack);
     }
-    deliver_returns(std::move(stack), results, owners);
+    deliver_returns(std::move(stack), destination);
     for (size_t result = first_mutated; const int operand : spec->mutated) {
       deliver(tensors[operand], results[result], spec->results[result]);
       ++result;
     }
+  }
+
+  std::optional<std::string> run(Pointers operands, const Destination& destination) {
+    STOKER_ASSERT(operands.size() == operand_types.size() &&
+                      destination.results.size() == spec->results.size(),
+                  spec->name);
+    const PlainDispatch plain;
+    const WarningLog warnings(is_aten ? WarningLog::kMute : WarningLog::kPassOn);
+    const Tensors tensors = lend(operands, destination.results);
+    std::optional<std::string> failure;
+    try {
+      call(tensors, destination);
+    } catch (const SpecialSize& size) {
+      failure = size.what();
+    } catch (const c10::Error& error) {
+      failure = concat(spec->name, " failed: ", error.what_without_backtrace());
+    } catch (const std::exception& error) {
+      failure = concat(spec->name, " failed: ", error.what());
+    }
+    if (!is_aten) {
+      take_back(tensors, operands);
+    }
+    return failure;
   }
 
   const ir::CallRef spec;
@@ -424,24 +500,17 @@ AtenCall& AtenCall::operator=(AtenCall&&) noexcept = default;
 AtenCall::~AtenCall() = default;
 
 std::optional<std::string> AtenCall::run(Pointers operands, Pointers results, Owners owners) const {
-  STOKER_ASSERT(operands.size() == impl_->operand_types.size() &&
-                    results.size() == impl_->spec->results.size(),
-                impl_->spec->name);
-  const PlainDispatch plain;
-  const WarningLog warnings(impl_->is_aten ? WarningLog::kMute : WarningLog::kPassOn);
-  const Tensors tensors = impl_->lend(operands, results);
-  std::optional<std::string> failure;
-  try {
-    impl_->call(tensors, results, owners);
-  } catch (const c10::Error& error) {
-    failure = concat(impl_->spec->name, " failed: ", error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    failure = concat(impl_->spec->name, " failed: ", error.what());
+  return impl_->run(operands, {results, owners});
+}
+
+std::optional<std::string> AtenCall::define(Pointers operands, Owners owners,
+                                            std::span<int64_t> symbols) const {
+  c10::SmallVector<void*, 4> results(owners.size());
+  for (size_t i = impl_->first_mutated; i < owners.size(); ++i) {
+    owners[i] = allocate_memory(impl_->spec->results[i]);
+    results[i] = owners[i].get();
   }
-  if (!impl_->is_aten) {
-    impl_->take_back(tensors, operands);
-  }
-  return failure;
+  return impl_->run(operands, {results, owners, symbols});
 }
 
 }  // namespace stoker::runtime

@@ -13,7 +13,8 @@ namespace stoker::runtime {
 
 class AtenCall {
  public:
-  /// Resolves the op and prepares its arguments. Throws if the op is not registered.
+  /// Resolves the op and prepares its arguments. Throws if the op is not registered. Symbols take
+  /// their values in each run, from the `ir::SizeScope` of its thread.
   AtenCall(ir::CallRef spec, std::vector<ir::Type> operand_types);
   AtenCall(AtenCall&&) noexcept;
   AtenCall& operator=(AtenCall&&) noexcept;
@@ -28,6 +29,11 @@ class AtenCall {
   /// instead, in the memory that ATen gave it. That saves a copy.
   std::optional<std::string> run(std::span<void* const> operands, std::span<void* const> results,
                                  std::span<std::shared_ptr<void>> owners = {}) const;
+  /// For a call that defines symbols. It leaves all its results in `owners`, and the sizes that it
+  /// found in `symbols`, which the thread's `ir::SizeScope` reads. A size below 2 is a failure.
+  std::optional<std::string> define(std::span<void* const> operands,
+                                    std::span<std::shared_ptr<void>> owners,
+                                    std::span<int64_t> symbols) const;
 
  private:
   struct Impl;

@@ -43,18 +43,26 @@ ir::Type type_of(const at::Tensor& tensor) {
   return {*dtype, ir::Dims(tensor.sizes()), ir::Dims(tensor.strides()), tensor.device()};
 }
 
+ir::Type concrete(const ir::Type& type) {
+  return {type.dtype, ir::Dims(type.sizes), ir::Dims(type.strides), type.device};
+}
+
 c10::DispatchKey dispatch_key_of(ir::Device device) {
   return device.is_cpu() ? c10::DispatchKey::CPU
                          : c10::computeDispatchKey(c10::kFloat, c10::kStrided, c10::Device(device));
 }
 
 at::Tensor borrow_tensor(void* data, const ir::Type& type) {
+  if (!type.is_static()) {
+    return borrow_tensor(data, concrete(type));
+  }
   c10::Storage storage(c10::Storage::use_byte_size_t(), type.bytes(),
                        c10::DataPtr(data, type.device));
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(dispatch_key_of(type.device)),
       c10::scalarTypeToTypeMeta(to_aten(type.dtype)));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(ir::Dims(type.sizes), ir::Dims(type.strides));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(type.sizes),
+                                                      c10::IntArrayRef(type.strides));
   return tensor;
 }
 
@@ -66,6 +74,11 @@ at::Tensor allocate_tensor(const ir::Type& type) {
   }
   const PlainDispatch plain;
   return at::empty_strided(sizes, strides, options_of(type));
+}
+
+std::shared_ptr<void> share_memory(at::Tensor tensor) {
+  const auto owner = std::make_shared<at::Tensor>(std::move(tensor));
+  return {owner, owner->mutable_data_ptr()};
 }
 
 void copy_memory(void* to, ir::Device to_device, const void* from, ir::Device from_device,

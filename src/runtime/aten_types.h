@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <stoker/ir/type.h>
 
+#include <memory>
 #include <optional>
 
 namespace stoker::runtime {
@@ -28,6 +29,9 @@ inline int64_t byte_offset(const at::Tensor& tensor) {
   return byte_offset(*tensor.unsafeGetTensorImpl());
 }
 
+/// The type with the values that its symbols have in this run.
+ir::Type concrete(const ir::Type& type);
+
 /// The key of the device's kernels for strided tensors.
 c10::DispatchKey dispatch_key_of(ir::Device device);
 
@@ -35,6 +39,11 @@ c10::DispatchKey dispatch_key_of(ir::Device device);
 at::Tensor borrow_tensor(void* data, const ir::Type& type);
 /// An uninitialised tensor, whose making no mode or recording sees.
 at::Tensor allocate_tensor(const ir::Type& type);
+/// The address of a tensor's first element, which keeps the tensor alive.
+std::shared_ptr<void> share_memory(at::Tensor tensor);
+inline std::shared_ptr<void> allocate_memory(const ir::Type& type) {
+  return share_memory(allocate_tensor(type));
+}
 
 /// `memcpy` for any devices, in the order of their current streams. The CPU's side is complete when
 /// it returns.

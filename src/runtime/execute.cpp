@@ -6,15 +6,18 @@
 
 namespace stoker::runtime {
 
+Addresses addresses_of(std::span<const at::Tensor> tensors, std::span<void* const> memory) {
+  Addresses addresses;
+  for (const at::Tensor& tensor : tensors) {
+    addresses.push_back(const_cast<void*>(tensor.const_data_ptr()));
+  }
+  addresses.append(memory.begin(), memory.end());
+  return addresses;
+}
+
 Outcome execute(Executable& executable, const ir::Graph& graph, std::span<const at::Tensor> tensors,
                 std::span<void* const> memory, Tensors& outputs) {
-  c10::SmallVector<void*, 16> sources;
-  for (const at::Tensor& tensor : tensors) {
-    sources.push_back(const_cast<void*>(tensor.const_data_ptr()));
-  }
-  sources.append(memory.begin(), memory.end());
-
-  c10::SmallVector<void*, 16> targets;
+  Addresses targets;
   outputs.resize(graph.outputs().size());
   for (at::Tensor& output : outputs) {
     if (!output.defined()) {
@@ -22,7 +25,8 @@ Outcome execute(Executable& executable, const ir::Graph& graph, std::span<const 
     }
     targets.push_back(output.mutable_data_ptr());
   }
-  return executable.run(sources, targets);
+  return tensors.empty() ? executable.run(memory, targets)
+                         : executable.run(addresses_of(tensors, memory), targets);
 }
 
 Tensors interpret(ir::Graph graph, std::span<const at::Tensor> inputs) {

@@ -10,6 +10,11 @@ namespace stoker::runtime {
 
 using Tensors = c10::SmallVector<at::Tensor, 8>;
 
+using Addresses = c10::SmallVector<void*, 64>;
+
+/// Of the first elements of `tensors`, and then `memory`.
+Addresses addresses_of(std::span<const at::Tensor> tensors, std::span<void* const> memory = {});
+
 /// Runs the executable of `graph`, whose inputs are `tensors` and then `memory`. It allocates each
 /// output that `outputs` does not hold yet.
 Outcome execute(Executable& executable, const ir::Graph& graph, std::span<const at::Tensor> tensors,

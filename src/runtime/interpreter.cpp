@@ -7,6 +7,7 @@
 #include "ir/rules.h"
 #include "runtime/aten_call.h"
 #include "runtime/aten_types.h"
+#include "runtime/execute.h"
 #include "runtime/failure.h"
 #include "runtime/plain_dispatch.h"
 #include "runtime/primitives.h"
@@ -25,14 +26,6 @@ struct Slot {
   /// The owner of a view, or the results of a call or a group.
   std::vector<at::Tensor> held;
 };
-
-std::vector<void*> addresses(const std::vector<at::Tensor>& tensors) {
-  std::vector<void*> pointers;
-  for (const at::Tensor& tensor : tensors) {
-    pointers.push_back(tensor.data_ptr());
-  }
-  return pointers;
-}
 
 class Interpreter final : public Executable {
  public:
@@ -108,7 +101,7 @@ class Interpreter final : public Executable {
         return {};
       case Op::Call:
       case Op::Group:
-        return {.held = invoke(value, addresses(operands), outcome)};
+        return {.held = invoke(value, addresses_of(operands), outcome)};
       default:
         return {compute_primitive(node, operands)};
     }
@@ -121,13 +114,13 @@ class Interpreter final : public Executable {
       results.push_back(allocate_tensor(ir::result_type(node, i)));
     }
     if (node.op == Op::Group) {
-      Outcome inner = groups_.at(value)->run(operands, addresses(results));
+      Outcome inner = groups_.at(value)->run(operands, addresses_of(results));
       outcome.aten_calls += inner.aten_calls;
       outcome.failure = std::move(inner.failure);
       return results;
     }
     ++outcome.aten_calls;
-    if (const auto failure = calls_.at(value).run(operands, addresses(results))) {
+    if (const auto failure = calls_.at(value).run(operands, addresses_of(results))) {
       outcome.failure = failure_at(node, *failure);
     }
     return results;

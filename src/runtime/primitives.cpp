@@ -162,7 +162,7 @@ Tensor compute(const ir::Node& node, Operands x) {
 
 void store(std::byte* memory, const Tensor& value, const ir::Window& window) {
   ir::Type type = runtime::type_of(value);
-  type.strides = window.strides;
+  type.strides = ir::Dims(window.strides);
   if (type.numel() > 0) {
     runtime::borrow_tensor(memory + window.offset * ir::byte_size(type.dtype), type).copy_(value);
   }
@@ -185,6 +185,11 @@ Tensor compute_scan(const Tensor& x, ir::Along along) {
 
 Tensor compute_primitive(const ir::Node& node, Operands operands) {
   const ir::Type& type = node.type;
+  if (!type.is_static()) {
+    ir::Node sized = node;
+    sized.type = concrete(type);
+    return compute_primitive(sized, operands);
+  }
   if (node.op == Op::Transfer) {
     return copy_to(operands[0], type.device);
   }

@@ -2,11 +2,16 @@
 
 #include <stoker/backend.h>
 
+#include <functional>
 #include <memory>
 
 #include "driver/program/counters.h"
 #include "ir/shape_env.h"
 #include "runtime/execute.h"
+
+namespace stoker::backends {
+class SegmentedExecutable;
+}
 
 namespace stoker::driver {
 
@@ -22,13 +27,24 @@ struct CompiledGraph {
   Outcome execute(std::span<int64_t> symbols, const ir::Guards& checks,
                   std::span<const at::Tensor> tensors, std::span<void* const> memory,
                   runtime::Tensors& outputs) const;
+  /// The same, without the audit.
+  Outcome run(std::span<int64_t> symbols, const ir::Guards& checks, std::span<void* const> inputs,
+              runtime::Tensors& outputs) const;
 
   /// Declared first, as it must outlive the executable.
   std::shared_ptr<Backend> backend;
   ir::Subgraph graph;
+  /// For describing it. It runs through `execute`.
   std::unique_ptr<Executable> executable;
   /// All that the scope had assumed by the end of compiling.
   ir::Guards guards;
+  /// If there is one, it is called before each run. See variants/audit.h.
+  std::function<void(ir::SymbolValues, const ir::Guards& checks, std::span<void* const> inputs)>
+      audit;
+
+ private:
+  /// The executable, if the graph is cut at calls that define symbols.
+  backends::SegmentedExecutable* parts_ = nullptr;
 };
 
 }  // namespace stoker::driver

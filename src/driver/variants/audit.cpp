@@ -9,6 +9,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "ir/symbols.h"
 #include "passes/pipeline.h"
 #include "reference/backend.h"
 #include "runtime/aten_types.h"
@@ -32,27 +33,42 @@ constexpr double kNoiseAllowed = 20;
 constexpr double kTolerance = 1e-3;
 constexpr double kHalfTolerance = 5e-2;
 
-/// Runs on copies of the inputs. Returns the outputs and then the inputs, or none after a failure.
-std::optional<Values> trial(const ir::Graph& graph, Executable& executable,
-                            std::span<void* const> inputs, size_t outputs_kept,
-                            bool jitter = false) {
+/// What a run is given.
+struct AuditedCall {
+  ir::SymbolValues symbols;
+  const ir::Guards& checks;
+  std::span<void* const> inputs;
+};
+
+struct Trial {
+  /// With those that the run defined.
+  std::vector<int64_t> symbols;
+  /// The outputs and then the inputs.
+  Values values;
+};
+
+/// Runs on copies of the inputs. Gives nothing after a failure.
+std::optional<Trial> run_trial(const CompiledGraph& compiled, const AuditedCall& call,
+                               size_t outputs_kept, bool jitter = false) {
+  const ir::Graph& graph = *compiled.graph;
   Values given;
   const at::Generator generator = at::detail::createCPUGenerator();
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    at::Tensor& input =
-        given.emplace_back(runtime::copy_of(inputs[i], graph.type(graph.inputs()[i])));
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const ir::Type type = ir::specialized(graph.type(graph.inputs()[i]), call.symbols);
+    at::Tensor& input = given.emplace_back(runtime::copy_of(call.inputs[i], type));
     if (jitter && input.is_floating_point()) {
       const at::Tensor noise = at::rand(input.sizes(), generator, at::kDouble).sub(0.5);
       input.mul_(noise.mul(kJitter).add(1).to(input.device()));
     }
   }
-  Values made;
-  if (runtime::execute(executable, graph, given, {}, made).failure) {
+  Trial trial{{call.symbols.begin(), call.symbols.end()}};
+  if (compiled.run(trial.symbols, call.checks, runtime::addresses_of(given), trial.values)
+          .failure) {
     return std::nullopt;
   }
-  made.resize(outputs_kept);
-  made.insert(made.end(), given.begin(), given.end());
-  return made;
+  trial.values.resize(outputs_kept);
+  trial.values.append(given);
+  return trial;
 }
 
 /// NaN and infinity become numbers that nothing else equals, so that they must match in place.
@@ -116,71 +132,66 @@ std::string name_of(const ir::Node& node) {
                 cite_line(origin.file, origin.line));
 }
 
-class Audited final : public Executable {
- public:
-  Audited(CompiledGraph& compiled, ir::Subgraph oracle)
-      : backend_(*compiled.backend),
-        graph_(compiled.graph),
-        executable_(std::move(compiled.executable)),
-        oracle_(std::move(oracle)),
-        eager_(reference_->compile(oracle_)) {}
-
-  Outcome run(std::span<void* const> inputs, std::span<void* const> outputs) override {
-    const runtime::PlainDispatch plain;
-    if (const auto fault = compare(*oracle_, *eager_, *graph_, *executable_, inputs)) {
-      throw InternalError("STOKER_CHECK: a replay differs from eager. The first wrong value is " +
-                          locate(inputs).value_or(*fault));
-    }
-    return executable_->run(inputs, outputs);
+/// Names the value at `index` among a trial's.
+std::string name_of(const ir::Graph& oracle, size_t index, const std::string& how) {
+  const size_t outputs = oracle.outputs().size();
+  if (index < outputs) {
+    return concat(name_of(oracle[oracle.outputs()[index]]), ": ", how);
   }
+  const auto write =
+      std::ranges::find(oracle.writes(), static_cast<int64_t>(index - outputs), &ir::Write::input);
+  return write == oracle.writes().end()
+             ? concat("input ", index - outputs, ", which eager leaves alone")
+             : concat(name_of(oracle[write->value]), ": ", how);
+}
 
-  std::string describe() const override { return executable_->describe(); }
+std::optional<std::string> compare(const Trial& actual, const CompiledGraph& eager,
+                                   const AuditedCall& call) {
+  const size_t outputs = eager.graph->outputs().size();
+  const std::optional<Trial> expected = run_trial(eager, call, outputs);
+  if (!expected) {
+    return "a check, which passed where eager fails";
+  }
+  if (expected->symbols != actual.symbols) {
+    return "a size that depends on values";
+  }
+  const std::optional<Trial> jittered = run_trial(eager, call, outputs, /*jitter=*/true);
+  const bool is_comparable = jittered && jittered->symbols == expected->symbols;
+  const auto fault = first_fault(actual.values, expected->values,
+                                 is_comparable ? jittered->values : expected->values);
+  return fault ? std::optional(name_of(*eager.graph, fault->first, fault->second)) : std::nullopt;
+}
+
+class Auditor {
+ public:
+  Auditor(const CompiledGraph& compiled, const ir::Graph& oracle)
+      : compiled_(compiled), eager_(reference::make_backend(), oracle, counters_) {}
+
+  void check(const AuditedCall& call) {
+    const runtime::PlainDispatch plain;
+    const auto actual = run_trial(compiled_, call, eager_.graph->outputs().size());
+    // After a failure the call will run eagerly, which is always right.
+    if (const auto fault = actual ? compare(*actual, eager_, call) : std::nullopt) {
+      throw InternalError("STOKER_CHECK: a replay differs from eager. The first wrong value is " +
+                          locate({actual->symbols, call.checks, call.inputs}).value_or(*fault));
+    }
+  }
 
  private:
-  static std::optional<std::string> compare(const ir::Graph& oracle, Executable& eager,
-                                            const ir::Graph& graph, Executable& executable,
-                                            std::span<void* const> inputs) {
-    const size_t outputs = oracle.outputs().size();
-    const std::optional<Values> actual = trial(graph, executable, inputs, outputs);
-    if (!actual) {
-      return std::nullopt;  // The call will run eagerly, which is always right.
-    }
-    const std::optional<Values> expected = trial(oracle, eager, inputs, outputs);
-    if (!expected) {
-      return "a check, which passed where eager fails";
-    }
-    const Values jittered =
-        trial(oracle, eager, inputs, outputs, /*jitter=*/true).value_or(*expected);
-    const auto fault = first_fault(*actual, *expected, jittered);
-    if (!fault) {
-      return std::nullopt;
-    }
-    const auto& [index, how] = *fault;
-    if (index < outputs) {
-      return concat(name_of(oracle[oracle.outputs()[index]]), ": ", how);
-    }
-    const auto write = std::ranges::find(oracle.writes(), static_cast<int64_t>(index - outputs),
-                                         &ir::Write::input);
-    return write == oracle.writes().end()
-               ? concat("input ", index - outputs, ", which eager leaves alone")
-               : concat(name_of(oracle[write->value]), ": ", how);
-  }
-
   /// None if the fault goes away once every value is stored, as one in fusion may.
-  std::optional<std::string> locate(std::span<void* const> inputs) {
+  std::optional<std::string> locate(const AuditedCall& call) {
     const std::scoped_lock lock(mutex_);
-    const auto probe = std::make_shared<const ir::Graph>(with_every_result(*oracle_));
-    const auto optimized = std::make_shared<const ir::Graph>(passes::optimize(*probe));
-    return compare(*probe, *reference_->compile(probe), *optimized, *backend_.compile(optimized),
-                   inputs);
+    ir::ShapeEnv env(call.symbols);
+    const ir::SizeScope scope(env, ir::SizeScope::Pins::Allowed);
+    const CompiledGraph probe(eager_.backend, with_every_result(*eager_.graph), counters_);
+    const CompiledGraph optimized(compiled_.backend, passes::optimize(*probe.graph), counters_);
+    const auto actual = run_trial(optimized, call, probe.graph->outputs().size());
+    return actual ? compare(*actual, probe, call) : std::nullopt;
   }
 
-  Backend& backend_;
-  std::unique_ptr<Backend> reference_ = reference::make_backend();
-  ir::Subgraph graph_;
-  std::unique_ptr<Executable> executable_;
-  ir::Subgraph oracle_;
-  std::unique_ptr<Executable> eager_;
+  const CompiledGraph& compiled_;
+  Counters counters_;
+  CompiledGraph eager_;
   std::mutex mutex_;
 };
 
@@ -192,9 +203,13 @@ bool can_run_twice(const ir::Graph& graph) {
   });
 }
 
-void audit(CompiledGraph& compiled, ir::Subgraph oracle) {
+void audit(CompiledGraph& compiled, const ir::Subgraph& oracle) {
   if (can_run_twice(*oracle)) {
-    compiled.executable = std::make_unique<Audited>(compiled, std::move(oracle));
+    compiled.audit = [auditor = std::make_shared<Auditor>(compiled, *oracle)](
+                         ir::SymbolValues symbols, const ir::Guards& checks,
+                         std::span<void* const> inputs) {
+      auditor->check({symbols, checks, inputs});
+    };
   }
 }
 

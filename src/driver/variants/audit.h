@@ -11,11 +11,11 @@
 
 namespace stoker::driver {
 
-/// Wraps the executable of `compiled`. Each run first runs `oracle`, a graph with the same inputs,
+/// Gives `compiled` its audit. Each run first runs `oracle`, a graph with the same inputs,
 /// the same writes and the same leading outputs, on the reference backend. If they differ, it
 /// throws `InternalError`, naming the first op whose value is wrong, and writes to no input.
 /// A graph that cannot run twice is left as it is.
-void audit(CompiledGraph& compiled, ir::Subgraph oracle);
+void audit(CompiledGraph& compiled, const ir::Subgraph& oracle);
 
 /// False for a graph with external effects, such as those of a collective or a custom op.
 bool can_run_twice(const ir::Graph& graph);

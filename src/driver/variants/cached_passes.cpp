@@ -1,8 +1,10 @@
 #include "driver/variants/cached_passes.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "cache/programs.h"
+#include "ir/shape_env.h"
 #include "passes/pipeline.h"
 #include "support/log.h"
 
@@ -33,6 +35,8 @@ passes::Partition cached_partition(const passes::Joint& captured, const Settings
                              captured.first_backward_node};
   shape.insert(shape.end(), captured.input_is_kept.begin(), captured.input_is_kept.end());
   shape.insert(shape.end(), captured.output_is_kept.begin(), captured.output_is_kept.end());
+  // The cut is chosen by costs at the hints, and a warm cache must choose as a cold one does.
+  std::ranges::copy(ir::SizeScope::values(), std::back_inserter(shape));
 
   cache::Prepared prepared = cache::prepare(disk_cache_for(settings), captured.graph, shape, [&] {
     passes::Partition partition = passes::partition(captured, settings.memory_budget);

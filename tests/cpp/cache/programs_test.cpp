@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <stoker/ir/text.h>
 
+#include "ir/shape_env.h"
 #include "passes/simplify.h"
 #include "support/check.h"
 #include "temporary_folder.h"
@@ -44,6 +45,26 @@ TEST_F(ProgramsTest, AnotherGraphOrSettingMisses) {
   EXPECT_EQ(prepared(source(7, "sin")).graphs[0][1].op, ir::Op::Sin);
   EXPECT_EQ(prepared(source(7), 5).numbers[0], 5);
   EXPECT_EQ(made_, 3);
+}
+
+TEST_F(ProgramsTest, AnEntryServesTheHintsForWhichItsGuardsHold) {
+  const auto is_short = [&](int64_t hint) {
+    ir::ShapeEnv env(std::array{hint});
+    const ir::SizeScope scope(env);
+    const ir::Graph graph = ir::parse("%x: f32[s0] = input\nreturn %x");
+    // What the caller has assumed must not hide what the passes ask.
+    env.assume({ir::Guard::Kind::NonNegative, hint - ir::Size::symbol(0)});
+    const Prepared found = prepare(disk_, graph, {}, [&] {
+      ++made_;
+      return Prepared{{graph}, {graph.type(0).sizes[0] < 100}};
+    });
+    EXPECT_TRUE(hint < 100 || ir::first_failing(env.guards(), std::array{int64_t{99}}) != nullptr);
+    return found.numbers[0] != 0;
+  };
+  for (const int64_t hint : {7, 200, 99, 100, 2, 5000}) {
+    EXPECT_EQ(is_short(hint), hint < 100);
+  }
+  EXPECT_EQ(made_, 2);
 }
 
 }  // namespace

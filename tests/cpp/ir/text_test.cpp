@@ -47,6 +47,22 @@ return %6, %13
 
 TEST(Text, PrintsWhatItParsed) { EXPECT_EQ(to_text(parse(kEverything)), kEverything); }
 
+TEST(Text, PrintsTheSizesThatItParsed) {
+  constexpr std::string_view kSymbolic = R"ir(%0: f32[s0,2*s1+1] = input
+%1: f32[(s0//2)]{4*s1+2} = view %0 offset s1-1
+%2: f32[s0,2*s1+1] = update %0, %1 offset 1 strides [2*s1+1]
+%3: i64[] = extent s0*s1-(((s1+2)//3)//s0)
+%4 = call %0 my::op($0, [-s0+3, 2], -1) -> (i64[s2,2]{1,s2}) returns (fresh, expect s3) defines [s2,s3] checked
+%5: i64[s3] = iota
+return %2, %5
+)ir";
+  const Graph graph = parse(kSymbolic);
+  EXPECT_EQ(digest(parse(to_text(graph))), digest(graph));
+  EXPECT_EQ(to_text(graph.type(1)), "f32[(s0//2)]{4*s1+2}");
+  EXPECT_EQ(to_text(parse("%x: f32[(s0 + 1) * 2, (4*s1 // 2)] = input\nreturn").type(0)),
+            "f32[2*s0+2,2*s1]");
+}
+
 TEST(Text, ARuntimeScalarIsOneWideNumberThatIsOnlyRead) {
   const auto text = [](const std::string& type, const std::string& ending) {
     return "%0: " + type + " = input\n%1 = call %0 my::op([number $0]) -> " + ending +
@@ -119,6 +135,16 @@ TEST(Text, NamesTheLineAndTheFault) {
       {"%y = call %x a::b($1) -> ()", "names no operand"},
       {"%y = call %x a::b($0) -> (f32[5]) mutates [0]", "its dtype and sizes"},
       {"%y = call a::b(" + std::string(100000, '['), "nest too deeply"},
+      {"%y: f32[n] = empty", "expected a size"},
+      {"%y: f32[s0+] = empty", "expected a name or a number"},
+      {"%y: f32[s999] = empty", "there is no symbol s999"},
+      {"%y: f32[(s0//0)] = empty", "divided by zero"},
+      {"%y: f32[4611686018427387904*s0*4] = empty", "too large"},
+      {"%y: f32[" + std::string(100000, '('), "nests too deeply"},
+      {"%y: f32[s0] = view %x", "leaves the memory"},
+      {"%y = call a::b() -> (f32[s0]) defines [2*s0]", "expected a symbol"},
+      {"%y = call a::b(s0) -> (f32[s0]) defines [s0]", "used before it is defined"},
+      {"%y = call a::b() -> (f32[2*s0]) defines [s0]", "must be a size of a fresh result"},
       {"%y = check %x \"open", "not closed"},
       {"write %x = %x, %x", "expected the end of the line"},
   };
