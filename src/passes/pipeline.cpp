@@ -6,6 +6,7 @@
 #include <optional>
 #include <string_view>
 
+#include "ir/shape_env.h"
 #include "passes/decompose.h"
 #include "passes/simplify.h"
 #include "support/check.h"
@@ -39,6 +40,8 @@ ir::Graph run(const Pass& pass, const ir::Graph& graph) {
                       ir::to_text(result)));
     }
     return result;
+  } catch (const ir::NeedsConstant&) {
+    throw;
   } catch (const InternalError& error) {
     throw InternalError(concat("in the pass ", pass.name, ": ", error.what()));
   }
