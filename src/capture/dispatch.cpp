@@ -14,6 +14,8 @@
 #include "capture/recording.h"
 #include "capture/runtime_scalars.h"
 #include "capture/schema.h"
+#include "capture/sized_op.h"
+#include "capture/sym_nodes.h"
 #include "capture/thread_watch.h"
 #include "support/check.h"
 
@@ -211,6 +213,7 @@ void pass_down(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   keys = keys & kBelowOurKeys;
   FootprintWatch::note_call(op, arguments_of(op, *stack));
   if (!intercepts()) {
+    take_hints(std::span(*stack).last(op.schema().arguments().size()));
     // The schema of an ATen kernel says all that it does to memory.
     const bool looks_inside =
         FootprintWatch::is_on() &&
@@ -223,11 +226,12 @@ void pass_down(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     refuse({.cause = "it uses fake tensors", .remedy = "Move that work out of the function."});
     const NoInterception no_interception;
     op.redispatchBoxed(keys, stack);
-  } else if (is_custom(op)) {
-    carry_custom_op(op, keys, stack);
-  } else {
-    call_with_scalars(op, keys, *stack, [&] { carry_to_fake(op, keys, stack); });
+    return;
   }
+  call_with_sizes(op, keys, *stack, [&] {
+    is_custom(op) ? carry_custom_op(op, keys, stack)
+                  : call_with_scalars(op, keys, *stack, [&] { carry_to_fake(op, keys, stack); });
+  });
 }
 
 NoInterception::NoInterception()

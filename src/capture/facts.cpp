@@ -168,6 +168,34 @@ std::optional<c10::ScalarType> grad_dtype_in(const AutogradMeta* meta) {
   return meta->allow_grad_dtype_mismatch_ ? c10::ScalarType::Undefined : meta->grad_dtype_;
 }
 
+template <class Agree>
+bool has_facts(const TensorFacts& facts, const c10::TensorImpl& tensor, const Agree& agree) {
+  return tensor.key_set() == facts.keys && tensor.dtype() == facts.dtype &&
+         (facts.device.is_cpu() || tensor.get_device() == facts.device.index) &&
+         std::ranges::equal(facts.sizes, tensor.sizes(), agree) &&
+         std::ranges::equal(facts.strides, tensor.strides(), agree) &&
+         tensor.requires_grad() == facts.requires_grad &&
+         is_interior(tensor) == facts.has_grad_fn && !has_tangent(autograd_meta(tensor)) &&
+         (!facts.requires_grad || grad_dtype_in(autograd_meta(tensor)) == facts.grad_dtype);
+}
+
+std::string text_of(const ir::Sizes& sizes) {
+  std::string text;
+  for (const ir::Size size : sizes) {
+    text += concat(text.empty() ? "" : ", ", size);
+  }
+  return concat('[', text, ']');
+}
+
+/// A symbol is never 0 or 1, and has no value if its argument has too few axes.
+bool agrees(const ir::Sizes& recorded, const ir::Sizes& now) {
+  return std::ranges::equal(recorded, now, [](ir::Size size, ir::Size real) {
+    return size.is_constant()
+               ? size == real
+               : real >= 2 && (ir::SizeScope::values().empty() || size.hint() == real);
+  });
+}
+
 template <class T>
 std::string changed(const char* what, const T& before, const T& after) {
   return concat(std::boolalpha, what, " changed from ", before, " to ", after);
@@ -187,14 +215,17 @@ TensorFacts TensorFacts::of(const at::Tensor& tensor) {
           .hooks = count_gradient_hooks(tensor)};
 }
 
-bool TensorFacts::matches(const c10::TensorImpl& tensor) const {
-  return tensor.key_set() == keys && tensor.dtype() == dtype &&
-         (device.is_cpu() || tensor.get_device() == device.index) &&
-         tensor.sizes() == c10::IntArrayRef(sizes) &&
-         tensor.strides() == c10::IntArrayRef(strides) && tensor.requires_grad() == requires_grad &&
-         is_interior(tensor) == has_grad_fn && !has_tangent(autograd_meta(tensor)) &&
-         (!requires_grad || grad_dtype_in(autograd_meta(tensor)) == grad_dtype);
+bool TensorFacts::matches(const c10::TensorImpl& tensor, ir::SymbolValues symbols) const {
+  return has_facts(*this, tensor,
+                   [&](ir::Size size, int64_t real) { return size.at(symbols) == real; });
 }
+
+bool TensorFacts::may_match(const c10::TensorImpl& tensor) const {
+  return has_facts(*this, tensor,
+                   [](ir::Size size, int64_t real) { return !size.is_constant() || size == real; });
+}
+
+std::string TensorFacts::sizes_text() const { return text_of(sizes); }
 
 std::string TensorFacts::difference(const at::Tensor& tensor) const {
   if (const auto kind = unsupported_kind(tensor)) {
@@ -207,11 +238,11 @@ std::string TensorFacts::difference(const at::Tensor& tensor) const {
   if (dtype != now.dtype) {
     return changed("dtype", dtype, now.dtype);
   }
-  if (sizes != now.sizes) {
-    return changed("sizes", c10::IntArrayRef(sizes), tensor.sizes());
+  if (!agrees(sizes, now.sizes)) {
+    return changed("sizes", text_of(sizes), text_of(now.sizes));
   }
-  if (strides != now.strides) {
-    return changed("strides", c10::IntArrayRef(strides), tensor.strides());
+  if (!agrees(strides, now.strides)) {
+    return changed("strides", text_of(strides), text_of(now.strides));
   }
   if (requires_grad != now.requires_grad) {
     return changed("requires_grad", requires_grad, now.requires_grad);

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "capture/refusal.h"
+#include "ir/shape_env.h"
 #include "runtime/autocast.h"
 
 namespace stoker::capture {
@@ -20,8 +21,8 @@ struct TensorFacts {
   c10::DispatchKeySet keys;
   caffe2::TypeMeta dtype;
   ir::Device device;
-  ir::Dims sizes;
-  ir::Dims strides;
+  ir::Sizes sizes;
+  ir::Sizes strides;
   bool requires_grad = false;
   bool has_grad_fn = false;
   /// The `grad_dtype` that has been set, or `Undefined` for any, or none.
@@ -33,7 +34,12 @@ struct TensorFacts {
 
   /// Whether `tensor` has these facts. Ignores hooks: they matter only to a program that holds a
   /// backward pass.
-  bool matches(const c10::TensorImpl& tensor) const;
+  bool matches(const c10::TensorImpl& tensor,
+               ir::SymbolValues symbols = ir::SizeScope::values()) const;
+  /// The same, whatever the symbols are.
+  bool may_match(const c10::TensorImpl& tensor) const;
+  /// Such as "[s0, 5]".
+  std::string sizes_text() const;
   /// The first difference, such as "sizes changed from [3] to [5]", or nothing.
   std::string difference(const at::Tensor& tensor) const;
 };

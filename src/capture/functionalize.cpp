@@ -21,7 +21,7 @@ template <class... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
 /// A run of the elements of `model` that covers so many bytes.
-Type flat(const Type& model, int64_t bytes) {
+Type flat(const Type& model, ir::Size bytes) {
   return Type::contiguous(model.dtype, {divide_up(bytes, ir::byte_size(model.dtype))},
                           model.device);
 }
@@ -55,7 +55,8 @@ Value Functionalizer::add_input(Type type) {
 void Functionalizer::forget_inputs_written_by(const Trace& trace) {
   const auto forget = [&](const Region& region) {
     std::erase_if(cells_[region.buffer], [&](const Cell& cell) {
-      return cell.input && cell.begin < region.end() && region.begin() < cell.end;
+      return cell.input && cell.begin.hint() < region.end().hint() &&
+             region.begin().hint() < cell.end.hint();
     });
   };
   for (const Event& event : trace.events) {
@@ -114,9 +115,8 @@ void Functionalizer::declare_streams(const Trace& trace, Wiring& wiring) {
 
 Functionalizer::Cell* Functionalizer::find_cell(const Region& region) {
   auto& cells = cells_[region.buffer];
-  const auto found = std::ranges::find_if(cells, [&](const Cell& cell) {
-    return cell.begin <= region.begin() && region.end() <= cell.end;
-  });
+  const auto found = std::ranges::find_if(
+      cells, [&](const Cell& cell) { return region.lies_within(cell.begin, cell.end); });
   return found == cells.end() ? nullptr : &*found;
 }
 
@@ -175,7 +175,7 @@ void Functionalizer::write(const Region& region, Value value) {
     }
   }
   const Value base = cell.value ? *cell.value : builder_.empty(flat(region.type, cell.end));
-  const int64_t offset = (region.begin() - cell.begin) / ir::byte_size(region.type.dtype);
+  const ir::Size offset = (region.begin() - cell.begin) / ir::byte_size(region.type.dtype);
   cell.value = builder_.update(base, value, {.offset = offset, .strides = region.type.strides});
 }
 

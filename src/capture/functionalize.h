@@ -23,7 +23,7 @@ struct Wiring {
   struct Memory {
     /// Each root with the distance in bytes from the stretch's start to its first element.
     std::vector<std::pair<int, int64_t>> roots;
-    int64_t bytes = 0;
+    ir::Size bytes = 0;
     ir::Device device;
     bool written = false;
     /// Set if an op reached outside the roots, as `as_strided` can. The stretch then starts where
@@ -36,7 +36,7 @@ struct Wiring {
     std::optional<int> output;
     std::optional<int> memory;
     /// From the start of that output or stretch.
-    int64_t byte_offset = 0;
+    ir::Size byte_offset = 0;
   };
 
   std::vector<Memory> memory;
@@ -48,6 +48,7 @@ struct Wiring {
 };
 
 /// Takes one trace, or a forward trace and then its backward, which together give a joint graph.
+/// It leaves its guards in the caller's `ir::SizeScope`.
 class Functionalizer {
  public:
   /// The trace's inputs and outputs follow those of the one before it.
@@ -63,8 +64,8 @@ class Functionalizer {
  private:
   /// A stretch of a buffer, and the value that it holds now.
   struct Cell {
-    int64_t begin = 0;
-    int64_t end = 0;
+    ir::Size begin = 0;
+    ir::Size end = 0;
     std::optional<ir::Value> value;
     /// Its positions in the graph and in the wiring, unless the recorded code made it.
     std::optional<int> input;

@@ -14,6 +14,8 @@
 #include "capture/recorder.h"
 #include "capture/recording.h"
 #include "capture/schema.h"
+#include "capture/sizes.h"
+#include "capture/sym_nodes.h"
 #include "runtime/aten_types.h"
 
 namespace stoker::capture {
@@ -30,6 +32,7 @@ size_t count_saved_tensor_hooks() {
 /// autograd is off, as under inference mode.
 bool is_taken_apart(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                     ir::Device device) {
+  const PlainSizes plain;
   // Where the CPU's kernel calls other ops, a device's own may reach memory directly.
   if (!device.is_cpu() && op.hasKernelForDispatchKey(runtime::dispatch_key_of(device))) {
     return false;
@@ -39,6 +42,7 @@ bool is_taken_apart(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
 }
 
 void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  take_hints(std::span(stack).last(op.schema().arguments().size()));
   const NoInterception no_interception;
   if (has_trait(op, Trait::Aten)) {
     op.redispatchBoxed(keys, &stack);
@@ -97,6 +101,7 @@ Interception::Interception(Recorder* recorder)
   }
   if (recorder != nullptr) {
     threads_.emplace();
+    sizes_.emplace(recorder->sizes().env(), ir::SizeScope::Pins::Allowed);
   }
   innermost = this;
   paused = false;
@@ -158,6 +163,7 @@ std::optional<Refusal> end_if_too_long() {
   restore_multithreading();
   c10::impl::tls_set_dispatch_key_included(kRecordingKey, FootprintWatch::is_on());
   c10::impl::tls_set_dispatch_key_included(kInterceptionKey, RetryScope::expects_calls());
+  innermost->recorder_->sizes().stop();
   return std::exchange(innermost->recorder_, nullptr)->refusal();
 }
 

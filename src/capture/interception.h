@@ -6,6 +6,7 @@
 
 #include "capture/dispatch.h"
 #include "capture/thread_watch.h"
+#include "ir/shape_env.h"
 
 namespace stoker::capture {
 
@@ -49,6 +50,7 @@ class Interception {
   std::optional<KeySwitch> interception_key_;
   std::optional<KeySwitch> recording_key_;
   std::optional<ThreadWatch> threads_;
+  std::optional<ir::SizeScope> sizes_;
 };
 
 }  // namespace stoker::capture

@@ -1,5 +1,6 @@
 #include "capture/memory_map.h"
 
+#include "capture/sizes.h"
 #include "runtime/aten_types.h"
 
 namespace stoker::capture {
@@ -10,8 +11,15 @@ Region MemoryMap::region_of(const at::Tensor& tensor) {
   if (is_new) {
     trace_.buffers.push_back({.storage = storage.getWeakStorageImpl()});
   }
-  return {
+  const PlainSizes plain;
+  Region region{
       .buffer = entry->second, .type = runtime::type_of(tensor), .offset = tensor.storage_offset()};
+  if (const SizeTracker::Metadata* known = sizes_.metadata_of(*tensor.unsafeGetTensorImpl())) {
+    region.type.sizes = known->layout.sizes;
+    region.type.strides = known->layout.strides;
+    region.offset = known->layout.offset;
+  }
+  return region;
 }
 
 Region MemoryMap::made_region_of(const at::Tensor& tensor) {

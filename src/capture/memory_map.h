@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "capture/size_tracker.h"
 #include "capture/trace.h"
 
 namespace stoker::capture {
@@ -9,7 +10,7 @@ namespace stoker::capture {
 /// Gives each storage that a recording meets its buffer in the trace.
 class MemoryMap {
  public:
-  explicit MemoryMap(Trace& trace) : trace_(trace) {
+  MemoryMap(Trace& trace, SizeTracker& sizes) : trace_(trace), sizes_(sizes) {
     for (const Buffer& buffer : trace.buffers) {
       buffers_.emplace(buffer.storage._unsafe_get_target(), buffers_.size());
     }
@@ -27,6 +28,7 @@ class MemoryMap {
 
  private:
   Trace& trace_;
+  SizeTracker& sizes_;
   std::unordered_map<const c10::StorageImpl*, int> buffers_;
 };
 

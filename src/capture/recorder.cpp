@@ -13,14 +13,19 @@
 #include "capture/collectives.h"
 #include "capture/lazy.h"
 #include "capture/logged_call.h"
+#include "capture/masks.h"
 #include "capture/overlap.h"
 #include "capture/recording.h"
 #include "capture/results.h"
 #include "capture/runtime_scalars.h"
 #include "capture/schema.h"
+#include "capture/sized_op.h"
+#include "capture/sizes.h"
+#include "capture/sym_nodes.h"
 #include "engine/nodes.h"
 #include "ir/layout.h"
 #include "ir/rules.h"
+#include "ir/symbols.h"
 #include "ir/traits.h"
 #include "runtime/aten_types.h"
 #include "runtime/devices.h"
@@ -83,7 +88,7 @@ unsigned tf32_products() {
 
 HostBytes contents_of(const at::Tensor& tensor, const Region& region) {
   return HostBytes(ByteSpan::of(*tensor.storage().unsafeGetStorageImpl())
-                       .part(region.begin(), region.type.bytes()));
+                       .part(region.begin().hint(), region.type.bytes().hint()));
 }
 
 /// Whether each element of a dense region of the tensor's storage is `fill`.
@@ -109,10 +114,16 @@ at::Tensor storage_beyond(const at::Tensor& tensor, size_t bytes) {
 }
 
 Trace inherit_from(const Trace& forward) {
-  return {.buffers = forward.buffers,
+  Symbols symbols = forward.symbols;
+  symbols.inherited = symbols.size();
+  symbols.pins.clear();
+  return {.id = forward.id,
+          .symbols = std::move(symbols),
+          .buffers = forward.buffers,
           .streams = forward.streams,
           .generator_states = forward.generator_states,
           .derived = forward.derived,
+          .symbolic_tensors = forward.symbolic_tensors,
           .node_lines = forward.node_lines,
           .saved_scalars = forward.saved_scalars};
 }
@@ -198,6 +209,9 @@ void Recorder::verify_unwritten(const at::Tensor& tensor, int buffer, bool uses_
 }
 
 Region Recorder::touch(const at::Tensor& tensor, bool uses_contents) {
+  if (!roots_.find(tensor)) {
+    sizes_.note_stranger(tensor);
+  }
   Region region = memory_.region_of(tensor);
   note_device(region.type.device);
   verify_unwritten(tensor, region.buffer, uses_contents);
@@ -212,14 +226,16 @@ Region Recorder::touch(const at::Tensor& tensor, bool uses_contents) {
   return region;
 }
 
-void Recorder::record_literal(const at::Tensor& tensor, const Region& region) {
+void Recorder::record_literal(const at::Tensor& tensor, Region region) {
   const HostBytes readable = contents_of(tensor, region);
   const std::span<const std::byte> contents = readable.span();
   Event::Literal literal;
   if (std::ranges::any_of(contents, [](std::byte b) { return b != std::byte{0}; })) {
     literal.bytes.assign(contents.begin(), contents.end());
+    ir::map_sizes(region.type, [&](ir::Size size) { return sizes_.pin(size); });
   }
-  trace_.events.push_back({.what = std::move(literal), .fresh = {region}, .origin = origin("")});
+  trace_.events.push_back(
+      {.what = std::move(literal), .fresh = {std::move(region)}, .origin = origin("")});
 }
 
 /// The trace's small allocations land in the holes that freed tensors leave, so that the next
@@ -272,6 +288,10 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
   const bool is_bookkeeping = has_trait(op, Trait::Bookkeeping);
   trace_.progress.work.ops += is_bookkeeping ? 0 : 1;
   check_limit();
+  const PlainSizes plain;
+  if (trace_.refusal) {
+    sizes_.stop();
+  }
   if (trace_.refusal || is_bookkeeping || touches_no_memory(op, arguments)) {
     run();
     return;
@@ -291,6 +311,7 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
     return;
   }
   try {
+    replace_masks(op, stack, sizes_, [&] { return origin(""); });
     has_trait(op, Trait::View) ? record_view(op, stack, run) : record_call(op, stack, run);
   } catch (...) {
     // This matters only if the user's code catches the error and goes on.
@@ -317,8 +338,13 @@ void Recorder::record_view(const c10::OperatorHandle& op, torch::jit::Stack& sta
   });
   const bool fills = has_trait(op, Trait::Resizes) && fills_uninitialized_memory();
   const size_t old_bytes = fills ? arguments[0].toTensor().storage().nbytes() : 0;
+  const Region self = sizes_.has_symbols() && is_operand(arguments[0])
+                          ? memory_.region_of(arguments[0].toTensor())
+                          : Region();
+  SizedOp sized(sizes_, op, arguments);
   run();
   const auto returns = torch::jit::last(stack, op.schema().returns().size());
+  sized.finish_view(self, returns);
   for_each_leaf(returns, [&](const c10::IValue& value) {
     if (is_operand(value) && !foreign_kind(value.toTensor()) &&
         !memory_.is_made(memory_.region_of(value.toTensor()))) {
@@ -363,18 +389,29 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
     }
   }
   event.origin = origin(spec.name);
+  SizedOp sized(sizes_, op, arguments);
   if (!is_custom(op)) {
     run();
   } else if (auto refusal = custom_ops_.record(operands, spec, event.origin, run)) {
     refuse(std::move(*refusal));
   }
   const auto returns = torch::jit::last(stack, schema.returns().size());
-  if (!record_returns(returns, event, spec)) {
+  std::vector<at::Tensor> fresh;
+  if (!record_returns(returns, event, spec, fresh)) {
     return;
   }
-  // An `out=` argument may have been resized.
+  sized.finish_call(fresh, event, spec);
+  for (size_t i = 0; i < fresh.size(); ++i) {
+    event.fresh[i] = memory_.region_of(fresh[i]);
+    spec.results.push_back(dense(event.fresh[i].type));
+  }
   for (const int mutated : spec.mutated) {
-    const Region& region = event.operands[mutated] = memory_.region_of(operands[mutated]);
+    Region& region = event.operands[mutated];
+    // An `out=` argument may have been resized.
+    if (Region now = memory_.region_of(operands[mutated]);
+        ir::evaluated(now.type) != ir::evaluated(region.type) || now.buffer != region.buffer) {
+      region = std::move(now);
+    }
     spec.results.push_back(dense(region.type));
   }
   if (has_trait(op, Trait::ReadsNumber)) {
@@ -454,7 +491,14 @@ void Recorder::watch_writes(const c10::OperatorHandle& op, std::span<const at::T
 bool Recorder::record_arguments(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                                 std::vector<at::Tensor>& operands, Event& event,
                                 ir::CallSpec& spec) {
-  const std::vector<c10::IValue> with_scalars = with_scalars_wrapped(op, arguments);
+  std::vector<c10::IValue> with_scalars = with_scalars_wrapped(op, arguments);
+  for (size_t i = 0; sizes_.has_symbols() && i < arguments.size(); ++i) {
+    if (is_symbolic_number(arguments[i]) && is_scalar(op.schema().arguments()[i])) {
+      with_scalars = with_scalars.empty() ? arguments.vec() : with_scalars;
+      with_scalars[i] = record_number(arguments[i]);
+      with_scalars[i].toTensor().unsafeGetTensorImpl()->set_wrapped_number(true);
+    }
+  }
   arguments = with_scalars.empty() ? arguments : with_scalars;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const auto operand = [&](const at::Tensor& tensor) -> std::optional<int> {
@@ -496,8 +540,8 @@ void Recorder::record_uninitialized(const at::Tensor& tensor, bool host_may_fill
     uninitialized.fill = record_fill(tensor);
   } else if (host_may_fill) {
     const runtime::PlainDispatch plain;
-    const ir::Type bytes =
-        ir::Type::contiguous(ir::DType::U8, {uninitialized.region.type.bytes()}, tensor.device());
+    const ir::Type bytes = ir::Type::contiguous(
+        ir::DType::U8, {uninitialized.region.type.bytes().hint()}, tensor.device());
     runtime::borrow_tensor(tensor.mutable_data_ptr(), bytes).zero_();
   }
   if (host_may_fill) {
@@ -519,8 +563,8 @@ std::vector<std::byte> Recorder::record_fill(const at::Tensor& tensor) {
   return copy_to_host(ByteSpan::of(element));
 }
 
-bool Recorder::record_returns(c10::ArrayRef<c10::IValue> returns, Event& event,
-                              ir::CallSpec& spec) {
+bool Recorder::record_returns(c10::ArrayRef<c10::IValue> returns, Event& event, ir::CallSpec& spec,
+                              std::vector<at::Tensor>& fresh) {
   const auto kind_of = [](const at::Tensor& tensor) {
     return is_lazy(tensor) ? kLazyKind : foreign_kind(tensor);
   };
@@ -562,7 +606,7 @@ bool Recorder::record_returns(c10::ArrayRef<c10::IValue> returns, Event& event,
       }
       spec.returns.push_back({.kind = Fresh});
       event.fresh.push_back(memory_.made_region_of(tensor));
-      spec.results.push_back(dense(event.fresh.back().type));
+      fresh.push_back(tensor);
       note_device(tensor.device());
       trace_.progress.work.bytes += static_cast<int64_t>(tensor.nbytes());
       note_allocation(tensor.is_cpu() ? tensor.nbytes() : 0);
@@ -579,12 +623,14 @@ bool Recorder::record_returns(c10::ArrayRef<c10::IValue> returns, Event& event,
 
 void Recorder::record_program(const ir::Subgraph& graph, std::span<const ProgramInput> inputs,
                               std::span<const at::Tensor> outputs, const CallLog& calls) {
+  const PlainSizes plain;
   begin_event();
   Event event{.what = Event::Splice{graph}, .origin = origin("")};
   for (const auto& call : calls) {
     custom_ops_.add(call->footprint, call->warnings, event.origin, call->op.name);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
+    sizes_.pin(inputs[i].tensor);
     const Region anchor = touch(inputs[i].tensor, /*uses_contents=*/true);
     versions_.remove(anchor.buffer);
     const ir::Type& type = graph->type(graph->inputs()[i]);
@@ -599,7 +645,53 @@ void Recorder::record_program(const ir::Subgraph& graph, std::span<const Program
   trace_.events.push_back(std::move(event));
 }
 
+at::Tensor Recorder::record_number(const c10::IValue& number) {
+  ir::Builder builder;
+  std::array plain{number};
+  const SymbolicSizes symbolic;
+  const ir::Value value =
+      number.isInt() ? builder.extent(number.toInt()) : build_number(builder, number);
+  take_hints(plain);
+  at::Tensor tensor;
+  {
+    const Pause pause;
+    tensor = at::scalar_tensor(plain[0].toScalar(), runtime::options_of(builder.type(value)));
+  }
+  trace_.events.push_back(
+      {.what = Event::Splice{std::make_shared<const ir::Graph>(std::move(builder).finish({value}))},
+       .fresh = {memory_.made_region_of(tensor)},
+       .origin = origin("")});
+  return tensor;
+}
+
+ir::Size Recorder::symbol_for(const at::Tensor& number) {
+  const auto read = [&] {
+    const Pause pause;
+    return number.item<int64_t>();
+  };
+  const std::optional<int> root = roots_.find(number);
+  if (root && trace_.roots[*root].source == Root::Source::Argument && number.is_cpu()) {
+    const SizeSite site{SizeSite::Kind::Number, static_cast<uint64_t>(trace_.roots[*root].index)};
+    if (const ir::Size size = sizes_.size_at(site, read()); !size.is_constant()) {
+      return size;
+    }
+  }
+  // The check on the number becomes the symbol's definition.
+  const auto value = number.item<int64_t>();
+  if (root || !last_read_ || trace_.refusal || !number.is_cpu()) {
+    return value;
+  }
+  last_read_.reset();
+  Event& event = trace_.events.back();
+  ir::CallSpec& spec = std::get<Event::Dispatch>(event.what).spec;
+  const ir::Size size = sizes_.count_at(*event.origin, value);
+  spec.returns[0].expected = ir::argument_of(size);
+  spec.defines = ir::symbols_in(size);
+  return size;
+}
+
 void Recorder::check_contents(const at::Tensor& tensor) {
+  sizes_.pin(tensor);
   if (unsupported_kind(tensor) || tensor.is_complex() || tensor.numel() > kMostCheckedElements) {
     refuse({.cause = concat("it reads all ", tensor.numel(), " values of a tensor on the host"),
             .remedy = "Return the tensor, or hand it to stoker.defer, and read it there."});
@@ -659,6 +751,7 @@ std::optional<at::Tensor> Recorder::release_last_read() {
 }
 
 Trace Recorder::finish(std::vector<at::Tensor>& results) && {
+  const ir::SizeScope scope(sizes_.env(), ir::SizeScope::Pins::Allowed);
   if (!began_) {
     roots_.before_first_op();
   }
@@ -690,11 +783,13 @@ Trace Recorder::finish(std::vector<at::Tensor>& results) && {
     trace_.progress.work.nodes = static_cast<int64_t>(at::sequence_number::peek() - first_node_);
   }
   draws_.finish();
+  sizes_.resolve_trace();
   if (!trace_.refusal) {
     trace_.host_results = results.size();
     describe_results(trace_, memory_, roots_, backward_, results);
     custom_ops_.finish();
   }
+  sizes_.finish();
   return std::move(trace_);
 }
 

@@ -42,6 +42,7 @@ class Recorder {
 
   const Trace& trace() const { return trace_; }
   RootTracker& roots() { return roots_; }
+  SizeTracker& sizes() { return sizes_; }
   DrawTracker& draws() { return draws_; }
   NodeUses& saved_scalars() { return trace_.saved_scalars; }
   /// Whether a wrapped number is an argument of the call, or lies in memory that the call made. Any
@@ -61,6 +62,11 @@ class Recorder {
   };
   void record_program(const ir::Subgraph& graph, std::span<const ProgramInput> inputs,
                       std::span<const at::Tensor> outputs, const CallLog& calls);
+
+  /// A 0-dim int64 or float64 tensor that the program computes from a symbolic number.
+  at::Tensor record_number(const c10::IValue& number);
+  /// See sizes.h.
+  ir::Size symbol_for(const at::Tensor& number);
 
   // See recording.h.
   void refuse(Refusal refusal, bool is_transient = false);
@@ -111,8 +117,10 @@ class Recorder {
   std::vector<std::byte> record_fill(const at::Tensor& tensor);
   /// Notes that an op is about to use the tensor, which is of a supported kind.
   Region touch(const at::Tensor& tensor, bool uses_contents);
-  void record_literal(const at::Tensor& tensor, const Region& region);
-  bool record_returns(c10::ArrayRef<c10::IValue> returns, Event& event, ir::CallSpec& spec);
+  void record_literal(const at::Tensor& tensor, Region region);
+  /// `fresh` receives the tensors that the op made.
+  bool record_returns(c10::ArrayRef<c10::IValue> returns, Event& event, ir::CallSpec& spec,
+                      std::vector<at::Tensor>& fresh);
   ir::OriginRef origin(std::string op);
   void begin_event();
 
@@ -121,8 +129,9 @@ class Recorder {
   Limit limit_;
   bool has_reached_limit_ = false;
   uint64_t first_node_ = at::sequence_number::peek();
-  MemoryMap memory_{trace_};
-  RootTracker roots_{trace_, memory_};
+  SizeTracker sizes_{trace_, locator_};
+  MemoryMap memory_{trace_, sizes_};
+  RootTracker roots_{trace_, memory_, sizes_};
   DrawTracker draws_{trace_};
   BackwardWatch backward_;
   CustomOpTracker custom_ops_{trace_};

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "capture/bytes.h"
+#include "capture/sizes.h"
 #include "engine/nodes.h"
 #include "runtime/aten_types.h"
 #include "support/check.h"
@@ -66,9 +67,8 @@ std::string label(std::span<const Root> roots, int index) {
   if (root.source == Root::Source::Argument) {
     return concat("tensor argument ", root.index);
   }
-  return root.name.empty()
-             ? concat("a captured tensor of sizes ", c10::IntArrayRef(root.facts.sizes))
-             : concat('`', root.name, '`');
+  return root.name.empty() ? concat("a captured tensor of sizes ", root.facts.sizes_text())
+                           : concat('`', root.name, '`');
 }
 
 Refusal unsupported_tensor_refusal(const std::string& kind) {
@@ -99,9 +99,17 @@ std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Discove
     return std::nullopt;
   }
   const int index = static_cast<int>(trace_.roots.size());
+  const PlainSizes plain;
+  if (root.source == Root::Source::Argument && !find(tensor)) {
+    sizes_.add_argument(tensor, root.index);
+  } else if (root.source == Root::Source::Grad && !find(tensor)) {
+    sizes_.set_sizes(tensor, trace_.roots[root.index].facts.sizes);
+  }
   root.tensor = weaken(tensor);
-  root.facts = TensorFacts::of(tensor);
   root.region = memory_.region_of(tensor);
+  root.facts = TensorFacts::of(tensor);
+  root.facts.sizes = root.region.type.sizes;
+  root.facts.strides = root.region.type.strides;
   root.version = version_of(tensor);
   root.same_as = find(tensor);
   root.guarded = discovery != Discovery::Candidate;

@@ -12,7 +12,8 @@ namespace stoker::capture {
 /// Finds the tensors that existed before a recorded call, and what the call did to them.
 class RootTracker {
  public:
-  RootTracker(Trace& trace, MemoryMap& memory) : trace_(trace), memory_(memory) {}
+  RootTracker(Trace& trace, MemoryMap& memory, SizeTracker& sizes)
+      : trace_(trace), memory_(memory), sizes_(sizes) {}
 
   // Before the call, arguments first.
   void add_argument(const at::Tensor& tensor);
@@ -49,6 +50,7 @@ class RootTracker {
 
   Trace& trace_;
   MemoryMap& memory_;
+  SizeTracker& sizes_;
   std::vector<Discovery> discoveries_;
   /// The autograd history that each root had.
   std::vector<Overwrite> histories_;

@@ -6,6 +6,8 @@
 
 #include "capture/collectives.h"
 #include "capture/dispatch.h"
+#include "capture/sizes.h"
+#include "ir/symbols.h"
 #include "runtime/aten_types.h"
 #include "runtime/devices.h"
 #include "support/check.h"
@@ -136,6 +138,14 @@ bool has_native_autograd_kernel(const c10::OperatorHandle& op, ir::Device device
                                    c10::toBackendComponent(runtime::dispatch_key_of(device))));
 }
 
+bool is_scalar(const c10::Argument& parameter) {
+  c10::TypePtr type = parameter.type();
+  while (!type->containedTypes().empty() && type->kind() != c10::TypeKind::NumberType) {
+    type = type->containedType(0);
+  }
+  return type->kind() == c10::TypeKind::NumberType;
+}
+
 bool mutates_argument(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                       size_t position) {
   const c10::Argument& argument = op.schema().arguments()[position];
@@ -192,6 +202,10 @@ std::optional<ir::Argument> to_argument(
   }
   if (value.isDouble() || value.isInt() || value.isBool() || value.isComplexDouble()) {
     return number_argument(value.toScalar());
+  }
+  if (const std::optional<ir::Size> size =
+          value.isSymInt() ? size_of(*value.toSymInt().toSymNodeImplUnowned()) : std::nullopt) {
+    return ir::argument_of(*size);
   }
   if (value.isString()) {
     return ir::Argument{value.toStringRef()};

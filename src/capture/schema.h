@@ -50,6 +50,8 @@ bool is_composite(const c10::OperatorHandle& op, ir::Device device);
 /// It may reach memory without the dispatcher, where Python code would be seen to.
 bool is_native_composite(const c10::OperatorHandle& op, ir::Device device);
 bool has_native_autograd_kernel(const c10::OperatorHandle& op, ir::Device device);
+/// Whether the parameter is a `Scalar`, or an optional one, or a list of them.
+bool is_scalar(const c10::Argument& parameter);
 bool mutates_argument(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                       size_t position);
 /// If not, its schema says whether an op of ATen's mutates it.

@@ -8,27 +8,25 @@ namespace {
 
 struct Group {
   int64_t begin = 0;
-  int64_t end = 0;
+  ir::Size end = 0;
   std::vector<int> roots;
   bool pinned = false;
   bool used = false;
 
-  bool contains(const Region& region) const {
-    return begin <= region.begin() && region.end() <= end;
-  }
+  bool contains(const Region& region) const { return region.lies_within(begin, end); }
 };
 
 using Groups = std::vector<Group>;
 
 Groups group_overlapping(std::span<const Root> roots, std::vector<int> members) {
-  std::ranges::stable_sort(members, {}, [&](int i) { return roots[i].region.begin(); });
+  std::ranges::stable_sort(members, {}, [&](int i) { return roots[i].region.begin().hint(); });
   Groups groups;
   for (const int member : members) {
     const Region& region = roots[member].region;
-    if (groups.empty() || region.begin() >= groups.back().end) {
+    if (groups.empty() || region.begin().hint() >= groups.back().end.hint()) {
       groups.push_back({.begin = region.begin(), .end = region.end()});
     }
-    groups.back().end = std::max(groups.back().end, region.end());
+    groups.back().end = std::ranges::max(groups.back().end, region.end(), {}, &ir::Size::hint);
     groups.back().roots.push_back(member);
   }
   return groups;
@@ -36,7 +34,8 @@ Groups group_overlapping(std::span<const Root> roots, std::vector<int> members) 
 
 /// Makes one pinned group of them all, wide enough for `access`.
 void pin(Groups& groups, const Region& access) {
-  Group all{.end = std::max(groups.back().end, access.end()), .pinned = true};
+  Group all{.end = std::ranges::max(groups.back().end, access.end(), {}, &ir::Size::hint),
+            .pinned = true};
   for (const Group& group : groups) {
     all.roots.insert(all.roots.end(), group.roots.begin(), group.roots.end());
   }

@@ -22,6 +22,7 @@
 #include "capture/facts.h"
 #include "capture/pending_use.h"
 #include "capture/refusal.h"
+#include "capture/symbols.h"
 #include "capture/weak_tensor.h"
 #include "capture/work.h"
 #include "runtime/warning_log.h"
@@ -34,19 +35,35 @@ struct Buffer {
   bool made = false;
 };
 
+/// A tensor's place in its storage, in elements.
+struct Layout {
+  ir::Sizes sizes;
+  ir::Sizes strides;
+  ir::Size offset = 0;
+
+  bool is_constant() const {
+    return sizes.is_constant() && strides.is_constant() && offset.is_constant();
+  }
+  bool operator==(const Layout&) const = default;
+};
+
 /// A tensor's place in a buffer.
 struct Region {
   int buffer = -1;
   ir::Type type;
   /// In elements.
-  int64_t offset = 0;
+  ir::Size offset = 0;
 
   /// In bytes.
-  int64_t begin() const { return offset * ir::byte_size(type.dtype); }
-  int64_t end() const { return begin() + type.bytes(); }
+  ir::Size begin() const { return offset * ir::byte_size(type.dtype); }
+  ir::Size end() const { return begin() + type.bytes(); }
   bool empty() const { return type.numel() == 0; }
+  /// By the hints. The view that reads a region leaves the guard that it stays there.
+  bool lies_within(ir::Size first, ir::Size last) const {
+    return first.hint() <= begin().hint() && end().hint() <= last.hint();
+  }
   bool contains(const Region& other) const {
-    return buffer == other.buffer && begin() <= other.begin() && other.end() <= end();
+    return buffer == other.buffer && other.lies_within(begin(), end());
   }
   bool operator==(const Region&) const = default;
 };
@@ -169,7 +186,10 @@ struct Overwrite {
 using NodeUses = std::map<std::pair<uint64_t, uint64_t>, std::vector<PendingUse>>;
 
 struct Trace {
+  /// See `SizeTracker::id`.
+  uint64_t id = 0;
   Modes modes;
+  Symbols symbols;
   std::vector<Buffer> buffers;
   std::vector<Root> roots;
   /// How many there were. An undefined one has no root.
@@ -214,6 +234,8 @@ struct Trace {
 
   /// Views that the call took of its roots, which a backward pass must not mistake for state.
   std::unordered_map<const c10::TensorImpl*, WeakTensor> derived;
+  /// Those that were alive at the end, for a backward pass to go on with.
+  std::vector<std::pair<WeakTensor, Layout>> symbolic_tensors;
   /// The user's line that made each autograd node, by sequence number.
   std::unordered_map<uint64_t, Location> node_lines;
   NodeUses saved_scalars;

@@ -68,6 +68,7 @@ void print_arguments(std::ostream& out, const Signature& signature) {
 }
 
 void print_backward(std::ostream& out, const Variant& variant, const Backward& backward) {
+  const ir::SizeScope sizes(backward.program.signature().symbols().env.hints());
   const ir::Graph& graph = *backward.program.compiled().graph;
   int64_t bytes = 0;
   for (size_t i = 0; i < backward.saved.size(); ++i) {
@@ -83,6 +84,13 @@ void print_backward(std::ostream& out, const Variant& variant, const Backward& b
 void print_program(std::ostream& out, const Variant& variant) {
   out << (variant.boundary ? "Forward" : "Program") << " for ";
   print_arguments(out, variant.program.signature());
+  const Signature& signature = variant.program.signature();
+  for (const char* lead = " with "; const ir::Guard& guard : signature.guards()) {
+    // The arguments' types show which of their sizes are equal.
+    if (!signature.symbols().is_replacement(guard)) {
+      out << std::exchange(lead, " and ") << ir::to_text(guard);
+    }
+  }
   out << ", replayed " << variant.replays << " times";
 }
 
@@ -162,6 +170,7 @@ report::Timeline timeline_of(const Program& program, const Settings& settings) {
     throw std::invalid_argument(
         concat("report: the backend \"", settings.backend, "\" keeps no timings"));
   }
+  const ir::SizeScope sizes(program.signature().symbols().env.hints());
   return timed->timeline();
 }
 
@@ -171,6 +180,7 @@ std::string list_kernels(const ProgramCache& programs) {
   std::ostringstream out;
   const auto variants = programs.variants();
   for (const VariantRef& variant : *variants) {
+    const ir::SizeScope sizes(variant->program.signature().symbols().env.hints());
     out << '\n';
     print_program(out, *variant);
     out << ":\n";
@@ -219,6 +229,8 @@ std::string explain(ProgramCache& programs, const ExplainOptions& options) {
     print_list(out, "Programs", variants, room.programs,
                [&](const VariantRef& variant) { print_program(out, *variant); });
   }
+  print_list(out, "Sizes that cannot vary", programs.sizes().pins(), room.obstacles,
+             [&](const std::string& pin) { out << pin; });
   print_history(out, programs.history(), room.history);
   return std::move(out).str();
 }

@@ -39,7 +39,11 @@ std::optional<capture::Refusal> ask_policy(const Request& request) {
   if (auto reason = programs.with_policy(std::mem_fn(&RecordingPolicy::skip_reason))) {
     return reason;
   }
-  const uint64_t shapes = request.call.shapes();
+  uint64_t shapes = request.call.shapes();
+  // Calls that one program will serve count as alike.
+  if (programs.takes_symbols() && programs.sizes().note_call(shapes)) {
+    shapes = 0;
+  }
   const int64_t replays = programs.counters().read().replays;
   return programs.with_policy([&](RecordingPolicy& policy) {
     return policy.admits(shapes, replays) ? std::nullopt : policy.refusal();

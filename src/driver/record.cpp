@@ -45,7 +45,7 @@ struct Recording {
 };
 
 /// Runs the user's code under a recorder.
-capture::Trace observe(const Request& request, HostGuard* model, capture::Recorder::Limit limit,
+capture::Trace observe(const Request& request, const Variant* model, capture::Recorder::Limit limit,
                        Observation& seen, std::vector<at::Tensor>& results) {
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): isolation resets the original.
   const auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
@@ -55,7 +55,13 @@ capture::Trace observe(const Request& request, HostGuard* model, capture::Record
   capture::Recorder recorder([&request] { return request.call.locate(); });
   recorder.set_limit(std::move(limit));
   {
-    const Preparation known = request.call.prepare(model);
+    const Preparation known = request.call.prepare(model != nullptr ? model->guard.get() : nullptr);
+    for (const auto& [position, axis] : known.varying_sizes) {
+      request.programs->sizes().expect(
+          {capture::SizeSite::Kind::Size, static_cast<uint64_t>(position), axis});
+    }
+    recorder.sizes().generalize(model != nullptr ? model->program.signature().symbols().as_model()
+                                                 : request.programs->varying_sizes());
     for (const at::Tensor& argument : known.arguments) {
       recorder.roots().add_argument(argument);
     }
@@ -83,7 +89,8 @@ capture::Trace observe(const Request& request, HostGuard* model, capture::Record
   return trace;
 }
 
-Recording make_recording(const Request& request, HostGuard* model, capture::Recorder::Limit limit) {
+Recording make_recording(const Request& request, const Variant* model,
+                         capture::Recorder::Limit limit) {
   Recording recording{.summary = {.modes = request.modes}};
   capture::Trace& trace = recording.trace;
   try {
@@ -92,6 +99,7 @@ Recording make_recording(const Request& request, HostGuard* model, capture::Reco
     request.call.complete();
     throw;
   }
+  const ir::SizeScope sizes(trace.symbols.env.hints());
   if (recording.seen.has_learnt) {
     request.programs->note_learning();
   }
@@ -103,6 +111,9 @@ Recording make_recording(const Request& request, HostGuard* model, capture::Reco
          .remedy = "Set the hooks inside the function."});
   }
   request.programs->learn_state(trace);
+  if (model == nullptr) {
+    request.programs->learn_sizes(trace.symbols);
+  }
   if (request.programs->settings().pure) {
     capture::unguard_unused_grads(trace);
   }
@@ -202,7 +213,8 @@ std::shared_ptr<Capture> accept_recording(const std::shared_ptr<ProgramCache>& p
 void compile(const Request& request, const Capture& capture) {
   VariantRef variant;
   request.call.unlocked([&] {
-    request.programs->try_compile([&] { variant = request.programs->compiler().compile(capture); });
+    request.programs->try_compile(capture.trace.symbols,
+                                  [&] { variant = request.programs->compiler().compile(capture); });
   });
   if (variant) {
     request.programs->publish(std::move(variant));
@@ -217,6 +229,8 @@ void record(const Request& request, const std::string& cause) {
   request.programs->note(concat("recording ", stats.recordings, ": ", cause));
 
   Recording recording = make_charged_recording(request, cause);
+  const ir::Dims hints(recording.trace.symbols.env.hints());
+  const ir::SizeScope sizes(hints);
   const std::shared_ptr<Capture> capture = accept_recording(request.programs, recording);
   request.programs->calls().add(recording.summary);
   const bool awaits_backward = capture && can_record_backward(*capture);
@@ -243,14 +257,19 @@ bool spot_check(Request& request, const Variant& variant, const std::shared_ptr<
     request.failure = std::move(failure);
     return false;
   }
-  Recording recording = make_recording(request, variant.guard.get(), nullptr);
+  Recording recording = make_recording(request, &variant, nullptr);
+  const ir::Dims hints(recording.trace.symbols.env.hints());
+  const ir::SizeScope sizes(hints);
+  const bool is_comparable = recording.trace.symbols.is_like(variant.program.signature().symbols());
   const Outline outline(recording.trace, std::move(recording.seen.effects));
   std::shared_ptr<Capture> capture;
   try {
     capture = recording.trace.refusal ? nullptr : recording.functionalize();
   } catch (const capture::Inexpressible&) {  // NOLINT(bugprone-empty-catch): its ops still count
   }
-  const bool agrees = check->compare(outline, recording.seen.replayability, capture.get());
+  // Sizes that are equal by chance make another trace.
+  const bool agrees =
+      is_comparable && check->compare(outline, recording.seen.replayability, capture.get());
   request.programs->counters().add(&Stats::spot_checks);
   request.programs->counters().add(&Stats::replays, request.programs->checks_every_call() ? 1 : 0);
   if (agrees && can_record_backward(*capture)) {

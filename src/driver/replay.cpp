@@ -79,7 +79,9 @@ class GivenArguments final : public ArgumentsSoFar {
       : signature_(signature), arguments_(arguments) {}
 
   bool fit() override { return signature_.fits_so_far(arguments_, nullptr); }
-  std::optional<int64_t> value_of(ir::Size size) override { return size; }
+  std::optional<int64_t> value_of(ir::Size size) override {
+    return signature_.value_of(size, arguments_);
+  }
 
  private:
   const Signature& signature_;
@@ -129,7 +131,10 @@ bool try_replay(Request& request, const ProgramCache::Variants& variants) {
         request.programs->calls().add(variant->summary);
         return true;
       }
-    } else if (run_variant(request, variant, bound)) {
+      continue;
+    }
+    const ir::SizeScope sizes(bound.symbols);
+    if (run_variant(request, variant, bound)) {
       request.programs->calls().add(variant->summary);
       if (variant != variants.front()) {
         request.programs->promote(variant);

@@ -38,7 +38,7 @@ class CheckedBackward final : public CallBackward {
       return std::nullopt;
     }
     SpotCheck& check = *pending->check;
-    BoundTensors bound;
+    BoundTensors bound{.symbols = ir::Dims(pending->forward->trace.symbols.env.hints())};
     const Backward* backward = find_backward(
         check.variant(), gradients, [&](int root) { return check.root(root); }, bound);
     if (backward == nullptr) {
@@ -55,8 +55,12 @@ class CheckedBackward final : public CallBackward {
     inner.wanted = wanted;
     TracedPass pass = trace_backward(*programs, *pending->forward, std::move(inner), pending->roots,
                                      std::move(gradients), keeps_graph());
-    check.compare_backward(*backward, Outline(pass.trace), pass.trace.refusal.has_value(),
-                           pass.watched.replayability);
+    // Sizes that are equal by chance make another trace.
+    if (pass.trace.symbols.is_like(backward->program.signature().symbols()) &&
+        pass.trace.symbols.pins.empty()) {
+      check.compare_backward(*backward, Outline(pass.trace), pass.trace.refusal.has_value(),
+                             pass.watched.replayability);
+    }
     check.raise_if_strict();
     return std::move(pass.gradients);
   }

@@ -11,6 +11,7 @@
 #include "capture/logged_call.h"
 #include "capture/recording.h"
 #include "driver/forward/boundary.h"
+#include "ir/symbols.h"
 #include "ir/traits.h"
 #include "runtime/aten_types.h"
 #include "support/check.h"
@@ -22,7 +23,9 @@ using capture::Root;
 using From = passes::Partition::Saved::From;
 namespace variables = torch::autograd::impl;
 
-at::Tensor with_layout(const at::Tensor& tensor, const ir::Type& type) {
+at::Tensor with_layout(const at::Tensor& tensor, const ir::Type& symbolic,
+                       ir::SymbolValues symbols) {
+  const ir::Type type = ir::specialized(symbolic, symbols);
   const bool fits = !capture::unsupported_kind(tensor) && runtime::type_of(tensor) == type;
   // Through the dispatcher, so that a recording which this node is spliced into sees it made.
   return fits
@@ -50,9 +53,11 @@ bool bind(const Backward& backward, bool has_host_code, const variable_list& gra
         gradient.defined() && (gradient.requires_grad() || std::ranges::any_of(arguments, is_same));
     arguments.push_back(needs_alias ? gradient.tensor_data() : gradient);
     // PyTorch's own formulas give the same values in any layout.
-    if (root && !has_host_code && signature.roots()[*root].region.type.is_dense() &&
+    if (root && !has_host_code &&
+        ir::specialized(signature.roots()[*root].region.type, bound.symbols).is_dense() &&
         !capture::unsupported_kind(gradient)) {
-      arguments.back() = with_layout(arguments.back(), signature.roots()[*root].region.type);
+      arguments.back() =
+          with_layout(arguments.back(), signature.roots()[*root].region.type, bound.symbols);
     }
   }
   for (const std::optional<int> root : backward.roots) {
@@ -101,6 +106,7 @@ CompiledBackward::CompiledBackward(const std::shared_ptr<ProgramCache>& programs
     : CallBackward({variant, &variant->boundary.value()}),
       programs_(programs),
       variant_(std::move(variant)),
+      symbols_(bound.symbols),
       start_(std::move(start)),
       calls_(bound.calls),
       memo_(bound.memo) {
@@ -248,7 +254,8 @@ bool CompiledBackward::has_saved() const {
 }
 
 std::optional<std::string> CompiledBackward::modification(const Backward& backward) const {
-  const auto message = [](const ir::Type& type, int64_t version, int64_t expected) {
+  const auto message = [this](const ir::Type& symbolic, int64_t version, int64_t expected) {
+    const ir::Type type = ir::specialized(symbolic, symbols_);
     return concat(
         "one of the variables needed for gradient computation has been modified by an inplace "
         "operation: [",
@@ -280,6 +287,7 @@ bool CompiledBackward::sees_changed_data(const Backward& backward) const {
   if (hook_record_ && hook_record_->is_checkpoint()) {
     return false;
   }
+  const ir::SizeScope sizes(symbols_);
   return start_.value().has_changed(backward.kept_roots,
                                     [this](int root) { return roots_[root].tensor; }) ||
          std::ranges::any_of(backward.kept_outputs,
@@ -297,7 +305,8 @@ uint64_t CompiledBackward::inline_key() const {
     }
     usable = 2 * usable + (runs ? 1 : 0);
   }
-  return usable == 0 || hooks_ ? 0 : (variant_->id << 16U) | usable;
+  const uint64_t key = (variant_->id << 16U) | usable;
+  return usable == 0 || hooks_ ? 0 : symbols_.empty() ? key : hash_of(key, symbols_) | 1U;
 }
 
 std::vector<at::Tensor> CompiledBackward::roots_read() const {
@@ -354,7 +363,7 @@ std::optional<variable_list> CompiledBackward::run_compiled(variable_list& gradi
 std::optional<variable_list> CompiledBackward::replay(const variable_list& gradients,
                                                       const Wanted& wanted) {
   std::string reason;
-  BoundTensors bound;
+  BoundTensors bound{.symbols = symbols_};
   const auto root_at = [this](int root) { return roots_[root].tensor; };
   if (const Backward* backward =
           has_saved() ? find_backward(*variant_, gradients, root_at, bound, &reason) : nullptr) {
@@ -384,7 +393,8 @@ std::optional<variable_list> CompiledBackward::run_program(const Backward& backw
       return std::nullopt;
     }
     // An unpack hook may return any layout.
-    bound.leading.push_back(with_layout(tensor, graph.type(graph.inputs()[bound.leading.size()])));
+    bound.leading.push_back(
+        with_layout(tensor, graph.type(graph.inputs()[bound.leading.size()]), symbols_));
   }
   bound.watched = backward.watched.holds ? &backward.watched : nullptr;
   const std::shared_ptr<ProgramCache> programs = programs_.lock();

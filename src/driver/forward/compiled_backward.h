@@ -38,6 +38,7 @@ class CompiledBackward final : public CallBackward {
   /// The same for calls that would splice the same graph into a recording, and never reused. It is
   /// 0 if there is no program that this one could run.
   uint64_t inline_key() const;
+  ir::SymbolValues symbols() const { return symbols_; }
   /// The tensors that the programs read.
   std::span<const torch::autograd::SavedVariable> saved() const { return saved_; }
   /// The forward's inputs that the programs read directly, as a custom backward may.
@@ -108,6 +109,8 @@ class CompiledBackward final : public CallBackward {
 
   std::weak_ptr<ProgramCache> programs_;
   VariantRef variant_;
+  /// Those of the call. Whatever looks at the variant's sizes opens an `ir::SizeScope` on them.
+  ir::Dims symbols_;
   /// Empty once no program can run any more.
   std::vector<torch::autograd::SavedVariable> saved_;
   std::vector<Watched> roots_;
@@ -134,6 +137,7 @@ class CompiledBackward final : public CallBackward {
 at::Tensor stand_in(const at::Tensor& argument);
 
 /// The variant's program for a pass with these gradients, with `bound` bound to it, or null.
+/// `bound` has the forward's symbols.
 const Backward* find_backward(const Variant& variant, const variable_list& gradients,
                               RootLookup root_at, BoundTensors& bound,
                               std::string* reason = nullptr);

@@ -161,7 +161,9 @@ VariantRef compile_backward(ProgramCache& programs, const Capture& forward, capt
   }
   capture::unguard_unused_grads(trace);
   VariantRef variant;
-  const bool succeeded = programs.try_compile([&] {
+  const capture::Symbols symbols = trace.symbols;
+  programs.learn_sizes(symbols);
+  const bool succeeded = programs.try_compile(symbols, [&] {
     const JointCapture joint(forward, std::move(trace));
     const bool needs_second_recording =
         (forward.boundary->has_host_code && !programs.settings().pure) ||
@@ -229,9 +231,16 @@ TracedPass trace_backward(ProgramCache& programs, const Capture& forward, InnerG
                           std::span<const at::Tensor> roots, variable_list gradients,
                           bool keep_graph) {
   capture::Recorder recorder(forward.trace, [] { return capture::Location{}; });
-  for (at::Tensor& gradient : gradients) {
+  recorder.sizes().generalize(programs.varying_sizes());
+  for (size_t i = 0; at::Tensor& gradient : gradients) {
     // The recording must not depend on what this gradient happens to alias.
     gradient = capture::exact_copy(gradient);
+    const Result& result = forward.trace.results[forward.boundary->results[i++]];
+    if (gradient.defined()) {
+      recorder.sizes().set_sizes(
+          gradient, (result.is_root ? forward.trace.roots[*result.is_root].region : result.region)
+                        .type.sizes);
+    }
     recorder.roots().add_argument(gradient);
   }
   for (const at::Tensor& root : roots) {

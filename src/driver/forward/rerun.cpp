@@ -132,6 +132,7 @@ void CompiledBackward::prepare_eager_graph() {
 }
 
 CompiledBackward::Rerun CompiledBackward::rerun(bool records) {
+  const ir::SizeScope sizes(symbols_);
   TORCH_CHECK(weak_arguments_.restore(), torch::autograd::ERR_BACKWARD_TWICE);
   const std::optional<int> changed = changed_input();
   TORCH_CHECK(!changed, "stoker: this backward pass needs ", function_name(),
@@ -202,6 +203,7 @@ std::optional<CompiledBackward::Rerun> CompiledBackward::try_rerun(
   const capture::Isolation isolation;
   if (records) {
     capture::Recorder recorder([] { return capture::Location{}; });
+    recorder.sizes().generalize(variant_->program.signature().symbols().as_model());
     call_again(rerun, &recorder);
     rerun.trace = std::move(recorder).finish(rerun.results);
   } else {
@@ -319,7 +321,9 @@ std::optional<variable_list> CompiledBackward::record_again(ProgramCache& progra
   std::optional<Capture> forward;
   // The new variant takes over the guard, which is valid for one graph only.
   if (!again.boundary || !trace.complete ||
-      !programs.try_compile([&] { forward.emplace(std::move(trace), variant_->guard, 0); }) ||
+      !trace.symbols.is_like(variant_->program.signature().symbols()) ||
+      !programs.try_compile(variant_->program.signature().symbols(),
+                            [&] { forward.emplace(std::move(trace), variant_->guard, 0); }) ||
       ir::digest(*forward->graph) != ir::digest(*variant_->captured)) {
     charge_rerun();
     return std::nullopt;

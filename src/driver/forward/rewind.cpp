@@ -96,7 +96,7 @@ std::optional<capture::Refusal> overwrite_refusal(const Capture& capture) {
   int64_t bytes = 0;
   for (const capture::Wiring::Memory& memory : capture.wiring.memory) {
     const bool is_always_kept = is_overwritten(*capture.boundary, capture.trace.results, memory);
-    bytes += memory.written && !is_always_kept ? memory.bytes : 0;
+    bytes += memory.written && !is_always_kept ? memory.bytes.hint() : 0;
   }
   if (bytes <= kMostBytesKept) {
     return std::nullopt;
@@ -166,7 +166,7 @@ void StartingState::watch_inputs(const BoundTensors& bound, bool keeps_copies) {
     const bool is_cheap = is_shared
                               ? bytes_shared + memory[i].bytes <= kMostBytesKept
                               : !variant_->is_updated[i] || memory[i].bytes <= kMostBytesOfABuffer;
-    bytes_shared += is_shared && is_cheap ? memory[i].bytes : 0;
+    bytes_shared += is_shared && is_cheap ? memory[i].bytes.hint() : 0;
     using enum MemoryWatch::Keeps;
     inputs_.push_back(
         {i,
@@ -188,8 +188,8 @@ bool StartingState::is_rebound(const Input& input, int root, int64_t distance,
   return tensor.defined() && std::ranges::none_of(rebound_, is_this) &&
          !(input.watch.is_on(tensor.storage()) &&
            byte_offset(tensor) == input.watch.range().offset + distance &&
-           tensor.sizes() == c10::IntArrayRef(signature().roots()[root].facts.sizes) &&
-           tensor.strides() == c10::IntArrayRef(signature().roots()[root].facts.strides));
+           tensor.sizes() == c10::IntArrayRef(signature().roots()[root].facts.sizes.hints()) &&
+           tensor.strides() == c10::IntArrayRef(signature().roots()[root].facts.strides.hints()));
 }
 
 bool StartingState::has_changed(std::span<const int> roots, RootLookup root_at) const {

@@ -10,7 +10,7 @@ at::Tensor tensor_on(c10::Storage storage, const ir::Type& type, int64_t byte_of
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(runtime::dispatch_key_of(type.device)),
       c10::scalarTypeToTypeMeta(runtime::to_aten(type.dtype)));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(type.sizes, type.strides,
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(ir::Dims(type.sizes), ir::Dims(type.strides),
                                                       byte_offset / ir::byte_size(type.dtype));
   return tensor;
 }

@@ -8,6 +8,7 @@
 #include "capture/memory_watch.h"
 #include "capture/roots.h"
 #include "capture/schema.h"
+#include "ir/symbols.h"
 #include "runtime/aten_types.h"
 #include "runtime/devices.h"
 #include "runtime/plain_dispatch.h"
@@ -218,7 +219,8 @@ at::Tensor CustomCalls::original(const void* data, const ir::Type& type, bool re
     for (const auto& [index, distance] : signature_.memory()[i].roots) {
       const capture::Root& root = signature_.roots()[index];
       if (static_cast<const std::byte*>(bound_.memory[i]) + distance == data &&
-          root.region.type == type && root.facts.requires_grad == requires_grad) {
+          ir::evaluated(root.region.type) == ir::evaluated(type) &&
+          root.facts.requires_grad == requires_grad) {
         return bound_.roots[index];
       }
     }

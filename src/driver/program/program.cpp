@@ -16,6 +16,7 @@
 #include "driver/program/borrowed_generators.h"
 #include "driver/program/custom_calls.h"
 #include "driver/program/donation.h"
+#include "ir/symbols.h"
 #include "runtime/aten_types.h"
 #include "runtime/devices.h"
 #include "support/torch_version.h"
@@ -36,8 +37,8 @@ void mark_freed(const at::Tensor& tensor) {
 }  // namespace
 
 Program::Program(const capture::Trace& trace, capture::Wiring wiring,
-                 std::shared_ptr<const CompiledGraph> compiled)
-    : signature_(trace, std::move(wiring.memory)),
+                 std::shared_ptr<const CompiledGraph> compiled, const ir::Guards& guards)
+    : signature_(trace, std::move(wiring.memory), guards),
       compiled_(std::move(compiled)),
       generators_(std::move(wiring.generators)),
       sources_(std::move(wiring.sources)),
@@ -118,6 +119,7 @@ bool Program::lock_gradients(BoundTensors& bound) const {
 /// A step that starts with `zero_grad` would free each gradient and then fault in a new one. The
 /// old one is dead whichever way the call goes, so even a run that fails may write over it.
 void Program::find_donations() {
+  const ir::Graph& graph = *compiled_->graph;
   const auto roots = signature_.roots();
   const std::vector<bool> is_needed = needed_roots();
   for (const Assignment& assignment : assignments_) {
@@ -126,7 +128,8 @@ void Program::find_donations() {
     }
     const capture::Root& owner = roots[assignment.target];
     const std::optional<int> output = sources_[*assignment.result].output;
-    if (owner.drops_grad_first && owner.grad && output && !is_needed[*owner.grad]) {
+    if (owner.drops_grad_first && owner.grad && output && !is_needed[*owner.grad] &&
+        signature_.symbols().is_known_early(graph.type(graph.outputs()[*output]).bytes())) {
       donations_.push_back({.output = *output, .grad_root = *owner.grad});
     }
   }
@@ -152,15 +155,17 @@ Outcome Program::execute(BoundTensors& bound, bool commits_draws) const {
   const capture::NoInterception no_interception;
   std::optional<MemoryLock> lock;
   if (writes_) {
-    lock.emplace(signature_.memory(), bound.memory);
+    lock.emplace(signature_.memory(), bound.memory, bound.symbols);
   }
   std::optional<CustomCalls> custom_calls;
   if (conflicts_.calls() > 0) {
     custom_calls.emplace(signature_, conflicts_, generators_, bound);
   }
   const auto execute_on = [&](std::span<void* const> memory) {
-    return runtime::execute(*compiled_->executable, *compiled_->graph, bound.leading, memory,
-                            bound.outputs);
+    Outcome outcome = compiled_->execute(bound.symbols, signature_.checks(), bound.leading, memory,
+                                         bound.outputs);
+    signature_.symbols().complete(bound.symbols);
+    return outcome;
   };
   if (generators_.empty()) {
     return execute_on(bound.memory);
@@ -206,6 +211,7 @@ Outcome Program::run(BoundTensors& bound) const {
 
 Outcome Program::replay(BoundTensors& bound, Counters* counters, const Callbacks& callbacks) const {
   Outcome outcome;
+  const ir::SizeScope sizes(bound.symbols);
   const capture::WorkMeter::Replay replaying(ops_);
   const auto run_graph = [&] { outcome = run(bound); };
   bound.call != nullptr ? bound.call->unlocked(run_graph) : run_graph();
@@ -231,10 +237,12 @@ Outcome Program::replay(BoundTensors& bound, Counters* counters, const Callbacks
 }
 
 Outcome Program::dry_run(BoundTensors& bound) const {
+  const ir::SizeScope sizes(bound.symbols);
   std::vector<at::Tensor> copies;
   for (size_t i = 0; i < bound.memory.size(); ++i) {
     if (const capture::Wiring::Memory& memory = signature_.memory()[i]; memory.written) {
-      const ir::Type bytes = ir::Type::contiguous(ir::DType::U8, {memory.bytes}, memory.device);
+      const ir::Type bytes =
+          ir::Type::contiguous(ir::DType::U8, {memory.bytes.hint()}, memory.device);
       bound.memory[i] =
           copies.emplace_back(runtime::copy_of(bound.memory[i], bytes)).mutable_data_ptr();
     }
@@ -257,10 +265,17 @@ void Program::splice(capture::Recorder& recorder, const BoundTensors& bound) con
     const auto& [root, distance] = memory.roots.front();
     inputs.push_back({.tensor = bound.roots[root], .byte_offset = -distance});
   }
-  recorder.record_program(compiled_->graph, inputs, bound.outputs, bound.calls);
+  // The recording has symbols of its own.
+  const ir::Subgraph graph =
+      bound.symbols.empty()
+          ? compiled_->graph
+          : std::make_shared<const ir::Graph>(ir::specialized(*compiled_->graph, bound.symbols));
+  const ir::SizeScope sizes(recorder.sizes().env(), ir::SizeScope::Pins::Allowed);
+  recorder.record_program(graph, inputs, bound.outputs, bound.calls);
 }
 
 at::Tensor Program::memory_tensor(const BoundTensors& bound, size_t stretch) const {
+  const ir::SizeScope sizes(bound.symbols);
   const auto& [root, distance] = signature_.memory()[stretch].roots.front();
   const ir::Graph& graph = *compiled_->graph;
   const ir::Type& type = graph.type(graph.inputs()[bound.leading.size() + stretch]);

@@ -18,9 +18,10 @@ namespace stoker::driver {
 /// graph's outputs to the tensors, gradients and version counters that eager leaves.
 class Program {
  public:
-  /// The graph may take inputs before those of the wiring, and give outputs after them.
+  /// The graph may take inputs before those of the wiring, and give outputs after them. `guards`
+  /// are all that has been assumed of the symbols.
   Program(const capture::Trace& trace, capture::Wiring wiring,
-          std::shared_ptr<const CompiledGraph> compiled);
+          std::shared_ptr<const CompiledGraph> compiled, const ir::Guards& guards = {});
 
   /// A graph with no recording behind it. `BoundTensors` supplies all of its inputs, as leading
   /// tensors and then memory, and receives its outputs.

@@ -24,10 +24,17 @@ bool miss(std::string* reason, const Explain& explain) {
   return false;
 }
 
+bool is_bound(ir::Size size, ir::SymbolValues symbols) {
+  return std::ranges::all_of(ir::symbols_in(size),
+                             [&](int symbol) { return symbols[symbol] != 0; });
+}
+
 }  // namespace
 
-Signature::Signature(const capture::Trace& trace, std::vector<Wiring::Memory> memory)
-    : roots_(trace.roots),
+Signature::Signature(const capture::Trace& trace, std::vector<Wiring::Memory> memory,
+                     const ir::Guards& guards)
+    : symbols_(trace.symbols),
+      roots_(trace.roots),
       memory_(std::move(memory)),
       argument_roots_(trace.arguments),
       devices_(trace.devices),
@@ -48,6 +55,9 @@ Signature::Signature(const capture::Trace& trace, std::vector<Wiring::Memory> me
     }
   }
   std::ranges::sort(state_);
+  for (const ir::Guard& guard : guards) {
+    (symbols_.is_known_early(guard.size) ? guards_ : checks_).push_back(guard);
+  }
 }
 
 bool Signature::rules_out(std::span<const at::Tensor> arguments) const {
@@ -57,7 +67,7 @@ bool Signature::rules_out(std::span<const at::Tensor> arguments) const {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::optional<int> root = argument_roots_[i];
     if (root && arguments[i].defined() && roots_[*root].guarded &&
-        !roots_[*root].facts.matches(*arguments[i].unsafeGetTensorImpl())) {
+        !roots_[*root].facts.may_match(*arguments[i].unsafeGetTensorImpl())) {
       return true;
     }
   }
@@ -85,12 +95,67 @@ bool Signature::fits_so_far(std::span<const at::Tensor> arguments, std::string* 
   return arguments.size() <= argument_roots_.size() && bind_roots(arguments, bound, reason);
 }
 
+std::optional<int64_t> Signature::value_of(ir::Size size,
+                                           std::span<const at::Tensor> arguments) const {
+  BoundTensors bound;
+  return bind_symbols(arguments, bound, nullptr) && check_guards(bound, nullptr) &&
+                 is_bound(size, bound.symbols)
+             ? std::optional(size.at(bound.symbols))
+             : std::nullopt;
+}
+
+/// Symbols that come from later arguments, or from the run, are left at 0.
+bool Signature::bind_symbols(std::span<const at::Tensor> arguments, BoundTensors& bound,
+                             std::string* reason) const {
+  using enum capture::SizeSite::Kind;
+  bound.symbols.resize(symbols_.inherited);
+  for (const capture::SizeSite& site : std::span(symbols_.sites).subspan(symbols_.inherited)) {
+    int64_t& value = bound.symbols.emplace_back(0);
+    if (site.kind == Count || site.owner >= arguments.size()) {
+      continue;
+    }
+    const int root = argument_roots_[site.owner].value();
+    const at::Tensor& tensor = arguments[site.owner];
+    const capture::TensorFacts& facts = roots_[root].facts;
+    if (!tensor.defined() || !facts.may_match(*tensor.unsafeGetTensorImpl())) {
+      return miss(reason, [&] {
+        return concat(label(roots_, root), ": ",
+                      tensor.defined() ? facts.difference(tensor) : "it is no longer defined");
+      });
+    }
+    value = site.kind == Number   ? *tensor.const_data_ptr<int64_t>()
+            : site.kind == Stride ? tensor.stride(site.index)
+                                  : tensor.size(site.index);
+    if (value < 2) {
+      return miss(reason, [&] { return concat(to_text(site), " is now ", value); });
+    }
+  }
+  return true;
+}
+
+bool Signature::check_guards(const BoundTensors& bound, std::string* reason) const {
+  for (const ir::Guard& guard : guards_) {
+    if (!guard.holds(bound.symbols) && is_bound(guard.size, bound.symbols)) {
+      return miss(reason, [&] {
+        std::string text = concat("the program needs ", ir::to_text(guard));
+        for (const int symbol : ir::symbols_in(guard.size)) {
+          text += concat(", and ", ir::Size::symbol(symbol), ", ", to_text(symbols_.sites[symbol]),
+                         ", is now ", bound.symbols[symbol]);
+        }
+        return text;
+      });
+    }
+  }
+  return true;
+}
+
 bool Signature::is_apart_from(std::span<const HostMemory> memory, const BoundTensors& bound) const {
   return std::ranges::all_of(memory, [&](const HostMemory& host) {
     for (size_t i = 0; i < memory_.size(); ++i) {
       const auto* begin = static_cast<const std::byte*>(bound.memory[i]);
       if ((host.is_written || memory_[i].written) && memory_[i].device.is_cpu() &&
-          std::less()(begin, host.end) && std::less()(host.begin, begin + memory_[i].bytes)) {
+          std::less()(begin, host.end) &&
+          std::less()(host.begin, begin + memory_[i].bytes.at(bound.symbols))) {
         return false;
       }
     }
@@ -108,6 +173,10 @@ bool Signature::bind_roots(std::span<const at::Tensor> arguments, BoundTensors& 
                       " defined");
       });
     }
+  }
+  if (!symbols_.empty() &&
+      !(bind_symbols(arguments, bound, reason) && check_guards(bound, reason))) {
+    return false;
   }
   bound.roots.resize(roots_.size());
   for (int i = 0; i < std::ssize(roots_); ++i) {
@@ -133,7 +202,8 @@ bool Signature::bind_roots(std::span<const at::Tensor> arguments, BoundTensors& 
       return miss(reason, [&] { return label(roots_, i) + " no longer exists"; });
     }
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    if (!root.facts.matches(impl)) {
+    if (!root.facts.matches(impl, bound.symbols)) {
+      const ir::SizeScope scope(bound.symbols);
       return miss(reason,
                   [&] { return concat(label(roots_, i), ": ", root.facts.difference(tensor)); });
     }
@@ -200,7 +270,7 @@ bool Signature::bind_memory(BoundTensors& bound, std::string* reason) const {
     const c10::Storage& storage = first.storage();
     const int64_t start = byte_offset(first) - memory.roots.front().second;
     if (start < 0 || (memory.pinned && start != 0) ||
-        start + memory.bytes > static_cast<int64_t>(storage.nbytes())) {
+        start + memory.bytes.at(bound.symbols) > static_cast<int64_t>(storage.nbytes())) {
       return miss(reason, [&] { return label(roots_, anchor) + " lies elsewhere in its storage"; });
     }
     for (const auto& [root, distance] : std::span(memory.roots).subspan(1)) {
@@ -238,9 +308,9 @@ bool Signature::check_overlaps(const BoundTensors& bound, ir::Device device,
         return label(roots_, memory.roots.front().first) + " now overlaps another input";
       });
     }
-    end_of_any = std::max(end_of_any, start + memory.bytes);
+    end_of_any = std::max<uintptr_t>(end_of_any, start + memory.bytes.at(bound.symbols));
     if (memory.written) {
-      end_of_written = start + memory.bytes;
+      end_of_written = start + memory.bytes.at(bound.symbols);
     }
   }
   return true;

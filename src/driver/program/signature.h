@@ -16,6 +16,9 @@ namespace stoker::driver {
 struct BoundTensors {
   /// Graph inputs that the caller supplies, ahead of those that come from roots.
   Tensors leading;
+  /// The values of the symbols. A backward pass is given those of its forward. Counts get theirs
+  /// in the run.
+  ir::Dims symbols;
   /// By root. Undefined for one that is not guarded.
   Tensors roots;
   /// The start of each stretch of memory in the wiring.
@@ -39,19 +42,28 @@ struct BoundTensors {
 /// one and the same, which overlap, and the device that new ones go to.
 class Signature {
  public:
-  Signature(const capture::Trace& trace, std::vector<capture::Wiring::Memory> memory);
+  /// `guards` are all that the recording and the compiler have assumed.
+  Signature(const capture::Trace& trace, std::vector<capture::Wiring::Memory> memory,
+            const ir::Guards& guards);
 
-  /// Fills in `bound.roots` and `bound.memory` if every guard holds. If not, says why in `reason`.
+  /// Fills in `bound.symbols`, `bound.roots` and `bound.memory` if every guard holds. If not, says
+  /// why in `reason`.
   bool bind(std::span<const at::Tensor> arguments, BoundTensors& bound,
             std::string* reason = nullptr) const;
   /// Whether the state, and these first arguments, have their recorded metadata.
   bool fits_so_far(std::span<const at::Tensor> arguments, std::string* reason) const;
+  /// Empty unless these first arguments fit, and give all of its symbols.
+  std::optional<int64_t> value_of(ir::Size size, std::span<const at::Tensor> arguments) const;
   /// After `bind`: whether the program and the host may use their memory in either order.
   bool is_apart_from(std::span<const HostMemory> memory, const BoundTensors& bound) const;
   /// A quick test on the metadata of the arguments that a guard accepts a call with. Lists of
   /// another length are not ruled out.
   bool rules_out(std::span<const at::Tensor> arguments) const;
 
+  const capture::Symbols& symbols() const { return symbols_; }
+  /// The guards that `bind` tests, and those on counts, which only the run can.
+  const ir::Guards& guards() const { return guards_; }
+  const ir::Guards& checks() const { return checks_; }
   std::span<const capture::Root> roots() const { return roots_; }
   std::span<const capture::Wiring::Memory> memory() const { return memory_; }
   /// See `capture::Trace`.
@@ -63,6 +75,9 @@ class Signature {
   std::optional<int> root_of_argument(int position) const { return argument_roots_[position]; }
 
  private:
+  bool bind_symbols(std::span<const at::Tensor> arguments, BoundTensors& bound,
+                    std::string* reason) const;
+  bool check_guards(const BoundTensors& bound, std::string* reason) const;
   bool bind_roots(std::span<const at::Tensor> arguments, BoundTensors& bound,
                   std::string* reason) const;
   bool check_current_devices(std::string* reason) const;
@@ -70,6 +85,9 @@ class Signature {
   bool bind_memory(BoundTensors& bound, std::string* reason) const;
   bool check_overlaps(const BoundTensors& bound, ir::Device device, std::string* reason) const;
 
+  capture::Symbols symbols_;
+  ir::Guards guards_;
+  ir::Guards checks_;
   std::vector<capture::Root> roots_;
   std::vector<capture::Wiring::Memory> memory_;
   std::vector<std::optional<int>> argument_roots_;

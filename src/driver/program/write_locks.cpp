@@ -48,8 +48,8 @@ void GradientLocks::unlock() {
 }
 
 MemoryLock::MemoryLock(std::span<const capture::Wiring::Memory> memory,
-                       std::span<void* const> starts)
-    : memory_(memory), starts_(starts) {
+                       std::span<void* const> starts, ir::SymbolValues symbols)
+    : memory_(memory), starts_(starts), symbols_(symbols) {
   HeldLocks& held = held_locks();
   std::unique_lock lock(held.mutex);
   held.released.wait(lock, [&] {
@@ -76,7 +76,8 @@ bool MemoryLock::excludes(const MemoryLock& other) const {
     for (size_t j = 0; memory_[i].written && j < other.memory_.size(); ++j) {
       const auto theirs = reinterpret_cast<uintptr_t>(other.starts_[j]);
       if (other.memory_[j].written && other.memory_[j].device == memory_[i].device &&
-          mine < theirs + other.memory_[j].bytes && theirs < mine + memory_[i].bytes) {
+          mine < theirs + other.memory_[j].bytes.at(other.symbols_) &&
+          theirs < mine + memory_[i].bytes.at(symbols_)) {
         return true;
       }
     }

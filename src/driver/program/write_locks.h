@@ -32,7 +32,8 @@ class GradientLocks {
 /// Locks the stretches that one replay writes, so that no other thread's replay writes them.
 class MemoryLock {
  public:
-  MemoryLock(std::span<const capture::Wiring::Memory> memory, std::span<void* const> starts);
+  MemoryLock(std::span<const capture::Wiring::Memory> memory, std::span<void* const> starts,
+             ir::SymbolValues symbols);
   MemoryLock(const MemoryLock&) = delete;
   MemoryLock& operator=(const MemoryLock&) = delete;
   ~MemoryLock();
@@ -42,6 +43,7 @@ class MemoryLock {
 
   std::span<const capture::Wiring::Memory> memory_;
   std::span<void* const> starts_;
+  ir::SymbolValues symbols_;
   std::thread::id thread_ = std::this_thread::get_id();
 };
 

@@ -85,13 +85,16 @@ Digest key_of(Digest graph, const Trace& trace, const capture::Wiring& wiring) {
 
 Capture::Capture(Trace recorded, std::shared_ptr<HostGuard> host_guard, uint64_t result_shape)
     : trace(std::move(recorded)), guard(std::move(host_guard)) {
+  const ir::SizeScope sizes(trace.symbols.env);
   capture::Functionalizer functionalizer;
   wiring = functionalizer.add(trace);
   graph = std::make_shared<const ir::Graph>(std::move(functionalizer).finish());
   key = key_of(ir::digest(*graph), trace, wiring);
   key.high ^= result_shape;
 
+  // Sizes that took another branch are as good as other arguments.
   Hasher hasher;
+  hasher.add(trace.symbols.replacements, trace.symbols.env.guards());
   for (const Root& root : trace.roots) {
     if (root.source == Root::Source::Argument) {
       hasher.add(root.region.type, root.facts.requires_grad);

@@ -16,6 +16,7 @@ struct Capture {
   /// Throws `capture::Inexpressible`.
   Capture(capture::Trace trace, std::shared_ptr<HostGuard> guard, uint64_t result_shape);
 
+  /// Its guards include those that functionalising left.
   capture::Trace trace;
   std::shared_ptr<HostGuard> guard;
   capture::Wiring wiring;

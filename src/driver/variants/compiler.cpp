@@ -50,7 +50,8 @@ uint64_t next_variant_id() {
 }
 
 std::shared_ptr<Variant> make_variant(const Capture& capture,
-                                      std::shared_ptr<const CompiledGraph> compiled) {
+                                      std::shared_ptr<const CompiledGraph> compiled,
+                                      const ir::Guards& guards) {
   // NOLINTNEXTLINE(modernize-make-shared): it cannot take designated initialisers.
   return std::shared_ptr<Variant>(
       new Variant{.id = next_variant_id(),
@@ -59,7 +60,7 @@ std::shared_ptr<Variant> make_variant(const Capture& capture,
                   .guard = capture.guard,
                   .modes = capture.trace.modes,
                   .ran_backward = capture.trace.ran_backward,
-                  .program = {capture.trace, capture.wiring, std::move(compiled)},
+                  .program = {capture.trace, capture.wiring, std::move(compiled), guards},
                   .boundary = capture.boundary,
                   .captured = capture.graph,
                   .outline = capture.outline,
@@ -141,6 +142,15 @@ std::optional<passes::MergedForward> merge_into(const Predecessor& predecessor,
       earlier->backwards.size() >= kMostBackwards) {
     return std::nullopt;
   }
+  const Signature& signature = earlier->program.signature();
+  ir::ShapeEnv& env = *ir::SizeScope::env();
+  for (const ir::Guards* guards : {&signature.guards(), &signature.checks()}) {
+    if (!signature.symbols().is_like(forward.trace.symbols) ||
+        ir::first_failing(*guards, env.hints()) != nullptr) {
+      return std::nullopt;
+    }
+    std::ranges::for_each(*guards, [&](const ir::Guard& guard) { env.assume(guard); });
+  }
   return passes::merge_forwards(*earlier->program.compiled().graph, partition,
                                 forward.wiring.outputs);
 }
@@ -160,6 +170,7 @@ Backward with_roots(Backward backward, std::span<const std::optional<int>> renum
 
 JointCapture::JointCapture(const Capture& forward, capture::Trace backward)
     : trace(std::move(backward)) {
+  const ir::SizeScope sizes(trace.symbols.env);
   capture::Functionalizer functionalizer;
   functionalizer.add(forward.trace);
   joint.forward_inputs = std::ssize(forward.graph->inputs());
@@ -185,39 +196,54 @@ std::shared_ptr<const CompiledGraph> VariantCompiler::compile_once(
   const std::scoped_lock lock(mutex_);
   std::erase_if(compiled_, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const CompiledGraph>& known = compiled_[ir::digest(source)];
-  if (auto compiled = known.lock()) {
-    return compiled;
+  ir::ShapeEnv& env = *ir::SizeScope::env();
+  std::shared_ptr<const CompiledGraph> compiled = known.lock();
+  if (!compiled || ir::first_failing(compiled->guards, env.hints()) != nullptr) {
+    // Other variants may share it, so it gets no guards but its own.
+    ir::ShapeEnv own(env.hints());
+    const ir::SizeScope sizes(own);
+    ir::Graph graph = make();
+    reject_checks_after_effects(graph);
+    auto made = std::make_shared<CompiledGraph>(backend_, std::move(graph), counters_);
+    if (audits_) {
+      audit(*made, oracle ? oracle : made->graph);
+    }
+    known = compiled = std::move(made);
   }
-  ir::Graph graph = make();
-  reject_checks_after_effects(graph);
-  auto compiled = std::make_shared<CompiledGraph>(backend_, std::move(graph), counters_);
-  if (audits_) {
-    audit(*compiled, oracle ? oracle : compiled->graph);
-  }
-  known = compiled;
+  std::ranges::for_each(compiled->guards, [&](const ir::Guard& guard) { env.assume(guard); });
   return compiled;
 }
 
 VariantRef VariantCompiler::compile(const Capture& capture) {
-  return make_variant(capture, compile_once(*capture.graph, capture.graph, [&] {
-                        return cached_optimize(*capture.graph, settings_);
-                      }));
+  ir::ShapeEnv env = capture.trace.symbols.env;
+  const ir::SizeScope sizes(env);
+  auto compiled = compile_once(*capture.graph, capture.graph,
+                               [&] { return cached_optimize(*capture.graph, settings_); });
+  return make_variant(capture, std::move(compiled), env.guards());
 }
 
 VariantRef VariantCompiler::compile(const Capture& forward, const JointCapture& backward,
                                     WatchedBackward watched, const Predecessor& predecessor) {
+  ir::ShapeEnv env = backward.trace.symbols.env;
+  const ir::SizeScope sizes(env);
   const passes::Partition partition = cached_partition(backward.joint, settings_);
   const std::optional<passes::MergedForward> merged = merge_into(predecessor, forward, partition);
   const ir::Graph& graph = merged ? merged->graph : partition.forward;
-  const auto variant =
-      make_variant(forward, compile_once(graph, forward.graph, [&] { return graph; }));
+  auto compiled_forward = compile_once(graph, forward.graph, [&] { return graph; });
+  auto compiled_backward =
+      compile_once(partition.backward, nullptr, [&] { return partition.backward; });
+  // A forward is not worth replaying at sizes that its backward cannot take.
+  ir::Guards forward_guards = env.guards();
+  std::erase_if(forward_guards, [&](const ir::Guard& guard) {
+    return std::cmp_greater_equal(ir::symbols_in(guard.size).back(), forward.trace.symbols.size());
+  });
+  const auto variant = make_variant(forward, std::move(compiled_forward), forward_guards);
   variant->joint = std::make_shared<const ir::Graph>(backward.joint.graph);
   if (merged) {
     variant->saved = predecessor.variant->saved;
   }
   Backward& latest = variant->backwards.emplace_back(Backward{
-      .program = {backward.trace, backward.wiring,
-                  compile_once(partition.backward, nullptr, [&] { return partition.backward; })},
+      .program = {backward.trace, backward.wiring, std::move(compiled_backward), env.guards()},
       .modes = backward.trace.modes,
       .watched = std::move(watched),
       .outline = std::make_shared<const Outline>(backward.trace),

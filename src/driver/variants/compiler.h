@@ -36,6 +36,7 @@ class VariantCompiler {
 
   /// Whether `STOKER_CHECK=1` was set when the function was made.
   bool audits() const { return audits_; }
+  bool takes_symbols() const { return backend_->takes_symbols(); }
 
   /// These throw `capture::Inexpressible`, or whatever the passes and the backend throw.
   VariantRef compile(const Capture& capture);
@@ -45,7 +46,7 @@ class VariantCompiler {
 
  private:
   /// Variants whose guards differ often have equal graphs, and share what `make` gave the first.
-  /// `oracle` is what eager ran, where one graph has that.
+  /// `oracle` is what eager ran, where one graph has that. The caller's scope gets the guards.
   std::shared_ptr<const CompiledGraph> compile_once(const ir::Graph& source,
                                                     const ir::Subgraph& oracle,
                                                     c10::function_ref<ir::Graph()> make);

@@ -52,7 +52,7 @@ Outline::Outline(const capture::Trace& trace, std::vector<HostEffect> effects)
     }
     for (const auto* regions : {&event.operands, &event.fresh}) {
       for (const capture::Region& region : *regions) {
-        bytes += region.type.bytes();
+        bytes += region.type.bytes().at(trace.symbols.env.hints());
       }
     }
   }

@@ -191,6 +191,23 @@ void ProgramCache::learn_state(const capture::Trace& trace) {
   }
 }
 
+capture::Varies ProgramCache::varying_sizes() {
+  if (!takes_symbols()) {
+    return nullptr;
+  }
+  return
+      [this](const capture::SizeSite& site, int64_t value) { return sizes_.varies(site, value); };
+}
+
+void ProgramCache::learn_sizes(const capture::Symbols& symbols) {
+  if (sizes_.note_recording(symbols)) {
+    note_learning();
+  }
+  for (const capture::Symbols::Pin& pin : symbols.pins) {
+    note("  " + to_text(pin, symbols));
+  }
+}
+
 std::shared_ptr<HookRecord> ProgramCache::hook_record(const HookIdentity& hooks) {
   const std::scoped_lock lock(mutex_);
   if (hook_records_.size() >= kMostHookRecords) {
@@ -227,7 +244,7 @@ void ProgramCache::invalidate(const capture::Refusal& finding) {
   has_warned_ = false;
 }
 
-bool ProgramCache::try_compile(c10::function_ref<void()> work) {
+bool ProgramCache::try_compile(const capture::Symbols& symbols, c10::function_ref<void()> work) {
   const Stopwatch stopwatch;
   const auto account =
       c10::make_scope_exit([&] { budget_->seconds_compiling += stopwatch.seconds(); });
@@ -236,6 +253,12 @@ bool ProgramCache::try_compile(c10::function_ref<void()> work) {
     return true;
   } catch (const capture::Inexpressible& error) {
     note_refusal(error.refusal, Severity::Lasting);
+  } catch (const ir::NeedsConstant& error) {
+    for (const int symbol : ir::symbols_in(error.size)) {
+      sizes_.keep_constant(symbols.sites[symbol]);
+      note(concat("  the compiler needs a constant for ", to_text(symbols.sites[symbol])));
+    }
+    note_learning();
   } catch (const std::exception& error) {
     note_refusal(compiler_fault(error), Severity::Lasting);
   }

@@ -15,6 +15,7 @@
 #include "driver/variants/capture.h"
 #include "driver/variants/compiler.h"
 #include "driver/variants/saved_tensor_hooks.h"
+#include "driver/variants/size_history.h"
 #include "driver/variants/variant.h"
 
 namespace stoker::driver {
@@ -34,6 +35,7 @@ class ProgramCache {
   const std::shared_ptr<Budget>& budget() const { return budget_; }
   Counters& counters() { return counters_; }
   CallHistory& calls() { return calls_; }
+  SizeHistory& sizes() { return sizes_; }
   VariantCompiler& compiler() { return compiler_; }
   bool checks_every_call() const { return compiler_.audits(); }
 
@@ -72,6 +74,13 @@ class ProgramCache {
   std::vector<ir::Device> found_devices() const;
   void learn_state(const capture::Trace& trace);
 
+  /// Whether its recordings may have symbols. Backends for other devices than the CPU take none.
+  bool takes_symbols() const { return compiler_.takes_symbols() && found_devices().empty(); }
+  /// For a recording that has no model: which of its sizes are to be symbols. May be null.
+  capture::Varies varying_sizes();
+  /// After that recording.
+  void learn_sizes(const capture::Symbols& symbols);
+
   /// What has been seen of these saved-tensor hooks.
   std::shared_ptr<HookRecord> hook_record(const HookIdentity& hooks);
 
@@ -95,8 +104,8 @@ class ProgramCache {
   /// True once unless descent chose the function, and once more after `invalidate`.
   bool should_warn() { return !has_warned_.exchange(true); }
   /// Runs work that compiles. If that fails, the recording policy backs off, and this returns
-  /// false.
-  bool try_compile(c10::function_ref<void()> work);
+  /// false. `symbols` are those of the recording.
+  bool try_compile(const capture::Symbols& symbols, c10::function_ref<void()> work);
 
   void note(std::string event);
   std::vector<std::string> history() const;
@@ -110,6 +119,7 @@ class ProgramCache {
       settings_.chosen_under ? settings_.chosen_under : std::make_shared<Budget>();
   Counters counters_{*budget_, settings_.demand() == Demand::Chosen};
   CallHistory calls_;
+  SizeHistory sizes_;
   VariantCompiler compiler_{settings_, counters_};
 
   std::atomic<bool> has_warned_ = settings_.demand() == Demand::Chosen;

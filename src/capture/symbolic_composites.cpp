@@ -1,0 +1,135 @@
+// Registers with PyTorch's dispatcher.
+//
+// ATen's composites that read plain sizes would pin them. Where an operand is symbolic, those here
+// run in their place: they call the ops that ATen would, and so give the same strides and the same
+// autograd graph. See Note [Recording sizes].
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/_unsafe_view.h>
+#include <torch/library.h>
+
+#include <algorithm>
+
+#include "capture/dispatch.h"
+#include "capture/schema.h"
+#include "capture/size_tracker.h"
+
+namespace stoker::capture {
+namespace {
+
+using at::Tensor;
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+/// Gives an undefined tensor for a call that is left to ATen, such as one that is about to fail.
+using Composite = Tensor (*)(Arguments);
+
+template <Composite kComposite>
+void with_symbols(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+  const SymbolicSizes symbolic;
+  SizeTracker* const tracker = SizeTracker::active();
+  const std::vector<Tensor> operands = operands_among(arguments_of(op, *stack));
+  const auto is_symbolic = [&](const Tensor& operand) { return tracker->is_symbolic(operand); };
+  const auto is_foreign = [](const Tensor& operand) { return foreign_kind(operand).has_value(); };
+  if (tracker != nullptr && !keys.has(c10::DispatchKey::Python) &&
+      std::ranges::any_of(operands, is_symbolic) && std::ranges::none_of(operands, is_foreign)) {
+    const SizeTracker::Blame blame(*tracker, op.operator_name().name);
+    if (Tensor result = kComposite(arguments_of(op, *stack)); result.defined()) {
+      torch::jit::drop(*stack, op.schema().arguments().size());
+      return torch::jit::push(*stack, std::move(result));
+    }
+  }
+  pass_down(op, keys, stack);
+}
+
+c10::SymInt product_of(c10::SymIntArrayRef sizes) { return c10::multiply_integers(sizes); }
+
+c10::SymDimVector extended(c10::SymIntArrayRef sizes, std::initializer_list<c10::SymInt> more) {
+  c10::SymDimVector all(sizes.begin(), sizes.end());
+  all.append(more);
+  return all;
+}
+
+/// Whether a batch times a matrix or a vector is done as one product of all the batch's rows.
+bool folds(const Tensor& a, const Tensor& b) {
+  const bool is_left = a.dim() >= b.dim();
+  const Tensor& single = is_left ? b : a;
+  if (single.dim() > 2 || single.requires_grad() || a.dim() == 2) {
+    return single.dim() <= 2 && single.requires_grad();
+  }
+  const Tensor batch = is_left ? a : b.mT();
+  bool is_flat = true;
+  for (int64_t axis = 0; is_flat && axis + 2 < batch.dim(); ++axis) {
+    is_flat = batch.sym_stride(axis) == batch.sym_stride(axis + 1) * batch.sym_size(axis + 1);
+  }
+  return is_flat || batch.sym_numel() == 0;
+}
+
+Tensor folded_product(const Tensor& batch, const Tensor& single) {
+  const c10::SymIntArrayRef rows = batch.sym_sizes().slice(0, batch.dim() - 1);
+  const Tensor flat = batch.reshape_symint({product_of(rows), batch.sym_size(-1)});
+  return single.dim() == 1
+             ? at::_unsafe_view_symint(flat.mv(single), rows)
+             : at::_unsafe_view_symint(flat.mm(single), extended(rows, {single.sym_size(1)}));
+}
+
+Tensor batched_product(const Tensor& a, const Tensor& b) {
+  const auto batch_of = [](const Tensor& x) {
+    return x.sym_sizes().slice(0, std::max<int64_t>(x.dim() - 2, 0));
+  };
+  c10::SymDimVector sizes = at::infer_size_symdimvector(batch_of(a), batch_of(b));
+  const auto stack_of = [&](const Tensor& x, std::initializer_list<c10::SymInt> item) {
+    return x.expand_symint(extended(sizes, item)).reshape_symint(extended(product_of(sizes), item));
+  };
+  const Tensor left = stack_of(a, {a.dim() > 1 ? a.sym_size(-2) : 1, a.sym_size(-1)});
+  const Tensor product = b.dim() > 1
+                             ? left.bmm(stack_of(b, {b.sym_size(-2), b.sym_size(-1)}))
+                             : left.bmm(stack_of(b, {b.sym_size(0)}).unsqueeze(2)).squeeze(-1);
+  if (a.dim() > 1) {
+    sizes.push_back(a.sym_size(-2));
+  }
+  if (b.dim() > 1) {
+    sizes.push_back(b.sym_size(-1));
+  }
+  return at::_unsafe_view_symint(product, sizes);
+}
+
+Tensor matmul(Arguments arguments) {
+  const auto cast = [](const Tensor& x) {
+    return at::autocast::is_autocast_enabled(at::kCPU)
+               ? at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCPU), x, at::kCPU)
+               : x;
+  };
+  if (std::ranges::none_of(arguments,
+                           [](const c10::IValue& x) { return x.toTensor().dim() > 2; }) ||
+      std::ranges::any_of(arguments,
+                          [](const c10::IValue& x) { return x.toTensor().dim() == 0; })) {
+    return {};
+  }
+  const Tensor a = cast(arguments[0].toTensor());
+  const Tensor b = cast(arguments[1].toTensor());
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+  // A batch of one that needs a gradient is not broadcast, which would make that gradient large.
+  if (a.dim() == 3 && b.dim() == 3 && (a.sym_size(0) == 1) != (b.sym_size(0) == 1)) {
+    if (const Tensor& lone = a.sym_size(0) == 1 ? a : b; lone.requires_grad()) {
+      return lone.is_same(a) ? a.squeeze(0).matmul(b) : a.matmul(b.squeeze(0));
+    }
+  }
+  if (!folds(a, b)) {
+    return batched_product(a, b);
+  }
+  if (a.dim() > b.dim()) {
+    return folded_product(a, b);
+  }
+  return a.dim() == 2 ? folded_product(b.mT(), a.t()).mT().contiguous() : folded_product(b.mT(), a);
+}
+
+}  // namespace
+
+static_assert(kRecordingKey == c10::DispatchKey::TESTING_ONLY_GenericMode);
+TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
+  library.impl("aten::matmul", torch::CppFunction::makeFromBoxedFunction<with_symbols<matmul>>());
+}
+
+}  // namespace stoker::capture

@@ -1,0 +1,141 @@
+// Changes the class of live `TensorImpl`s, and sets their private policy on sizes.
+
+#include "capture/symbolic_tensor.h"
+
+#include <atomic>
+#include <typeinfo>
+
+#include "capture/interception.h"
+#include "capture/recorder.h"
+#include "capture/size_tracker.h"
+
+namespace stoker::capture {
+namespace {
+
+using c10::TensorImpl;
+
+/// It adds no member, so a plain tensor becomes one by a change of its virtual table. The user's
+/// tensors must keep their identity, and ATen makes its results as it likes, so neither can be
+/// replaced by objects of a class of ours.
+class SymbolicTensorImpl final : public TensorImpl {
+ public:
+  static void convert(TensorImpl& tensor, bool to_symbolic) {
+    static const auto* const kPlain = new TensorImpl(c10::DispatchKeySet(), {}, c10::kCPU);
+    static const auto* const kSymbolic = new SymbolicTensorImpl;
+    std::atomic_ref(table_of(tensor)).store(table_of(to_symbolic ? *kSymbolic : *kPlain));
+    // Only a derived class may name the policy.
+    auto& derived = reinterpret_cast<SymbolicTensorImpl&>(tensor);
+    derived.sizes_strides_policy_ = static_cast<uint8_t>(
+        to_symbolic ? SizesStridesPolicy::CustomSizes : SizesStridesPolicy::Default);
+  }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool allows_changes) const override {
+    return tracked(TensorImpl::shallow_copy_and_detach(version, allows_changes));
+  }
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool allows_changes) const override {
+    return tracked(TensorImpl::shallow_copy_and_detach(std::move(version), allows_changes));
+  }
+
+  /// An assignment to `.data`.
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override {
+    convert(*this, /*to_symbolic=*/false);
+    TensorImpl::shallow_copy_from(source);
+    if (Recorder* recorder = Interception::recorder()) {
+      recorder->sizes().copy_layout(*source, *this);
+    }
+  }
+
+ private:
+  SymbolicTensorImpl() : TensorImpl(c10::DispatchKeySet(), {}, c10::kCPU) {}
+
+  static void*& table_of(const TensorImpl& tensor) {
+    return *reinterpret_cast<void**>(const_cast<TensorImpl*>(&tensor));
+  }
+
+  /// Autograd's saved tensors, `.data` and `tensor_data` are made without the dispatcher.
+  c10::intrusive_ptr<TensorImpl> tracked(c10::intrusive_ptr<TensorImpl> copy) const {
+    if (Recorder* recorder = Interception::recorder()) {
+      recorder->sizes().copy_layout(*this, *copy);
+    }
+    return copy;
+  }
+
+  const SizeTracker::Metadata* metadata() const {
+    SizeTracker* const tracker = SizeTracker::active();
+    return tracker != nullptr ? tracker->metadata_of(*this) : nullptr;
+  }
+
+  /// Code is about to read what `part` gives as plain integers.
+  template <class Part>
+  void pin(const Part& part) const {
+    if (const SizeTracker::Metadata* known = metadata()) {
+      for (const ir::Size size : ir::Sizes(part(known->layout))) {
+        SizeTracker::active()->pin(size);
+      }
+    }
+  }
+
+  c10::IntArrayRef sizes_custom() const override {
+    pin([](const Layout& layout) { return layout.sizes; });
+    return sizes_default();
+  }
+  int64_t size_custom(int64_t axis) const override {
+    axis = c10::maybe_wrap_dim(axis, dim(), /*wrap_scalar=*/false);
+    pin([&](const Layout& layout) { return ir::Sizes{layout.sizes[axis]}; });
+    return sizes_default()[axis];
+  }
+  c10::IntArrayRef strides_custom() const override {
+    pin([](const Layout& layout) { return layout.strides; });
+    return strides_default();
+  }
+  int64_t numel_custom() const override {
+    pin([](const Layout& layout) { return layout.sizes; });
+    return numel_default();
+  }
+  int64_t storage_offset_custom() const override {
+    pin([](const Layout& layout) { return ir::Sizes{layout.offset}; });
+    return storage_offset_default();
+  }
+
+  c10::SymIntArrayRef sym_sizes_custom() const override {
+    const SizeTracker::Metadata* known = metadata();
+    return known != nullptr ? known->sizes : sym_sizes_default();
+  }
+  c10::SymIntArrayRef sym_strides_custom() const override {
+    const SizeTracker::Metadata* known = metadata();
+    return known != nullptr ? known->strides : sym_strides_default();
+  }
+  c10::SymInt sym_numel_custom() const override {
+    const SizeTracker::Metadata* known = metadata();
+    return known != nullptr
+               ? SizeTracker::active()->to_sym_int(ir::Type{.sizes = known->layout.sizes}.numel())
+               : sym_numel_default();
+  }
+  c10::SymInt sym_storage_offset_custom() const override {
+    const SizeTracker::Metadata* known = metadata();
+    return known != nullptr ? SizeTracker::active()->to_sym_int(known->layout.offset)
+                            : sym_storage_offset_default();
+  }
+};
+static_assert(sizeof(SymbolicTensorImpl) == sizeof(TensorImpl));
+
+}  // namespace
+
+bool can_be_symbolic(const TensorImpl& tensor) {
+  return (typeid(tensor) == typeid(TensorImpl) || typeid(tensor) == typeid(SymbolicTensorImpl)) &&
+         !tensor.key_set().has_any(c10::python_ks) && !tensor.has_symbolic_sizes_strides();
+}
+
+void make_symbolic(TensorImpl& tensor) {
+  SymbolicTensorImpl::convert(tensor, /*to_symbolic=*/true);
+}
+
+void make_plain(TensorImpl& tensor) {
+  if (typeid(tensor) == typeid(SymbolicTensorImpl)) {
+    SymbolicTensorImpl::convert(tensor, /*to_symbolic=*/false);
+  }
+}
+
+}  // namespace stoker::capture
