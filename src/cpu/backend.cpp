@@ -2,18 +2,18 @@
 
 #include <algorithm>
 #include <atomic>
-#include <list>
-#include <mutex>
+#include <set>
 
 #include "cpu/products/scratch.h"
 #include "cpu/products/specialize.h"
 #include "cpu/run/arena.h"
 #include "cpu/run/describe.h"
 #include "cpu/run/draw_queue.h"
-#include "cpu/run/plan.h"
+#include "cpu/run/plan_cache.h"
 #include "cpu/run/profiler.h"
 #include "cpu/run/routines.h"
 #include "cpu/run/timing.h"
+#include "ir/symbols.h"
 #include "loops/commit.h"
 #include "loops/loop_nest.h"
 #include "loops/lower.h"
@@ -28,43 +28,51 @@
 namespace stoker::cpu {
 namespace {
 
+/// Ascending.
+std::vector<int> symbols_of(const ir::Graph& graph) {
+  std::set<int> symbols;
+  // With no values in scope there are no symbols, which saves the search.
+  for (const ir::Node& node :
+       graph.nodes().first(ir::SizeScope::values().empty() ? 0 : graph.size())) {
+    std::ranges::copy(ir::symbols_in(node), std::inserter(symbols, symbols.end()));
+  }
+  return {symbols.begin(), symbols.end()};
+}
+
 class CpuExecutable final : public Executable, public report::Timed {
  public:
-  CpuExecutable(std::shared_ptr<const ir::Graph> graph, bool recomputes, ArenaPool& arenas)
-      : graph_(std::move(graph)), arenas_(arenas) {
-    jit::KernelBatch kernels;
-    lowered_ = lower_and_fuse(*graph_, recomputes, kernels);
-    counts_ = add_plan(runtime::thread_count(), kernels);
+  CpuExecutable(std::shared_ptr<const ir::Graph> graph, bool recomputes, ArenaPool& arenas,
+                jit::KernelBatch& kernels)
+      : graph_(std::move(graph)),
+        lowered_(lower_and_fuse(*graph_, recomputes, kernels)),
+        plans_(lowered_, Interface::of(*graph_, lowered_), symbols_of(*graph_)),
+        arenas_(arenas) {
+    plans_.plan_for(runtime::thread_count(), ir::SizeScope::values(), kernels);
+    counts_ = kernels.compile();
   }
 
   Outcome run(std::span<void* const> inputs, std::span<void* const> outputs) override {
-    const int threads = runtime::thread_count();
-    const Plan* latest = latest_;
-    const Plan& plan = latest->threads == threads ? *latest : plan_for(threads);
+    // Other sizes and other numbers of threads need other tiles and memory, but the same kernels.
+    jit::KernelBatch known;
+    const std::shared_ptr<const Plan> held =
+        plans_.plan_for(runtime::thread_count(), ir::SizeScope::values(), known);
+    const Plan& plan = *held;
     const ArenaPool::Lease arena(arenas_, plan.arena_bytes);
     products::Scratch::hold_reserve();
-
-    c10::SmallVector<std::byte*, 256> bases{nullptr, arena.data()};
-    for (const std::span<void* const> pointers : {inputs, outputs}) {
-      for (void* pointer : pointers) {
-        bases.push_back(static_cast<std::byte*>(pointer));
-      }
-    }
-    for (const std::byte* literal : lowered_.literals) {
-      bases.push_back(const_cast<std::byte*>(literal));  // No step writes to one.
-    }
+    const auto bases = bases_of(plan, inputs, outputs, arena.data());
 
     const std::unique_ptr<DrawQueue> draws =
         plan.draws.empty()
             ? nullptr
             : std::make_unique<DrawQueue>(plan, std::span(bases.data(), bases.size()));
     const bool profiling = is_profiling();
-    const bool timing = is_timed(runs_.fetch_add(1, std::memory_order_relaxed));
+    const bool timing =
+        is_timed(std::atomic_ref(plan.runs).fetch_add(1, std::memory_order_relaxed));
     Outcome outcome{.aten_calls = plan.aten_calls};
     for (const Stage& stage : plan.stages) {
       const auto run_it = [&] {
         if (!draws || !draws->enter(stage)) {
-          outcome.failure = run_stage(stage, {bases.data(), bases.size()});
+          outcome.failure = run_stage(stage, {bases.data(), bases.size()}, plan.values);
         }
       };
       if (profiling) {
@@ -79,41 +87,40 @@ class CpuExecutable final : public Executable, public report::Timed {
     return outcome;
   }
 
-  std::string describe() const override { return cpu::describe(*latest_); }
-  report::Timeline timeline() const override { return timeline_of(*latest_); }
+  std::string describe() const override { return cpu::describe(*plans_.latest()); }
+  report::Timeline timeline() const override { return timeline_of(*plans_.latest()); }
   int64_t kernels_built() const override { return counts_.built; }
   int64_t kernels_loaded() const override { return counts_.loaded; }
 
  private:
-  jit::KernelCounts add_plan(int threads, jit::KernelBatch& kernels) {
-    const Interface interface{std::ssize(graph_->inputs()), std::ssize(graph_->outputs())};
-    Plan plan = make_plan(lowered_, interface, threads, kernels);
-    const jit::KernelCounts counts = kernels.compile();
-    latest_ = &plans_.emplace_back(std::move(plan));
-    return counts;
-  }
-
-  /// Another number of threads needs other tiles and other memory, but the same kernels.
-  const Plan& plan_for(int threads) {
-    const std::lock_guard lock(mutex_);
-    if (const auto plan = std::ranges::find(plans_, threads, &Plan::threads);
-        plan != plans_.end()) {
-      latest_ = &*plan;
-    } else {
-      jit::KernelBatch kernels;
-      add_plan(threads, kernels);
+  /// As `Base` says.
+  c10::SmallVector<std::byte*, 512> bases_of(const Plan& plan, std::span<void* const> inputs,
+                                             std::span<void* const> outputs,
+                                             std::byte* arena) const {
+    c10::SmallVector<std::byte*, 512> bases;
+    bases.resize_for_overwrite(plan.interface.first_allocation_base() + plan.allocations.size());
+    std::byte** next = bases.data();
+    *next++ = nullptr;
+    for (const std::span<void* const> pointers : {inputs, outputs}) {
+      for (void* pointer : pointers) {
+        *next++ = static_cast<std::byte*>(pointer);
+      }
     }
-    return *latest_;
+    for (const std::byte* literal : lowered_.literals) {
+      *next++ = const_cast<std::byte*>(literal);  // No step writes to one.
+    }
+    for (const loops::Allocation& allocation : plan.allocations) {
+      void* block = allocation.idle_buffer < 0 ? arena : outputs[allocation.idle_buffer];
+      *next++ = static_cast<std::byte*>(block) + allocation.offset;
+    }
+    return bases;
   }
 
   std::shared_ptr<const ir::Graph> graph_;
   loops::LoweredGraph lowered_;
+  PlanCache plans_;
   ArenaPool& arenas_;
-  std::mutex mutex_;
-  std::list<Plan> plans_;
-  std::atomic<const Plan*> latest_ = nullptr;
   jit::KernelCounts counts_;
-  std::atomic<uint64_t> runs_ = 0;
 };
 
 class CpuBackend final : public Backend {
@@ -133,9 +140,11 @@ class CpuBackend final : public Backend {
     if (!recomputes_) {
       recomputes_ = loops::gains_from_recomputation(*graph, jit::Target::host().l2_bytes);
     }
-    return std::make_unique<CpuExecutable>(std::move(graph), *recomputes_, arenas_);
+    jit::KernelBatch kernels;
+    return std::make_unique<CpuExecutable>(std::move(graph), *recomputes_, arenas_, kernels);
   }
 
+  bool takes_symbols() const override { return true; }
   void release_memory() override { arenas_.release(); }
 
  private:
@@ -155,7 +164,7 @@ loops::LoweredGraph lower_and_fuse(const ir::Graph& graph, bool recomputes,
   // Merging first lets one loop update a parameter and its state, each in place.
   merge_loops(lowered);
   commit_writes(lowered);
-  postpone_large_outputs(lowered);
+  postpone_large_outputs(lowered, ir::SizeScope::values());
   for (loops::Step& step : lowered.steps) {
     if (step.loop() != nullptr) {
       choose_axis_order(step);

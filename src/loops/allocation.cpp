@@ -1,9 +1,12 @@
 #include "loops/allocation.h"
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 #include <map>
 #include <numeric>
 #include <set>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -12,56 +15,59 @@
 namespace stoker::loops {
 namespace {
 
-/// A best-fit allocator: it takes the smallest gap that fits, and grows only if there is none.
+/// Smaller allocations would save little in an idle buffer, and are better kept together in the
+/// cache.
+constexpr int64_t kLeastIdleBytes = int64_t{128} << 10;
+
+/// A best-fit allocator: it takes the smallest gap that fits, and grows only if there is none. Gaps
+/// are few, and it runs for each new size, so they lie in a flat array.
 class Heap {
  public:
   int64_t size() const { return size_; }
 
   int64_t take(int64_t bytes) {
-    const auto best = by_size_.lower_bound({bytes, 0});
-    if (best != by_size_.end()) {
-      const auto [gap_bytes, offset] = *best;
-      remove_gap(gaps_.find(offset));
-      add_gap(offset + bytes, gap_bytes - bytes);
+    Gap* best = nullptr;
+    for (Gap& gap : gaps_) {
+      best = gap.bytes >= bytes && (best == nullptr || gap.bytes < best->bytes) ? &gap : best;
+    }
+    if (best != nullptr) {
+      const int64_t offset = best->offset;
+      *best = {offset + bytes, best->bytes - bytes};
+      if (best->bytes == 0) {
+        gaps_.erase(best);
+      }
       return offset;
     }
-    if (!gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == size_) {
-      size_ = gaps_.rbegin()->first;
-      remove_gap(std::prev(gaps_.end()));
+    if (!gaps_.empty() && gaps_.back().end() == size_) {
+      size_ = gaps_.pop_back_val().offset;
     }
     size_ += bytes;
     return size_ - bytes;
   }
 
   void give_back(int64_t offset, int64_t bytes) {
-    if (const auto next = gaps_.find(offset + bytes); next != gaps_.end()) {
-      bytes += next->second;
-      remove_gap(next);
+    Gap* next = std::ranges::lower_bound(gaps_, offset, {}, &Gap::offset);
+    if (next != gaps_.end() && next->offset == offset + bytes) {
+      bytes += next->bytes;
+      next = gaps_.erase(next);
     }
-    if (const auto next = gaps_.lower_bound(offset); next != gaps_.begin()) {
-      if (const auto previous = std::prev(next); previous->first + previous->second == offset) {
-        offset = previous->first;
-        bytes += previous->second;
-        remove_gap(previous);
-      }
+    if (next != gaps_.begin() && next[-1].end() == offset) {
+      next[-1].bytes += bytes;
+    } else {
+      gaps_.insert(next, {offset, bytes});
     }
-    add_gap(offset, bytes);
   }
 
  private:
-  void add_gap(int64_t offset, int64_t bytes) {
-    if (bytes > 0) {
-      gaps_.emplace(offset, bytes);
-      by_size_.emplace(bytes, offset);
-    }
-  }
-  void remove_gap(std::map<int64_t, int64_t>::iterator gap) {
-    by_size_.erase({gap->second, gap->first});
-    gaps_.erase(gap);
-  }
+  struct Gap {
+    int64_t offset;
+    int64_t bytes;
 
-  std::map<int64_t, int64_t> gaps_;
-  std::set<std::pair<int64_t, int64_t>> by_size_;
+    int64_t end() const { return offset + bytes; }
+  };
+
+  /// Ascending.
+  c10::SmallVector<Gap, 32> gaps_;
   int64_t size_ = 0;
 };
 
@@ -71,7 +77,9 @@ class IdleBufferPool {
   explicit IdleBufferPool(std::span<const IdleBuffer> idle_buffers)
       : idle_buffers_(idle_buffers), placed_(idle_buffers.size()) {
     for (int32_t buffer = 0; buffer < std::ssize(idle_buffers); ++buffer) {
-      by_size_.emplace(idle_buffers[buffer].bytes, buffer);
+      if (idle_buffers[buffer].bytes >= kLeastIdleBytes) {
+        by_size_.emplace(idle_buffers[buffer].bytes, buffer);
+      }
     }
   }
 
@@ -137,16 +145,17 @@ std::vector<int64_t> bytes_alive(std::span<const Allocation> allocations, int32_
 
 void reuse_idle_buffers(std::span<Allocation> allocations,
                         std::span<const IdleBuffer> idle_buffers) {
-  // Smaller ones would save little, and are better kept together in the cache.
-  constexpr int64_t kLeastBytes = int64_t{128} << 10;
   // Each round walks all stages and allocations, which without a bound is quadratic in a long
   // chain.
   constexpr int kMostRounds = 2048;
+  if (std::ranges::none_of(idle_buffers, [](IdleBuffer b) { return b.bytes >= kLeastIdleBytes; })) {
+    return;
+  }
   int32_t end = 0;
   std::vector<Allocation*> waiting;
   for (Allocation& allocation : allocations) {
     end = std::max(end, allocation.last + 1);
-    if (allocation.bytes >= kLeastBytes) {
+    if (allocation.bytes >= kLeastIdleBytes) {
       waiting.push_back(&allocation);
     }
   }
@@ -175,29 +184,30 @@ void reuse_idle_buffers(std::span<Allocation> allocations,
 }
 
 int64_t pack_allocations(std::span<Allocation> allocations) {
-  struct Event {
-    int32_t time;
-    bool is_end;
-    int64_t smallness;
-    size_t allocation;
-    auto operator<=>(const Event&) const = default;
-  };
-  std::vector<Event> events;
-  for (size_t i = 0; i < allocations.size(); ++i) {
-    if (allocations[i].idle_buffer < 0) {
-      events.push_back({allocations[i].first, false, -allocations[i].bytes, i});
-      events.push_back({allocations[i].last, true, 0, i});
+  // By start, and the largest first.
+  c10::SmallVector<Allocation*, 32> order;
+  int32_t end = 0;
+  for (Allocation& allocation : allocations) {
+    if (allocation.idle_buffer < 0 && allocation.bytes > 0) {
+      order.push_back(&allocation);
+      end = std::max(end, allocation.last + 1);
     }
   }
-  std::ranges::sort(events);
+  std::ranges::sort(order, {}, [](Allocation* a) { return std::tuple(a->first, -a->bytes, a); });
+
+  // For each time, a linked list of those that end then, by their places in `order`.
+  c10::SmallVector<int32_t, 32> ending(end, -1);
+  c10::SmallVector<int32_t, 32> next(order.size());
   Heap heap;
-  for (const Event& event : events) {
-    Allocation& allocation = allocations[event.allocation];
-    if (event.is_end) {
-      heap.give_back(allocation.offset, padded(allocation.bytes));
-    } else {
-      allocation.offset = heap.take(padded(allocation.bytes));
+  for (int32_t at = 0, time = 0; at < std::ssize(order); ++at) {
+    Allocation& allocation = *order[at];
+    for (; time < allocation.first; ++time) {
+      for (int32_t ended = ending[time]; ended >= 0; ended = next[ended]) {
+        heap.give_back(order[ended]->offset, padded(order[ended]->bytes));
+      }
     }
+    allocation.offset = heap.take(padded(allocation.bytes));
+    next[at] = std::exchange(ending[allocation.last], at);
   }
   return heap.size();
 }

@@ -31,7 +31,7 @@ void reuse_idle_buffers(std::span<Allocation> allocations,
 std::vector<int64_t> bytes_alive(std::span<const Allocation> allocations, int32_t end);
 
 /// Gives each allocation in the arena an offset, aligned to a cache line, so that none that overlap
-/// in time overlap in memory. Returns the size of the whole.
+/// in time overlap in memory. One of no bytes is left out. Returns the size of the whole.
 int64_t pack_allocations(std::span<Allocation> allocations);
 
 /// `bytes`, rounded up to whole cache lines and kept off a multiple of the page size.

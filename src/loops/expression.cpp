@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "loops/loop_nest.h"
+#include "loops/sizes.h"
 #include "loops/storage.h"
 #include "support/check.h"
 
@@ -10,6 +11,7 @@ namespace stoker::loops {
 namespace {
 
 using ir::Op;
+using ir::Size;
 using ir::Value;
 using Kind = Instruction::Kind;
 
@@ -18,40 +20,38 @@ constexpr int kMostInlinedValues = 200;
 
 /// A run of dimensions that is contiguous both in an owner and in another layout.
 struct Digit {
-  int64_t stride;
-  int64_t size;
-  int64_t other_stride;
-
-  int64_t of(int64_t offset) const { return offset / stride % size; }
+  Size size;
+  Size other_stride;
 };
 
-c10::SmallVector<Digit, 5> digits_of(const ir::Type& owner, const ir::Dims& other_strides) {
-  c10::SmallVector<Digit, 5> dimensions;
-  for (int64_t axis = 0; axis < owner.rank(); ++axis) {
-    if (owner.sizes[axis] > 1) {
-      dimensions.push_back({owner.strides[axis], owner.sizes[axis], other_strides[axis]});
-    }
-  }
-  std::ranges::sort(dimensions, {}, &Digit::stride);
+/// Innermost first.
+c10::SmallVector<Digit, 5> digits_of(const ir::Type& owner, const ir::Sizes& other_strides) {
   c10::SmallVector<Digit, 5> digits;
-  for (const Digit& next : dimensions) {
-    if (!digits.empty() && next.other_stride == digits.back().other_stride * digits.back().size) {
-      digits.back().size *= next.size;
-    } else {
-      digits.push_back(next);
+  const Size count = owner.numel();
+  for (Size stride = 1; stride != count;) {
+    int64_t axis = 0;
+    while (axis < owner.rank() && (owner.sizes[axis] == 1 || owner.strides[axis] != stride)) {
+      ++axis;
     }
+    STOKER_ASSERT(axis < owner.rank(), "an owner is dense");
+    if (!digits.empty() && other_strides[axis] == digits.back().other_stride * digits.back().size) {
+      digits.back().size *= owner.sizes[axis];
+    } else {
+      digits.push_back({owner.sizes[axis], other_strides[axis]});
+    }
+    stride *= owner.sizes[axis];
   }
   return digits;
 }
 
 }  // namespace
 
-Step LoopBuilder::build(const ir::Graph& graph, ValueMemory& memory, const ir::Dims& sizes,
+Step LoopBuilder::build(const ir::Graph& graph, ValueMemory& memory, const ir::Sizes& sizes,
                         c10::function_ref<void(LoopBuilder&)> fill) {
   LoopBuilder builder(graph, memory);
   Step& step = builder.step_;
   for (int64_t dimension = 0; dimension < std::ssize(sizes); ++dimension) {
-    if (sizes[dimension] > 1) {
+    if (sizes[dimension] != 1) {
       builder.axes_.push_back({dimension, 1});
       step.extents.push_back(sizes[dimension]);
     }
@@ -69,7 +69,7 @@ Step LoopBuilder::build(const ir::Graph& graph, ValueMemory& memory, const ir::D
   return std::move(step);
 }
 
-IndexMap LoopBuilder::map(const ir::Dims& strides, int64_t offset) const {
+IndexMap LoopBuilder::map(const ir::Sizes& strides, Size offset) const {
   IndexMap result{.offset = offset};
   for (const Axis& axis : axes_) {
     result.strides.push_back(strides[axis.dimension] * axis.step);
@@ -138,6 +138,10 @@ std::optional<Register> LoopBuilder::compute_at(Value owner, const IndexMap& pos
     instruction.kind = Kind::Position;
     return append(step_, instruction, {.map = position});
   }
+  if (node.op == Op::Extent) {
+    instruction.kind = Kind::Position;
+    return append(step_, instruction, {.map = {node.get<Size>(), ir::Sizes(axes_.size(), 0)}});
+  }
 
   c10::SmallVector<IndexMap, 3> positions;
   for (const Value operand : node.operands) {
@@ -158,7 +162,7 @@ std::optional<Register> LoopBuilder::compute_at(Value owner, const IndexMap& pos
 Register LoopBuilder::bit_at(const ir::Node& node, const IndexMap& position) {
   const auto [owner, offset] = resolve_view(graph_, node.operands[0]);
   const IndexMap anywhere{.offset = offset,
-                          .strides = ir::Dims(axes_.size(), 0),
+                          .strides = ir::Sizes(axes_.size(), 0),
                           .index = constant(ir::DType::I64, {}),
                           .index_stride = 1,
                           .index_count = graph_.type(node.operands[0]).numel()};
@@ -175,7 +179,7 @@ Register LoopBuilder::bit_at(const ir::Node& node, const IndexMap& position) {
 std::optional<Register> LoopBuilder::gather_at(const ir::Node& node, const IndexMap& position) {
   const ir::Type& source = graph_.type(node.operands[0]);
   const int64_t axis = node.get<ir::Along>().axis;
-  ir::Dims other_strides = source.strides;
+  ir::Sizes other_strides = source.strides;
   other_strides[axis] = 0;
   std::optional<IndexMap> in_source = translate(position, node.type, other_strides);
   std::optional<IndexMap> in_index =
@@ -183,7 +187,7 @@ std::optional<Register> LoopBuilder::gather_at(const ir::Node& node, const Index
   if (!in_source || !in_index || in_source->is_indirect()) {
     return std::nullopt;
   }
-  if (source.sizes[axis] > 1 && source.strides[axis] != 0) {
+  if (estimate(source.sizes[axis]) > 1 && source.strides[axis] != 0) {
     in_source->index = read_at(node.operands[1], std::move(*in_index));
     in_source->index_stride = source.strides[axis];
     in_source->index_count = source.sizes[axis];
@@ -194,24 +198,32 @@ std::optional<Register> LoopBuilder::gather_at(const ir::Node& node, const Index
 // An offset into a dense layout is a number whose digits are the coordinates. The map stays affine
 // as long as no digit carries into the next while the loop runs.
 std::optional<IndexMap> LoopBuilder::translate(const IndexMap& position, const ir::Type& owner,
-                                               const ir::Dims& strides) {
+                                               const ir::Sizes& strides) {
   if (strides == owner.strides) {
     return position;
   }
-  IndexMap result{.strides = ir::Dims(axes_.size(), 0)};
-  for (const Digit& digit : digits_of(owner, strides)) {
-    int64_t largest = 0;
-    const auto add = [&](int64_t& into, int64_t stride, int64_t steps) {
-      into += digit.of(stride) * digit.other_stride;
-      largest += digit.of(stride) * steps;
+  IndexMap result{.strides = ir::Sizes(axes_.size(), 0)};
+  IndexMap rest = position;
+  Size period = 1;
+  const auto digits = digits_of(owner, strides);
+  for (const Digit& digit : digits) {
+    // The position stays inside the owner, so nothing carries out of the last digit.
+    const bool is_last = &digit == &digits.back();
+    Size largest = 0;
+    const auto take = [&](Size& from, Size& into, Size steps) {
+      const auto [higher, own] = is_last ? Division{0, from} : divide(from, digit.size);
+      from = higher;
+      into += own * digit.other_stride;
+      largest += own * steps;
     };
-    add(result.offset, position.offset, 1);
-    add(result.index_stride, position.index_stride, position.index_count - 1);
+    take(rest.offset, result.offset, 1);
+    take(rest.index_stride, result.index_stride, position.index_count - 1);
     for (int axis = 0; axis < step_.rank(); ++axis) {
-      add(result.strides[axis], position.strides[axis], step_.extents[axis] - 1);
+      take(rest.strides[axis], result.strides[axis], step_.extents[axis] - 1);
     }
-    if (largest >= digit.size) {
-      ask_for_split(position, digit.stride, digit.size);
+    period *= digit.size;
+    if (!is_last && !ir::always_at_most(largest, digit.size - 1)) {
+      ask_for_split(position, period);
       return std::nullopt;
     }
   }
@@ -222,15 +234,10 @@ std::optional<IndexMap> LoopBuilder::translate(const IndexMap& position, const i
   return result;
 }
 
-void LoopBuilder::ask_for_split(const IndexMap& position, int64_t stride, int64_t size) {
-  const int64_t period = stride * size;
+void LoopBuilder::ask_for_split(const IndexMap& position, Size period) {
   for (int axis = 0; axis < step_.rank() && may_split_ && !wanted_split_; ++axis) {
-    const int64_t step = position.strides[axis];
-    if (step == 0 || step >= period || period % step != 0) {
-      continue;
-    }
-    const int64_t inner = period / step;
-    if (step_.extents[axis] > inner && step_.extents[axis] % inner == 0) {
+    const Size inner = ir::exact_quotient(period, position.strides[axis]).value_or(1);
+    if (inner != 1 && inner != step_.extents[axis] && ir::divides(inner, step_.extents[axis])) {
       wanted_split_ = {axis, inner};
     }
   }

@@ -22,11 +22,11 @@ class LoopBuilder {
  public:
   /// A loop over `sizes`, none of which is 0. `fill` gives it its writes, and is called again
   /// whenever a view turns out to need an axis split in two.
-  static Step build(const ir::Graph& graph, ValueMemory& memory, const ir::Dims& sizes,
+  static Step build(const ir::Graph& graph, ValueMemory& memory, const ir::Sizes& sizes,
                     c10::function_ref<void(LoopBuilder&)> fill);
 
   /// The map of a layout of the loop's sizes.
-  IndexMap map(const ir::Dims& strides, int64_t offset = 0) const;
+  IndexMap map(const ir::Sizes& strides, ir::Size offset = 0) const;
   /// A value of the loop's sizes.
   Register read(ir::Value value);
   /// The same, computed even though it is stored.
@@ -41,11 +41,11 @@ class LoopBuilder {
   /// An axis of the loop moves by `step` along dimension `dimension` of the sizes.
   struct Axis {
     int64_t dimension;
-    int64_t step;
+    ir::Size step;
   };
   struct Split {
     int axis;
-    int64_t inner;
+    ir::Size inner;
   };
   struct Known {
     ir::Value value;
@@ -63,8 +63,8 @@ class LoopBuilder {
   /// The elements at `position` in the dense layout `owner`, in another layout of the same sizes.
   /// Empty if that is not affine.
   std::optional<IndexMap> translate(const IndexMap& position, const ir::Type& owner,
-                                    const ir::Dims& strides);
-  void ask_for_split(const IndexMap& position, int64_t stride, int64_t size);
+                                    const ir::Sizes& strides);
+  void ask_for_split(const IndexMap& position, ir::Size period);
 
   const ir::Graph& graph_;
   ValueMemory& memory_;

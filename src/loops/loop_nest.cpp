@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "loops/sizes.h"
+
 namespace stoker::loops {
 namespace {
 
@@ -43,12 +45,12 @@ std::vector<bool> needed_registers(const Step& step) {
 int64_t cost_as_inner(const Step& step, int axis) {
   int64_t cost = 0;
   for (const Access& access : step.accesses) {
-    const int64_t stride = access.map.strides[axis];
+    const int64_t stride = estimate(access.map.strides[axis]);
     const bool by_lane = stride > 1 || (stride == 0 && access.mode == Access::Mode::Scatter);
     const int64_t weight = access.writes() ? 3 : 2;
     cost += by_lane ? 6 * weight : (stride == 1 ? weight : 0);
   }
-  return step.extents[axis] <= kShortAxis ? 8 * (cost + 8) : cost;
+  return estimate(step.extents[axis]) <= kShortAxis ? 8 * (cost + 8) : cost;
 }
 
 }  // namespace
@@ -100,12 +102,12 @@ void prune(Step& step) {
   step = std::move(copy);
 }
 
-void split_axis(Step& step, int axis, int64_t inner) {
+void split_axis(Step& step, int axis, ir::Size inner) {
   step.extents[axis] /= inner;
   step.extents.insert(step.extents.begin() + axis + 1, inner);
   for (Access& access : step.accesses) {
-    ir::Dims& strides = access.map.strides;
-    const int64_t stride = strides[axis];
+    ir::Sizes& strides = access.map.strides;
+    const ir::Size stride = strides[axis];
     strides.insert(strides.begin() + axis, stride * inner);
   }
 }
@@ -116,11 +118,11 @@ void sort_axes(Step& step, const ir::Dims& weights) {
   std::ranges::sort(order, {}, [&](int64_t axis) { return std::pair(-weights[axis], axis); });
 
   // Each new axis is a run of old ones, and has the strides of the innermost.
-  ir::Dims extents;
+  ir::Sizes extents;
   ir::Dims innermost;
   for (const int64_t axis : order) {
     const auto continues = [&](const Access& access) {
-      const ir::Dims& strides = access.map.strides;
+      const ir::Sizes& strides = access.map.strides;
       return strides[innermost.back()] == strides[axis] * step.extents[axis];
     };
     if (!extents.empty() && std::ranges::all_of(step.accesses, continues)) {
@@ -133,7 +135,7 @@ void sort_axes(Step& step, const ir::Dims& weights) {
   }
   step.extents = extents;
   for (Access& access : step.accesses) {
-    ir::Dims strides;
+    ir::Sizes strides;
     for (const int64_t axis : innermost) {
       strides.push_back(access.map.strides[axis]);
     }
@@ -151,7 +153,7 @@ void choose_axis_order(Step& step) {
       // An index selects rows of memory, so the axes along which it varies should be outer loops.
       const IndexMap& map = access.map;
       for (int axis = 0; axis < step.rank(); ++axis) {
-        weights[axis] += map.strides[axis] != 0 ? map.strides[axis] : map.index_stride;
+        weights[axis] += estimate(map.strides[axis] != 0 ? map.strides[axis] : map.index_stride);
       }
     }
     return weights;

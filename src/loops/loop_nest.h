@@ -22,7 +22,7 @@ void append_loop(Step& step, const Step& source);
 void prune(Step& step);
 
 /// Makes two axes of one; the inner has extent `inner`, which divides the old extent.
-void split_axis(Step& step, int axis, int64_t inner);
+void split_axis(Step& step, int axis, ir::Size inner);
 
 /// Orders the axes by descending `weights`, and joins neighbours wherever every access allows it.
 void sort_axes(Step& step, const ir::Dims& weights);

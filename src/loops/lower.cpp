@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "ir/shape_env.h"
 #include "loops/expression.h"
 #include "loops/recompute.h"
 #include "runtime/combine.h"
@@ -24,7 +25,7 @@ using Mode = Access::Mode;
 struct Placed {
   BufferId buffer;
   ir::Type type;
-  int64_t offset = 0;
+  ir::Size offset = 0;
 };
 
 /// Loops cannot load opaque dtypes, so they copy them as pairs of integers.
@@ -43,6 +44,18 @@ Placed as_integers(Placed x) {
     x.type.strides.push_back(1);
   }
   return x;
+}
+
+/// Lowering drops the steps of empty values, and so must know which they are. A recorded size is at
+/// least 2 anyway, so this leaves a new guard only for a size that a pass has made.
+void guard_against_empty_axes(const ir::Graph& graph) {
+  for (const ir::Node& node : graph.nodes()) {
+    for (const ir::Size size : node.type.sizes) {
+      if (!size.is_constant() && size < 1) {
+        throw ir::NeedsConstant(size);
+      }
+    }
+  }
 }
 
 class Lowering final : ValueMemory {
@@ -248,7 +261,7 @@ class Lowering final : ValueMemory {
         const Placed again{temporary(graph_.type(owner)), graph_.type(owner)};
         access.buffer = again.buffer;
         access.map.offset = offset;
-        if (again.type.numel() > 0) {
+        if (again.type.numel() != 0) {
           fills.push_back(store(again, [&](LoopBuilder& loop) { return loop.compute(owner); }));
         }
         continue;
@@ -260,7 +273,7 @@ class Lowering final : ValueMemory {
         continue;
       }
       access.buffer = temporary(node.type);
-      if (node.op == Op::Constant && node.type.numel() > 0) {
+      if (node.op == Op::Constant && node.type.numel() != 0) {
         const auto flat = ir::Type::contiguous(access.dtype, {node.type.span()});
         fills.push_back(fill({access.buffer, flat}, node.get<ir::Number>()));
       }
@@ -276,9 +289,9 @@ class Lowering final : ValueMemory {
     if (from.numel() == 0) {
       return push(fill(to, runtime::identity_of(combine, from.dtype)));
     }
-    ir::Dims strides = to.type.strides;
+    ir::Sizes strides = to.type.strides;
     for (size_t axis = 0; axis < strides.size(); ++axis) {
-      strides[axis] = to.type.sizes[axis] == 1 ? 0 : strides[axis];
+      strides[axis] = to.type.sizes[axis] == 1 ? ir::Size(0) : strides[axis];
     }
     const Mode mode = from.numel() == to.type.numel() ? Mode::Write : Mode::Reduce;
     push(LoopBuilder::build(graph_, *this, from.sizes, [&](LoopBuilder& loop) {
@@ -292,8 +305,8 @@ class Lowering final : ValueMemory {
       return std::nullopt;
     }
     const ir::Along& along = node.get<ir::Along>();
-    ir::Dims strides = node.type.strides;
-    const int64_t index_stride = std::exchange(strides[along.axis], 0);
+    ir::Sizes strides = node.type.strides;
+    const ir::Size index_stride = std::exchange(strides[along.axis], 0);
     return LoopBuilder::build(graph_, *this, values.sizes, [&](LoopBuilder& loop) {
       if (along.combine == ir::Combine::Assign) {
         loop.keep_axes();  // The halves of a split axis could be reordered.
@@ -343,7 +356,7 @@ class Lowering final : ValueMemory {
   void lower_product(const ir::Node& node, BufferId buffer, const ProductSum* sum) {
     const ir::Type& c = node.type;
     const ir::Type& a = graph_.type(node.operands[0]);
-    const int64_t depth = a.sizes.back();
+    const ir::Size depth = a.sizes.back();
     if (depth == 0) {
       return push(fill({buffer, c}, {}));
     }
@@ -351,12 +364,12 @@ class Lowering final : ValueMemory {
     step.extents.push_back(depth);
     step.add_origin(node.origin.get());
     // Each matrix lacks one of the last three axes.
-    const auto add = [&](ir::Dims strides, int missing) -> Access& {
+    const auto add = [&](ir::Sizes strides, int missing) -> Access& {
       strides.insert(strides.end() - 2 + missing, 0);
       return step.accesses.emplace_back(Access{.map = {.strides = strides}});
     };
     add(a.strides, 1);
-    ir::Dims& b = add(graph_.type(node.operands[1]).strides, 0).map.strides;
+    ir::Sizes& b = add(graph_.type(node.operands[1]).strides, 0).map.strides;
     std::swap(b.end()[-2], b.back());
     Access& result = add(c.strides, 2);
     result = {buffer, c.dtype, result.map, Mode::Reduce, ir::Combine::Add};
@@ -395,7 +408,7 @@ class Lowering final : ValueMemory {
     BufferId& result = results_of(node.operands[0])[node.get<ir::Position>().index];
     if (result == kNoBuffer) {
       result = buffers_[value];
-    } else if (node.type.numel() > 0) {
+    } else if (node.type.numel() != 0) {
       push(move({result, node.type}, placed(value)));
     }
   }
@@ -449,6 +462,7 @@ class Lowering final : ValueMemory {
 }  // namespace
 
 LoweredGraph lower(const ir::Graph& graph, bool recomputes, RoutineFactory& routines) {
+  guard_against_empty_axes(graph);
   return Lowering(graph, recomputes, routines).run();
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "loops/loop_nest.h"
+#include "loops/sizes.h"
 
 namespace stoker::loops {
 namespace {
@@ -26,13 +27,15 @@ bool has_ordered_scatter(const Step& step) {
 /// Splits axes until two loops with equally many points have the same extents.
 bool unify_extents(Step& a, Step& b) {
   for (int axis = 0; axis < a.rank(); ++axis) {
-    Step& longer = a.extents[axis] > b.extents[axis] ? a : b;
-    const int64_t shorter = std::min(a.extents[axis], b.extents[axis]);
-    if (longer.extents[axis] % shorter != 0) {
-      return false;
+    if (a.extents[axis] == b.extents[axis]) {
+      continue;
     }
-    if (longer.extents[axis] != shorter) {
-      split_axis(longer, axis, longer.extents[axis] / shorter);
+    if (const auto inner = ir::exact_quotient(a.extents[axis], b.extents[axis])) {
+      split_axis(a, axis, *inner);
+    } else if (const auto other = ir::exact_quotient(b.extents[axis], a.extents[axis])) {
+      split_axis(b, axis, *other);
+    } else {
+      return false;
     }
   }
   return true;
@@ -40,8 +43,8 @@ bool unify_extents(Step& a, Step& b) {
 
 /// Strides that say which axes of two loops correspond, if merging them would save a pass over some
 /// buffer.
-std::optional<std::pair<ir::Dims, ir::Dims>> find_link(const Step& first, const Step& second) {
-  std::optional<std::pair<ir::Dims, ir::Dims>> link;
+std::optional<std::pair<ir::Sizes, ir::Sizes>> find_link(const Step& first, const Step& second) {
+  std::optional<std::pair<ir::Sizes, ir::Sizes>> link;
   for (const Access& a : first.accesses) {
     for (const Access& b : second.accesses) {
       if (a.buffer != b.buffer || a.buffer == kNoBuffer) {
@@ -55,7 +58,7 @@ std::optional<std::pair<ir::Dims, ir::Dims>> find_link(const Step& first, const 
         link = {a.map.strides, b.map.strides};
       } else if (!link && a.map.is_indirect() && b.map.is_indirect() &&
                  first.extents == second.extents) {
-        const ir::Dims as_they_are(first.extents.size(), 0);
+        const ir::Sizes as_they_are(first.extents.size(), 0);
         link = {as_they_are, as_they_are};
       }
     }
@@ -86,8 +89,8 @@ std::optional<Step> merged(const Step& first, const Step& second) {
   }
   Step a = first;
   Step b = second;
-  sort_axes(a, link->first);
-  sort_axes(b, link->second);
+  sort_axes(a, estimates(link->first));
+  sort_axes(b, estimates(link->second));
   if (!unify_extents(a, b) || !can_interleave(a, b)) {
     return std::nullopt;
   }
@@ -156,10 +159,10 @@ class Merger {
     int64_t filled = 0;
     for (const Access& access : step.accesses) {
       if (access.writes()) {
-        filled += buffers_[access.buffer].bytes;
+        filled += estimate(buffers_[access.buffer].bytes);
       } else if (access.map.is_full() && access.buffer != kNoBuffer &&
                  buffers_[access.buffer].home == Buffer::Home::Arena) {
-        filled -= buffers_[access.buffer].bytes;
+        filled -= estimate(buffers_[access.buffer].bytes);
       }
     }
     return filled >= 0;

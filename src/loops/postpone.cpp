@@ -5,7 +5,7 @@
 
 namespace stoker::loops {
 
-bool gains_from_postponing(const Step& step, const LoweredGraph& lowered) {
+bool gains_from_postponing(const Step& step, const LoweredGraph& lowered, ir::SymbolValues values) {
   // Smaller outputs are better made while their operands are in the cache.
   constexpr int64_t kLeastBytes = int64_t{1} << 20;
   if (step.loop() != nullptr || step.can_fail()) {
@@ -18,20 +18,21 @@ bool gains_from_postponing(const Step& step, const LoweredGraph& lowered) {
     if (access.writes() && buffer.home != Buffer::Home::Output) {
       return false;
     }
-    written += access.writes() ? buffer.bytes : 0;
-    held += buffer.home == Buffer::Home::Arena ? buffer.bytes : 0;
+    written += access.writes() ? buffer.bytes.at(values) : 0;
+    held += buffer.home == Buffer::Home::Arena ? buffer.bytes.at(values) : 0;
   }
   return written >= std::max(kLeastBytes, 2 * held);
 }
 
-void postpone_large_outputs(LoweredGraph& lowered) {
+void postpone_large_outputs(LoweredGraph& lowered, ir::SymbolValues values) {
   const Dependencies dependencies(lowered);
   const auto count = static_cast<int32_t>(lowered.steps.size());
   // A step takes the slot of its first follower, and stays ahead of it by the stable sort.
   std::vector<int32_t> slots(count);
   for (int32_t at = 0; at < count; ++at) {
     const Dependencies::Steps& followers = dependencies.after[at];
-    const bool waits = !followers.empty() && gains_from_postponing(lowered.steps[at], lowered);
+    const bool waits =
+        !followers.empty() && gains_from_postponing(lowered.steps[at], lowered, values);
     slots[at] = waits ? followers.front() : at;
   }
   std::vector<int32_t> order(count);

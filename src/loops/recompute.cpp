@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "loops/sizes.h"
 #include "loops/step.h"
 
 namespace stoker::loops {
@@ -52,7 +53,7 @@ bool Recomputation::is_available(const ir::Graph& graph, const Storage& storage,
                                  Value target, Expense& expense) const {
   const ir::Node& node = graph[value];
   if (storage.stored[value] && !applies(value, storage.last_reader[target])) {
-    if (4 * node.type.bytes() <= graph.type(target).bytes()) {
+    if (4 * estimate(node.type.bytes()) <= estimate(graph.type(target).bytes())) {
       return true;
     }
     expense.streams.insert(value);
@@ -73,7 +74,7 @@ bool Recomputation::applies(Value value, Value reader) const {
 
 bool gains_from_recomputation(const ir::Graph& graph, int64_t cache_bytes) {
   return std::ranges::any_of(graph.nodes(), [&](const ir::Node& node) {
-    return ir::is_pointwise(node.op) && node.type.bytes() > cache_bytes;
+    return ir::is_pointwise(node.op) && (!node.type.is_static() || node.type.bytes() > cache_bytes);
   });
 }
 

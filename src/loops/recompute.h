@@ -33,7 +33,7 @@ class Recomputation {
   std::vector<int32_t> least_distances_;
 };
 
-/// Whether the graph has values that outgrow a core's cache, without which nothing is gained.
+/// Whether the graph has values that may outgrow a core's cache, without which nothing is gained.
 bool gains_from_recomputation(const ir::Graph& graph, int64_t cache_bytes);
 
 }  // namespace stoker::loops

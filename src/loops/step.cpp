@@ -4,16 +4,25 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "loops/sizes.h"
+
 namespace stoker::loops {
 
-bool IndexMap::is_full() const { return !is_indirect() && std::ranges::count(strides, 0) == 0; }
+bool IndexMap::is_full() const {
+  return !is_indirect() && std::ranges::count(strides, ir::Size(0)) == 0;
+}
 
-int64_t IndexMap::span(const ir::Dims& extents) const {
-  int64_t last = (index_count - 1) * index_stride;
+ir::Size IndexMap::span(const ir::Sizes& extents) const {
+  ir::Size last = (index_count - 1) * index_stride;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     last += (extents[axis] - 1) * strides[axis];
   }
   return last + 1;
+}
+
+bool IndexMap::is_static() const {
+  return offset.is_constant() && strides.is_constant() && index_stride.is_constant() &&
+         index_count.is_constant();
 }
 
 bool Step::can_fail() const {
@@ -21,8 +30,8 @@ bool Step::can_fail() const {
   return run != nullptr && (run->kind == Routine::Kind::Check || run->kind == Routine::Kind::Call);
 }
 
-int64_t Step::points() const {
-  return std::accumulate(extents.begin(), extents.end(), int64_t{1}, std::multiplies<>());
+ir::Size Step::points() const {
+  return std::accumulate(extents.begin(), extents.end(), ir::Size(1), std::multiplies<>());
 }
 
 void Step::add_origin(const ir::Origin* origin) {
@@ -82,29 +91,31 @@ bool in_lockstep(const Access& a, const Access& b) {
   return is_plain(a) && is_plain(b) && a.dtype == b.dtype && a.map == b.map && a.map.is_full();
 }
 
-bool disjoint(const Access& a, const Access& b, const ir::Dims& extents) {
+bool disjoint(const Access& a, const Access& b, const ir::Sizes& extents) {
   if (a.dtype != b.dtype || a.map.is_indirect() || b.map.is_indirect()) {
     return false;
   }
-  if (a.map.offset + a.map.span(extents) <= b.map.offset ||
-      b.map.offset + b.map.span(extents) <= a.map.offset) {
+  if (ir::always_at_most(a.map.offset + a.map.span(extents), b.map.offset) ||
+      ir::always_at_most(b.map.offset + b.map.span(extents), a.map.offset)) {
     return true;
   }
   // Otherwise they may be different columns of rows that are `pitch` apart.
-  const auto columns = [&](const IndexMap& map, int64_t pitch) {
-    std::pair range(map.offset % pitch, map.offset % pitch);
+  const auto columns = [&](const IndexMap& map, ir::Size pitch) {
+    const ir::Size first = divide(map.offset, pitch).remainder;
+    ir::Size end = first + 1;
     for (size_t axis = 0; axis < extents.size(); ++axis) {
-      range.second += (extents[axis] - 1) * (map.strides[axis] % pitch);
+      end += (extents[axis] - 1) * divide(map.strides[axis], pitch).remainder;
     }
-    return range;
+    return std::pair(first, end);
   };
-  return std::ranges::any_of(a.map.strides, [&](int64_t pitch) {
+  return std::ranges::any_of(a.map.strides, [&](ir::Size pitch) {
     if (pitch == 0) {
       return false;
     }
-    const auto [a_first, a_last] = columns(a.map, pitch);
-    const auto [b_first, b_last] = columns(b.map, pitch);
-    return a_last < pitch && b_last < pitch && (a_last < b_first || b_last < a_first);
+    const auto [a_first, a_end] = columns(a.map, pitch);
+    const auto [b_first, b_end] = columns(b.map, pitch);
+    return (ir::always_at_most(a_end, b_first) && ir::always_at_most(b_end, pitch)) ||
+           (ir::always_at_most(b_end, a_first) && ir::always_at_most(a_end, pitch));
   });
 }
 

@@ -4,7 +4,7 @@
 //
 // A loop and a product both range over a box of `extents`, and each of their accesses is an affine
 // map from that box into a buffer. Fusion, in-place updates and tiling therefore use the same
-// analysis for every step, whatever it computes.
+// analysis for every step, whatever it computes. Extents and maps may be symbolic.
 
 #include <stoker/ir/graph.h>
 
@@ -28,7 +28,7 @@ struct Buffer {
   Home home = Home::Arena;
   /// The position among the inputs, the outputs or the literals.
   int64_t index = 0;
-  int64_t bytes = 0;
+  ir::Size bytes = 0;
   ir::Device device;
 };
 
@@ -38,18 +38,19 @@ constexpr Register kNoRegister = -1;
 
 /// An offset in elements, as a function of a step's coordinates.
 struct IndexMap {
-  int64_t offset = 0;
-  ir::Dims strides;
+  ir::Size offset = 0;
+  ir::Sizes strides;
   /// Gathers and scatters add `index_stride` times this register, clamped to [0, `index_count`).
   Register index = kNoRegister;
-  int64_t index_stride = 0;
-  int64_t index_count = 1;
+  ir::Size index_stride = 0;
+  ir::Size index_count = 1;
 
   bool is_indirect() const { return index != kNoRegister; }
   /// Whether it moves along every axis, so that the step touches as many elements as it has points.
   bool is_full() const;
   /// The elements from the first one addressed to the last, both included.
-  int64_t span(const ir::Dims& extents) const;
+  ir::Size span(const ir::Sizes& extents) const;
+  bool is_static() const;
   bool operator==(const IndexMap&) const = default;
 };
 
@@ -115,10 +116,14 @@ using Failure = std::optional<std::string>;
 /// Work that is not generated. It has no extents, and may touch all of each buffer that it names.
 struct Routine {
   enum class Kind : uint8_t { Scan, Check, Call, Native, Transfer };
+  /// Takes one pointer for each access.
+  using Function = std::function<Failure(std::span<void* const>)>;
+
   Kind kind;
   std::string name;
-  /// Takes one pointer for each access.
-  std::function<Failure(std::span<void* const>)> run;
+  Function run;
+  /// In place of `run`, where that must be made for the values of the symbols.
+  std::function<Function(ir::SymbolValues)> bind;
   /// In place of `run`: the backend's own form of a random draw, which may start early. See
   /// Note [Drawing ahead].
   std::any draw;
@@ -127,8 +132,8 @@ struct Routine {
 };
 
 struct Step {
-  /// None is 0.
-  ir::Dims extents;
+  /// None is 0, for any values of the symbols.
+  ir::Sizes extents;
   std::vector<Access> accesses;
   std::variant<Loop, Product, Routine> work;
   /// Distinct, and owned by the graph.
@@ -142,7 +147,7 @@ struct Step {
   bool can_fail() const;
 
   int rank() const { return static_cast<int>(extents.size()); }
-  int64_t points() const;
+  ir::Size points() const;
   void add_origin(const ir::Origin* origin);
 };
 
@@ -172,7 +177,7 @@ struct Dependencies {
 /// Whether two accesses of one step touch the same bytes at each point, and no other point does.
 bool in_lockstep(const Access& a, const Access& b);
 /// Whether two accesses of one step to one buffer are known to have no byte in common.
-bool disjoint(const Access& a, const Access& b, const ir::Dims& extents);
+bool disjoint(const Access& a, const Access& b, const ir::Sizes& extents);
 
 /// Roughly the cycles that a primitive takes for one vector.
 int cost_of(ir::Op op);

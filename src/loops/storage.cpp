@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "loops/sizes.h"
 #include "loops/step.h"
 #include "runtime/draws.h"
 
@@ -25,7 +26,9 @@ constexpr int kLoadSize = 3;
 /// A product of this depth dwarfs the addition that follows it.
 constexpr int64_t kDeepProduct = 64;
 
-bool is_free(Op op) { return op == Op::Constant || op == Op::Empty || op == Op::Iota; }
+bool is_free(Op op) {
+  return op == Op::Constant || op == Op::Empty || op == Op::Iota || op == Op::Extent;
+}
 
 /// A draw touches too little memory to evict anything from the cache.
 bool takes_time(const ir::Node& node) {
@@ -34,18 +37,18 @@ bool takes_time(const ir::Node& node) {
 
 bool repeats_elements(const ir::Type& type) {
   for (int64_t axis = 0; axis < type.rank(); ++axis) {
-    if (type.sizes[axis] > 1 && type.strides[axis] == 0) {
+    if (estimate(type.sizes[axis]) > 1 && type.strides[axis] == 0) {
       return true;
     }
   }
-  return type.numel() > type.span();
+  return estimate(type.numel()) > estimate(type.span());
 }
 
 /// Whether a broadcast is constant along the axis that is contiguous in its user. A loop then
 /// computes it once for a row.
 bool is_constant_along_rows(const ir::Type& broadcast, const ir::Type& user) {
   for (int64_t axis = 0; axis < user.rank(); ++axis) {
-    if (user.sizes[axis] > 1 && user.strides[axis] == 1) {
+    if (estimate(user.sizes[axis]) > 1 && user.strides[axis] == 1) {
       return broadcast.strides[axis] == 0;
     }
   }
@@ -117,7 +120,7 @@ class StorageChooser {
     }
     if (user.op == Op::Gather) {
       // Picking a few elements, as a loss does, is no reason to compute all of them.
-      return position == 0 && user.type.numel() >= type.span();
+      return position == 0 && estimate(user.type.numel()) >= estimate(type.span());
     }
     return user.op == Op::Unpack || user.op == Op::Scan || user.op == Op::Transfer;
   }
@@ -153,7 +156,8 @@ class StorageChooser {
     // A deep product over the rows of both operands is a weight's gradient. Left alone, it can be
     // summed tile by tile beside the steps that make those rows.
     const ir::Type& a = graph_.type(product.operands[0]);
-    return a.sizes.back() > 0 && (a.strides.back() == 1 || a.sizes.back() < kDeepProduct);
+    const int64_t depth = estimate(a.sizes.back());
+    return depth > 0 && (a.strides.back() == 1 || depth < kDeepProduct);
   }
 
   void find_product_sum(Value value) {
@@ -195,7 +199,7 @@ class StorageChooser {
             is_constant_along_rows(graph_.type(operand), node.type))) {
         require(source);
       }
-      if (broadcast || graph_.type(operand).numel() < node.type.numel()) {
+      if (broadcast || estimate(graph_.type(operand).numel()) < estimate(node.type.numel())) {
         continue;
       }
       // An expensive value with several uses will be stored, or else share a loop with them all.

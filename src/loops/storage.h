@@ -13,7 +13,7 @@ namespace stoker::loops {
 struct ResolvedView {
   ir::Value owner;
   /// In elements of the value.
-  int64_t offset;
+  ir::Size offset;
 };
 ResolvedView resolve_view(const ir::Graph& graph, ir::Value value);
 
@@ -28,7 +28,7 @@ struct ProductSum {
   ir::Value product;
   ir::Value addend;
   /// Along the product's dimensions, which the sum may see through a view.
-  ir::Dims addend_strides;
+  ir::Sizes addend_strides;
 };
 
 /// A distance, counted in products and calls, at which a value has left the cache.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "loops/loop_nest.h"
+#include "loops/sizes.h"
 
 namespace stoker::loops {
 namespace {
@@ -11,14 +12,14 @@ using Mode = Access::Mode;
 
 /// The axis that an access is contiguous along, if that is not the last and squares would pay.
 std::optional<int> crossing_axis(const Access& access, const Step& step) {
-  const ir::Dims& strides = access.map.strides;
+  const ir::Sizes& strides = access.map.strides;
   if (step.rank() < 2 || access.buffer == kNoBuffer || access.mode > Mode::Write ||
       !access.map.is_full() || ir::byte_size(access.dtype) < 4 || strides.back() == 1) {
     return std::nullopt;
   }
-  const auto axis = static_cast<int>(std::ranges::find(strides, 1) - strides.begin());
-  const bool pays =
-      axis < step.rank() && std::min(step.extents[axis], step.extents.back()) > kShortAxis;
+  const auto axis = static_cast<int>(std::ranges::find(strides, ir::Size(1)) - strides.begin());
+  const bool pays = axis < step.rank() && std::min(estimate(step.extents[axis]),
+                                                   estimate(step.extents.back())) > kShortAxis;
   return pays ? std::optional(axis) : std::nullopt;
 }
 

@@ -94,7 +94,7 @@ struct Results {
   Buffers outputs;
 };
 
-inline Results run(Backend& backend, const ir::Graph& graph, Buffers inputs) {
+inline Results run(Executable& executable, Buffers inputs, Buffers outputs) {
   const auto addresses = [](Buffers& buffers) {
     std::vector<void*> pointers;
     for (Buffer& buffer : buffers) {
@@ -102,13 +102,17 @@ inline Results run(Backend& backend, const ir::Graph& graph, Buffers inputs) {
     }
     return pointers;
   };
-  Results results{.inputs = std::move(inputs)};
+  Outcome outcome = executable.run(addresses(inputs), addresses(outputs));
+  return {std::move(outcome), std::move(inputs), std::move(outputs)};
+}
+
+inline Results run(Backend& backend, const ir::Graph& graph, Buffers inputs) {
+  Buffers outputs;
   for (const ir::Value output : graph.outputs()) {
-    results.outputs.emplace_back(graph.type(output));
+    outputs.emplace_back(graph.type(output));
   }
-  const auto executable = backend.compile(std::make_shared<const ir::Graph>(graph));
-  results.outcome = executable->run(addresses(results.inputs), addresses(results.outputs));
-  return results;
+  return run(*backend.compile(std::make_shared<const ir::Graph>(graph)), std::move(inputs),
+             std::move(outputs));
 }
 
 inline Results run(const std::string& backend, const ir::Graph& graph, Buffers inputs) {

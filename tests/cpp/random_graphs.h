@@ -10,6 +10,7 @@
 
 #include "differential.h"
 #include "ir/bits.h"
+#include "ir/polynomial.h"
 
 namespace stoker::test {
 
@@ -19,20 +20,23 @@ class GraphMaker {
   using Dims = ir::Dims;
   using DType = ir::DType;
   using Op = ir::Op;
+  using Size = ir::Size;
+  using Sizes = ir::Sizes;
   using Type = ir::Type;
   using Value = ir::Value;
 
  public:
   /// `rows` is the first size of most values. When it is large, steps run in tiles and on threads.
+  /// If it is symbolic, so are some other sizes, in s1 and s2.
   /// Without `assigns`, no result depends on the order in which a scatter takes its elements.
-  GraphMaker(uint64_t seed, int64_t rows, bool assigns = true)
+  GraphMaker(uint64_t seed, Size rows, bool assigns = true)
       : random_(seed), rows_(rows), assigns_(assigns) {}
 
   ir::Graph make() && {
     values_.push_back(fresh({rows_, size(), size()}));
     for (int64_t count = 4 + below(14); count > 0; --count) {
       const Value value = grow(recent());
-      if (b_.type(value).numel() <= rows_ * 600) {
+      if (b_.type(value).numel().hint() <= rows_.hint() * 600) {
         values_.push_back(value);
       }
     }
@@ -57,10 +61,23 @@ class GraphMaker {
   T one_of(std::initializer_list<T> options) {
     return options.begin()[below(std::ssize(options))];
   }
-  int64_t size() { return one_of({1, 2, 3, 4, 6, 8, 9, 16, 21}); }
+  Size size() {
+    if (!rows_.is_constant() && below(2) == 0) {
+      const Size s = Size::symbol(1 + static_cast<int>(below(2)));
+      return one_of({s, s, 2 * s, (s / 2) + 1});
+    }
+    return one_of({1, 2, 3, 4, 6, 8, 9, 16, 21});
+  }
+  /// The start and the count of a window in a symbolic axis.
+  std::pair<Size, Size> part_of(Size size) {
+    using Part = std::pair<Size, Size>;
+    return size.hint() < 4 || size < 3
+               ? Part{0, size}
+               : one_of<Part>({{1, size - 1}, {0, size - 1}, {size - 1, 1}, {0, 2}, {0, size / 2}});
+  }
   Value any() { return values_[below(std::ssize(values_))]; }
   Value recent() { return below(3) == 0 ? any() : values_.back(); }
-  Dims sizes(Value x) const { return b_.type(x).sizes; }
+  Sizes sizes(Value x) const { return b_.type(x).sizes; }
   int64_t axis_of(Value x) {
     return below(2) == 0 ? b_.type(x).rank() - 1 : below(b_.type(x).rank());
   }
@@ -74,10 +91,10 @@ class GraphMaker {
 
   Value dense(Value x) { return b_.with_type(x, Type::dense_like(b_.type(x).dtype, b_.type(x))); }
 
-  Value input(DType dtype, const Dims& sizes) {
+  Value input(DType dtype, const Sizes& sizes) {
     Type type = Type::contiguous(dtype, sizes);
     if (below(5) == 0) {
-      int64_t stride = 1;
+      Size stride = 1;
       for (const int64_t axis : shuffled_axes(sizes.size())) {
         type.strides[axis] = std::exchange(stride, stride * sizes[axis]);
       }
@@ -85,7 +102,7 @@ class GraphMaker {
     return b_.input(type);
   }
 
-  Value fresh(const Dims& sizes) {
+  Value fresh(const Sizes& sizes) {
     inputs_.push_back(
         input(one_of({DType::I32, DType::I32, DType::I64, DType::I8, DType::I16}), sizes));
     return b_.convert(inputs_.back(), DType::F32);
@@ -97,37 +114,38 @@ class GraphMaker {
   }
 
   /// Some value of these sizes: an old one if there is one, or else a broadcast.
-  Value partner(const Dims& wanted, bool may_be_new = true) {
+  Value partner(const Sizes& wanted, bool may_be_new = true) {
     for (int attempt = 0; attempt < 8; ++attempt) {
       if (const Value x = any(); sizes(x) == wanted) {
         return x;
       }
     }
-    Dims smaller = wanted;
-    for (int64_t& size : smaller) {
-      size = below(3) == 0 ? 1 : size;
+    Sizes smaller = wanted;
+    for (Size& size : smaller) {
+      size = below(3) == 0 ? Size(1) : size;
     }
     return may_be_new && below(5) != 0 ? b_.expand(fresh(smaller), wanted)
                                        : b_.real(DType::F32, wanted, static_cast<double>(below(3)));
   }
 
   /// Some indices lie outside the axis, and are clamped.
-  Value index(const Dims& wanted, int64_t axis) {
-    Dims own = wanted;
+  Value index(const Sizes& wanted, int64_t axis) {
+    Sizes own = wanted;
     const bool selects_rows = below(2) == 0;
     for (int64_t other = 0; other < std::ssize(own); ++other) {
-      own[other] = selects_rows && other != axis ? 1 : own[other];
+      own[other] = selects_rows && other != axis ? Size(1) : own[other];
     }
     return b_.expand(input(DType::I64, own), wanted);
   }
 
   Value reshape(Value x) {
-    Dims to = sizes(x);
+    Sizes to = sizes(x);
     const int64_t axis = axis_of(x);
     if (axis > 0 && below(2) == 0) {
       to[axis - 1] *= to[axis];
       to.erase(to.begin() + axis);
-    } else if (const int64_t factor = one_of({2, 3}); to[axis] % factor == 0 && to.size() < 5) {
+    } else if (const int64_t factor = one_of({2, 3});
+               ir::divides(factor, to[axis]) && to.size() < 5) {
       to[axis] /= factor;
       to.insert(to.begin() + axis + below(2), factor);
     }
@@ -136,6 +154,10 @@ class GraphMaker {
 
   Value slice(Value x) {
     const int64_t axis = axis_of(x);
+    if (!sizes(x)[axis].is_constant()) {
+      const auto [start, count] = part_of(sizes(x)[axis]);
+      return b_.slice(x, axis, start, count, count == sizes(x)[axis] / 2 ? one_of({1, 2}) : 1);
+    }
     const int64_t start = below(sizes(x)[axis]);
     const int64_t step = one_of({1, 1, 2});
     return b_.slice(x, axis, start, 1 + below(((sizes(x)[axis] - start - 1) / step) + 1), step);
@@ -153,17 +175,20 @@ class GraphMaker {
   Value update(Value x) {
     const Value base = dense(below(4) == 0 ? b_.real(DType::F32, sizes(x), 0) : x);
     const int64_t axis = axis_of(x);
-    const int64_t count = 1 + below(sizes(x)[axis]);
-    const auto start = [&] { return below(sizes(x)[axis] - count + 1); };
+    const Size size = sizes(x)[axis];
+    const Size count = size.is_constant() ? Size(1 + below(size)) : part_of(size).second;
+    const auto start = [&] {
+      return size.is_constant() ? Size(below(size - count + 1)) : below(2) * (size - count);
+    };
     const Value old = b_.slice(base, axis, start(), count);
     const Value value = below(2) == 0 ? partner(sizes(old)) : b_.pointwise(Op::Neg, {old});
-    const Dims strides = b_.type(base).strides;
+    const Sizes strides = b_.type(base).strides;
     return b_.update(base, value, {start() * strides[axis], strides});
   }
 
   Value indexed(Value x) {
     const int64_t axis = below(3) == 0 ? 0 : axis_of(x);
-    Dims other = sizes(x);
+    Sizes other = sizes(x);
     other[axis] = size();
     if (below(2) == 0) {
       return b_.gather(x, index(other, axis), axis);
@@ -178,7 +203,7 @@ class GraphMaker {
     if (sizes(x).size() < 2) {
       return x;
     }
-    Dims other = sizes(x);
+    Sizes other = sizes(x);
     if (other.size() == 2 && below(3) == 0) {
       return tamed(b_.matmul(b_.permute(x, {1, 0}), partner(other)));
     }
@@ -188,7 +213,7 @@ class GraphMaker {
   }
 
   Value generated(Value x) {
-    const int64_t count = b_.type(x).numel();
+    const Size count = b_.type(x).numel();
     if (below(2) == 0) {
       return tamed(b_.convert(b_.reshape(b_.iota(count), sizes(x)), DType::F32));
     }
@@ -213,7 +238,7 @@ class GraphMaker {
       case 4: case 5: return reduce(x);
       case 6: return update(x);
       case 7: return indexed(x);
-      case 8: case 9: return b_.type(x).sizes.back() > 600 ? x : product(x);
+      case 8: case 9: return b_.type(x).sizes.back().hint() > 600 ? x : product(x);
       case 10: return generated(x);
       case 11: return below(2) == 0 ? checked(x) : tamed(b_.scan(x, Combine::Add, axis_of(x)));
       case 12: return b_.convert(b_.convert(x, one_of({DType::F64, DType::BF16, DType::F16, DType::Bool})), DType::F32);
@@ -225,7 +250,7 @@ class GraphMaker {
   }
 
   std::mt19937_64 random_;
-  int64_t rows_;
+  Size rows_;
   bool assigns_;
   ir::Builder b_;
   std::vector<Value> inputs_;

@@ -27,6 +27,9 @@ using Values = jit::VectorBuilder::Values;
 
 constexpr int64_t kRowsAhead = 8;
 
+/// Any other stride is an argument.
+bool is_built_in(ir::Size stride) { return stride == 0 || stride == 1; }
+
 /// Says where a kernel finds the numbers that are not part of it. The key, the arguments and the
 /// code are all derived from this.
 struct Signature {
@@ -39,10 +42,11 @@ struct Signature {
   c10::SmallVector<Entry, 8> entries;
   /// The constants come last, in order.
   int32_t constants = 0;
-  std::vector<int64_t> arguments;
+  /// Its arguments, without the code.
+  LoopKernel loop;
 
   explicit Signature(const loops::Step& step) {
-    const auto next = [&] { return static_cast<int32_t>(arguments.size()); };
+    const auto next = [&] { return static_cast<int32_t>(loop.arguments.size()); };
     for (const loops::Access& access : step.accesses) {
       const loops::IndexMap& map = access.map;
       const auto leader =
@@ -50,18 +54,21 @@ struct Signature {
                             [](const loops::Access& a) -> auto& { return a.map.strides; });
       Entry entry{static_cast<int32_t>(leader - step.accesses.begin()), next(), 0};
       if (&*leader == &access) {
-        arguments.insert(arguments.end(), map.strides.begin(), map.strides.end());
+        for (const ir::Size stride : map.strides) {
+          loop.add_argument(stride);
+        }
       }
       entry.index = next();
       if (map.is_indirect()) {
-        arguments.insert(arguments.end(), {map.index_stride, map.index_count - 1});
+        loop.add_argument(map.index_stride);
+        loop.add_argument(map.index_count - 1);
       }
       entries.push_back(entry);
     }
     constants = next();
     for (const loops::Instruction& instruction : step.loop()->body) {
       if (instruction.kind == Kind::Constant) {
-        arguments.push_back(
+        loop.arguments.push_back(
             static_cast<int64_t>(ir::to_bits(instruction.dtype, instruction.number)));
       }
     }
@@ -79,8 +86,8 @@ std::string key_of(const loops::Step& step, const Signature& signature) {
   for (size_t i = 0; i < step.accesses.size(); ++i) {
     const loops::Access& a = step.accesses[i];
     put(a.dtype, a.mode, a.combine, a.value, a.map.index, signature.entries[i].leader);
-    for (const int64_t stride : a.map.strides) {
-      put(std::min<int64_t>(stride, 2));
+    for (const ir::Size stride : a.map.strides) {
+      put(is_built_in(stride) ? stride.at({}) : 2);
     }
   }
   for (const loops::Instruction& i : step.loop()->body) {
@@ -148,7 +155,7 @@ class LoopEmitter {
     if (!map.strides.empty() && map.strides.back() != 0) {
       return Level::Lane;
     }
-    const bool moves = std::ranges::any_of(map.strides, [](int64_t s) { return s != 0; });
+    const bool moves = std::ranges::any_of(map.strides, [](ir::Size s) { return s != 0; });
     return std::max(moves ? Level::Row : Level::Call, level_of(map.index));
   }
 
@@ -179,10 +186,11 @@ class LoopEmitter {
     stream.base = b_.CreateLoad(b_.getPtrTy(), b_.CreateConstGEP1_64(b_.getPtrTy(), pointers, i));
     stream.row = stream.base;
     for (int axis = 0; axis < step_.rank(); ++axis) {
-      const int64_t stride = map.strides[axis];
+      const ir::Size stride = map.strides[axis];
       stream.strides.push_back(
-          stride < 2 ? b_.getInt64(stride)
-                     : load_word(arguments_, signature_.entries[entry.leader].strides + axis));
+          is_built_in(stride)
+              ? b_.getInt64(stride.at({}))
+              : load_word(arguments_, signature_.entries[entry.leader].strides + axis));
     }
     if (map.is_indirect()) {
       stream.index_stride = load_word(arguments_, entry.index);
@@ -354,7 +362,7 @@ class LoopEmitter {
 
   int64_t scattered_accesses() const {
     return std::ranges::count_if(step_.accesses, [&](const loops::Access& a) {
-      return a.map.strides.back() > 1 || has_lane_index(a);
+      return !is_built_in(a.map.strides.back()) || has_lane_index(a);
     });
   }
 
@@ -591,7 +599,7 @@ class LoopEmitter {
 }  // namespace
 
 bool accumulates(const loops::Access& access) {
-  const ir::Dims& strides = access.map.strides;
+  const ir::Sizes& strides = access.map.strides;
   return access.mode == Mode::Reduce && std::count(strides.begin(), strides.end() - 1, 0) > 0;
 }
 
@@ -600,10 +608,10 @@ LoopKernel add_loop_kernel(const loops::Step& step, jit::KernelBatch& kernels) {
     return add_transpose_kernel(step, *axis, kernels);
   }
   Signature signature(step);
-  const jit::Kernel kernel =
+  signature.loop.kernel =
       kernels.add(key_of(step, signature), name_of_loop(step),
                   [&step](jit::VectorBuilder& b) { LoopEmitter(step, b).emit(); });
-  return {kernel, std::move(signature.arguments)};
+  return std::move(signature.loop);
 }
 
 }  // namespace stoker::cpu

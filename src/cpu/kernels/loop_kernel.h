@@ -17,6 +17,20 @@ using LoopFunction = void(void* const* pointers, const int64_t* extents, const i
 struct LoopKernel {
   jit::Kernel kernel;
   std::vector<int64_t> arguments;
+  /// The arguments that `bind` sets, by position.
+  std::vector<std::pair<int32_t, ir::Size>> symbolic;
+
+  void add_argument(ir::Size size) {
+    if (!size.is_constant()) {
+      symbolic.emplace_back(arguments.size(), size);
+    }
+    arguments.push_back(size.is_constant() ? size.at({}) : 0);
+  }
+  void bind(ir::SymbolValues values) {
+    for (const auto& [position, size] : symbolic) {
+      arguments[position] = size.at(values);
+    }
+  }
 };
 
 /// `step` lasts until `kernels` has been compiled.

@@ -90,8 +90,8 @@ LoopKernel add_transpose_kernel(const loops::Step& step, int axis, jit::KernelBa
                                 TransposeEmitter(b, bits, rank, axis).emit();
                               })};
   for (const loops::Access& access : step.accesses) {
-    for (const int64_t stride : access.map.strides) {
-      loop.arguments.push_back(stride * size);
+    for (const ir::Size stride : access.map.strides) {
+      loop.add_argument(stride * size);
     }
   }
   return loop;

@@ -4,6 +4,7 @@
 #include "cpu/products/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <utility>
@@ -19,6 +20,11 @@ namespace {
 /// A larger block wastes more work above a causal diagonal, and a smaller one makes the products
 /// that sum over queries too shallow.
 constexpr int64_t kLeastQueries = 32;
+
+double scale_of(const ir::Argument& argument, int64_t features) {
+  const auto* given = std::get_if<double>(&argument.value);
+  return given != nullptr ? *given : 1 / std::sqrt(static_cast<double>(features));
+}
 
 /// A matrix in the panels that `Tiles` multiplies by.
 class Packed {
@@ -43,7 +49,7 @@ class Attend {
         back_(spec.name == kAttendBack),
         has_mask_(operands.size() == (back_ ? 6 : 4)),
         causal_(std::get<bool>(spec.arguments[1].value)),
-        scale_(std::get<double>(spec.arguments[0].value)),
+        scale_(scale_of(spec.arguments[0], operands[0].sizes[3])),
         heads_(operands[0].sizes[1]),
         queries_(operands[0].sizes[2]),
         keys_(operands[1].sizes[2]),

@@ -8,7 +8,8 @@ namespace stoker::cpu::products {
 
 // Operands are [batch, heads, positions, features], with any strides; several query heads may share
 // one of keys and values. The optional mask is [batch, heads, queries, keys], and is added to the
-// scores. The arguments are the scale, which is positive, and whether attention is causal.
+// scores. The arguments are the scale, which is positive or else empty for the usual one, and
+// whether attention is causal.
 
 /// (query, key, value, optional mask) -> (output, logsumexp: [batch, heads, queries, 1]).
 constexpr std::string_view kAttend = "stoker::attend";

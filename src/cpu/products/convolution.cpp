@@ -197,14 +197,6 @@ class Convolve {
 
 }  // namespace
 
-std::vector<ir::Argument> ConvolutionShape::arguments() const {
-  std::vector<ir::Argument> list{{groups}};
-  for (const Slide& s : slides) {
-    list.push_back(list_of({s.input, s.output, s.kernel, s.stride, s.padding, s.dilation}));
-  }
-  return list;
-}
-
 ConvolutionShape ConvolutionShape::of(const ir::CallSpec& spec) {
   ConvolutionShape shape{.groups = std::get<int64_t>(spec.arguments[0].value)};
   for (const ir::Argument& argument : std::span(spec.arguments).subspan(1)) {

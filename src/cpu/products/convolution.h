@@ -3,7 +3,8 @@
 // Convolutions over any number of axes, as products that read the images in place.
 //
 // An image is [batch, pixels, channels], row-major. A weight is [output channels, input channels of
-// a group, taps], with any strides. Each call has the arguments of `ConvolutionShape::arguments`.
+// a group, taps], with any strides. The arguments of each call are the groups, and then for each
+// axis a list of the fields of its `Slide`.
 
 #include "cpu/products/native_call.h"
 #include "cpu/products/window.h"
@@ -27,7 +28,6 @@ struct ConvolutionShape {
   std::vector<Slide> slides;
   int64_t groups = 1;
 
-  std::vector<ir::Argument> arguments() const;
   static ConvolutionShape of(const ir::CallSpec& spec);
 };
 

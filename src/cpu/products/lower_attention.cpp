@@ -1,12 +1,12 @@
-#include <cmath>
 #include <optional>
 
 #include "cpu/products/attention.h"
+#include "ir/polynomial.h"
 
 namespace stoker::cpu::products {
 namespace {
 
-using ir::Dims;
+using ir::Sizes;
 using ir::Type;
 using ir::Value;
 
@@ -26,20 +26,20 @@ class AttentionLowering {
         key_(builder.type(query_key_value[1]).sizes),
         value_(builder.type(query_key_value[2]).sizes),
         operands_(query_key_value.begin(), query_key_value.end()) {
-    const auto* given = std::get_if<double>(&settings_[kScale].value);
-    scale_ = given != nullptr ? *given : 1 / std::sqrt(static_cast<double>(query_[3]));
     if (std::holds_alternative<ir::Argument::Operand>(settings_[kMask].value)) {
       mask_ = last_operand;
     }
   }
 
   bool is_supported() const {
-    return scale_ > 0 && settings_[kDropout] == ir::Argument{0.0} && key_[0] == query_[0] &&
-           value_[0] == query_[0] && key_[1] == value_[1] && query_[1] % key_[1] == 0;
+    const auto* scale = std::get_if<double>(&settings_[kScale].value);
+    return (scale != nullptr ? *scale > 0 : settings_[kScale] == ir::Argument{}) &&
+           settings_[kDropout] == ir::Argument{0.0} && key_[0] == query_[0] &&
+           value_[0] == query_[0] && key_[1] == value_[1] && ir::divides(key_[1], query_[1]);
   }
 
   std::vector<Value> forward() {
-    const Dims rows{query_[0], query_[1], query_[2]};
+    const Sizes rows{query_[0], query_[1], query_[2]};
     const std::vector<Value> results =
         call(kAttend,
              {by_position(value_[3]), Type::contiguous(dtype_, {rows[0], rows[1], rows[2], 1})});
@@ -49,7 +49,7 @@ class AttentionLowering {
   std::vector<Value> backward(Value gradient, Value logsumexp) {
     operands_.push_back(b_.reshape(logsumexp, {query_[0], query_[1], query_[2], 1}));
     operands_.push_back(gradient);
-    const auto for_each_head = [&](const Dims& sizes) {
+    const auto for_each_head = [&](const Sizes& sizes) {
       return Type::contiguous(dtype_, {sizes[0], query_[1], sizes[2], sizes[3]});
     };
     const std::vector<Value> results =
@@ -60,8 +60,8 @@ class AttentionLowering {
 
  private:
   /// With the heads of a position side by side, as the next projection reads them.
-  Type by_position(int64_t features) const {
-    const int64_t row = query_[1] * features;
+  Type by_position(ir::Size features) const {
+    const ir::Size row = query_[1] * features;
     return {
         dtype_, {query_[0], query_[1], query_[2], features}, {query_[2] * row, features, row, 1}};
   }
@@ -74,11 +74,12 @@ class AttentionLowering {
       operands_.push_back(
           b_.expand(b_.convert(*mask_, dtype_), {query_[0], query_[1], query_[2], key_[2]}));
     }
-    return add_native_call(b_, name, operands_, {{scale_}, settings_[kCausal]}, std::move(results));
+    return add_native_call(b_, name, operands_, {settings_[kScale], settings_[kCausal]},
+                           std::move(results));
   }
 
-  Value sum_groups(Value gradient, const Dims& sizes) {
-    if (const int64_t group = query_[1] / sizes[1]; group > 1) {
+  Value sum_groups(Value gradient, const Sizes& sizes) {
+    if (const ir::Size group = query_[1] / sizes[1]; group != 1) {
       gradient = b_.reshape(gradient, {sizes[0], sizes[1], group, sizes[2], sizes[3]});
       gradient = b_.reshape(b_.reduce(gradient, ir::Combine::Add, {2}), sizes);
     }
@@ -89,12 +90,11 @@ class AttentionLowering {
   std::span<const ir::Argument> settings_;
   ir::DType stored_;
   ir::DType dtype_;
-  Dims query_;
-  Dims key_;
-  Dims value_;
+  Sizes query_;
+  Sizes key_;
+  Sizes value_;
   std::vector<Value> operands_;
   std::optional<Value> mask_;
-  double scale_;
 };
 
 }  // namespace

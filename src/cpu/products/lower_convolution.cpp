@@ -5,11 +5,12 @@
 #include <optional>
 
 #include "cpu/products/convolution.h"
+#include "ir/symbols.h"
 
 namespace stoker::cpu::products {
 namespace {
 
-using ir::Dims;
+using ir::Sizes;
 using ir::Type;
 using ir::Value;
 
@@ -23,6 +24,19 @@ enum ConvolutionSetting : uint8_t {
   kGroups,
   kOutputMask
 };
+
+/// The batch and the sizes of the images may be symbolic. The rest decides which kernels it needs.
+bool has_fixed_kernel(const Type& weight, std::span<const ir::Argument> settings) {
+  bool is_fixed = weight.is_static();
+  for (const ConvolutionSetting which : {kStride, kPadding, kDilation, kGroups}) {
+    ir::Argument setting = settings[which];
+    ir::map_sizes(setting, [&](ir::Size size) {
+      is_fixed = false;
+      return size;
+    });
+  }
+  return is_fixed;
+}
 
 /// A transposed convolution is the input gradient of an ordinary one, so "input" and "output" here
 /// are always those of the ordinary one. Half floats are widened.
@@ -39,15 +53,18 @@ class ConvolutionLowering {
         output_(transposed_ ? given.sizes : produced.sizes),
         kernel_(builder.type(weight).sizes),
         weight_(weight) {
-    shape_.groups = std::get<int64_t>(settings[kGroups].value);
+    arguments_.push_back(settings[kGroups]);
+    is_pointwise_ = std::get<int64_t>(settings[kGroups].value) == 1;
     for (size_t axis = 2; axis < kernel_.size(); ++axis) {
       // ATen takes one number for all axes, or one for each.
       const auto setting = [&](ConvolutionSetting which) {
-        const Dims numbers = integers_of(settings[which]);
+        const ir::Dims numbers = integers_of(settings[which]);
         return numbers[numbers.size() == 1 ? 0 : axis - 2];
       };
-      shape_.slides.push_back({input_[axis], output_[axis], kernel_[axis], setting(kStride),
-                               setting(kPadding), setting(kDilation)});
+      arguments_.push_back(list_of({input_[axis], output_[axis], kernel_[axis], setting(kStride),
+                                    setting(kPadding), setting(kDilation)}));
+      is_pointwise_ = is_pointwise_ && kernel_[axis] == 1 && setting(kStride) == 1 &&
+                      setting(kPadding) == 0 && input_[axis] == output_[axis];
     }
   }
 
@@ -59,7 +76,7 @@ class ConvolutionLowering {
   Value weight_gradient(Value given, Value gradient) {
     const Value input = flatten(transposed_ ? gradient : given);
     const Value output = flatten(transposed_ ? given : gradient);
-    const Value result = is_pointwise()
+    const Value result = is_pointwise_
                              ? b_.matmul(b_.permute(rows(output), {1, 0}), rows(input))
                              : native(kWeightGradient, {input, output}, flat_sizes(kernel_));
     return b_.convert(b_.reshape(result, kernel_), stored_);
@@ -72,39 +89,31 @@ class ConvolutionLowering {
 
  private:
   /// With the axes after the first two as one.
-  static Dims flat_sizes(const Dims& sizes) {
+  static Sizes flat_sizes(const Sizes& sizes) {
     return {sizes[0], sizes[1],
-            std::accumulate(sizes.begin() + 2, sizes.end(), int64_t{1}, std::multiplies())};
-  }
-
-  /// Whether it is a plain matrix product over the pixels.
-  bool is_pointwise() const {
-    return shape_.groups == 1 && std::ranges::all_of(shape_.slides, [](const Slide& s) {
-             return s.kernel == 1 && s.stride == 1 && s.padding == 0 && s.input == s.output;
-           });
+            std::accumulate(sizes.begin() + 2, sizes.end(), ir::Size(1), std::multiplies())};
   }
 
   Value dense(Value x) { return b_.with_type(x, Type::contiguous(dtype_, b_.type(x).sizes)); }
 
   /// As [batch, pixels, channels].
   Value flatten(Value images) {
-    const Dims flat = flat_sizes(b_.type(images).sizes);
+    const Sizes flat = flat_sizes(b_.type(images).sizes);
     return dense(b_.permute(b_.reshape(images, flat), {0, 2, 1}));
   }
   Value rows(Value flat) {
-    const Dims sizes = b_.type(flat).sizes;
+    const Sizes sizes = b_.type(flat).sizes;
     return b_.reshape(flat, {sizes[0] * sizes[1], sizes[2]});
   }
 
-  Value native(std::string_view name, const std::vector<Value>& operands, const Dims& sizes) {
-    return add_native_call(b_, name, operands, shape_.arguments(),
-                           {Type::contiguous(dtype_, sizes)})[0];
+  Value native(std::string_view name, const std::vector<Value>& operands, const Sizes& sizes) {
+    return add_native_call(b_, name, operands, arguments_, {Type::contiguous(dtype_, sizes)})[0];
   }
 
   Value convolve(bool to_output, Value from, std::optional<Value> bias) {
-    const Dims& sizes = to_output ? output_ : input_;
-    const Dims flat = flat_sizes(sizes);
-    const Dims image{flat[0], flat[2], flat[1]};
+    const Sizes& sizes = to_output ? output_ : input_;
+    const Sizes flat = flat_sizes(sizes);
+    const Sizes image{flat[0], flat[2], flat[1]};
     std::vector<Value> operands{flatten(from),
                                 b_.reshape(b_.convert(weight_, dtype_), flat_sizes(kernel_))};
     if (bias) {
@@ -112,7 +121,7 @@ class ConvolutionLowering {
     }
     Value result = 0;
     // See Note [Short sums].
-    if (is_pointwise() && (!to_output || kernel_[1] <= 4 * kShortSum)) {
+    if (is_pointwise_ && (!to_output || kernel_[1] <= 4 * kShortSum)) {
       const Value matrix = b_.reshape(operands[1], {kernel_[0], kernel_[1]});
       result = b_.matmul(rows(operands[0]), to_output ? b_.permute(matrix, {1, 0}) : matrix);
       result = b_.reshape(bias ? b_.pointwise(ir::Op::Add, {result, operands[2]}) : result, image);
@@ -126,28 +135,38 @@ class ConvolutionLowering {
   bool transposed_;
   ir::DType stored_;
   ir::DType dtype_;
-  Dims input_;
-  Dims output_;
-  Dims kernel_;
+  Sizes input_;
+  Sizes output_;
+  Sizes kernel_;
   Value weight_;
-  ConvolutionShape shape_;
+  std::vector<ir::Argument> arguments_;
+  /// Whether it is a plain matrix product over the pixels.
+  bool is_pointwise_ = false;
 };
 
 }  // namespace
 
 std::vector<Value> lower_convolution(ir::Builder& builder, const ir::CallSpec& spec,
                                      std::span<const Value> operands) {
-  ConvolutionLowering lowering(builder, std::span(spec.arguments).subspan(3),
-                               builder.type(operands[0]), spec.results[0], operands[1]);
+  const auto settings = std::span(spec.arguments).subspan(3);
+  if (!has_fixed_kernel(builder.type(operands[1]), settings)) {
+    return {};
+  }
+  ConvolutionLowering lowering(builder, settings, builder.type(operands[0]), spec.results[0],
+                               operands[1]);
   return {lowering.forward(operands[0],
                            operands.size() > 2 ? std::optional(operands[2]) : std::nullopt)};
 }
 
 std::vector<Value> lower_convolution_backward(ir::Builder& builder, const ir::CallSpec& spec,
                                               std::span<const Value> operands) {
+  const auto settings = std::span(spec.arguments).subspan(4);
+  if (!has_fixed_kernel(builder.type(operands[2]), settings)) {
+    return {};
+  }
   const Value gradient = operands[0];
-  ConvolutionLowering lowering(builder, std::span(spec.arguments).subspan(4),
-                               builder.type(operands[1]), builder.type(gradient), operands[2]);
+  ConvolutionLowering lowering(builder, settings, builder.type(operands[1]), builder.type(gradient),
+                               operands[2]);
   const auto wants = [&](int i) { return spec.returns[i].kind == ir::Return::Kind::Fresh; };
   // The weight's gradient comes first, as it is the last to read the input.
   std::vector<Value> results;

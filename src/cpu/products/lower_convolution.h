@@ -5,7 +5,8 @@
 namespace stoker::cpu::products {
 
 /// These give the fresh results of `aten::convolution` and `aten::convolution_backward`, in any
-/// layout. The operands have one float dtype and are not empty.
+/// layout, or none if the call must stay with ATen. The operands have one float dtype and are not
+/// empty.
 std::vector<ir::Value> lower_convolution(ir::Builder& builder, const ir::CallSpec& spec,
                                          std::span<const ir::Value> operands);
 std::vector<ir::Value> lower_convolution_backward(ir::Builder& builder, const ir::CallSpec& spec,

@@ -241,6 +241,8 @@ struct MatMul::Plan {
   Blocking plain;
   Blocking prepacked;
 
+  Plan(MatMulTypes all, const BlockingContext& kernels);
+
   Matrices matrices(const MatMulOperands& operands, int64_t index, const Extent& part) const {
     const bool adds = operands.addend != nullptr;
     return {matrix_of(types.a, operands.a, index), matrix_of(types.b, operands.b, index),
@@ -288,7 +290,8 @@ struct MatMul::Plan {
   }
 };
 
-MatMul::MatMul(const MatMulTypes& types, jit::KernelBatch& kernels) {
+MatMul::Plan::Plan(MatMulTypes all, const BlockingContext& kernels)
+    : types(std::move(all)), context(kernels) {
   const int64_t rank = types.c.rank();
   const ir::DType dtype = types.a.dtype;
   STOKER_ASSERT(rank >= 2 && types.a.rank() == rank && types.b.rank() == rank);
@@ -296,20 +299,25 @@ MatMul::MatMul(const MatMulTypes& types, jit::KernelBatch& kernels) {
                 types.c.dtype == (ir::is_half(dtype) ? ir::DType::F32 : dtype));
   STOKER_ASSERT(!types.addend ||
                 (types.addend->sizes == types.c.sizes && types.addend->dtype == types.c.dtype));
-  Plan plan{.types = types,
-            .context = {Tiles(dtype, kernels), kernels.target()},
-            .extent = {types.c.sizes[rank - 2], types.c.sizes[rank - 1], types.a.sizes[rank - 1]}};
+  extent = {types.c.sizes[rank - 2], types.c.sizes[rank - 1], types.a.sizes[rank - 1]};
   for (int64_t axis = 0; axis < rank - 2; ++axis) {
-    plan.batch *= types.c.sizes[axis];
+    batch *= types.c.sizes[axis];
   }
   if (types.c.numel() > 0) {
     // Only whether there is an addend matters here, not where.
-    const Matrices strides =
-        plan.matrices({.addend = types.addend ? &plan : nullptr}, 0, plan.extent);
-    plan.plain = choose_blocking(plan.context, strides, false);
-    plan.prepacked = choose_blocking(plan.context, strides, true);
+    const Matrices strides = matrices({.addend = types.addend ? this : nullptr}, 0, extent);
+    plain = choose_blocking(context, strides, false);
+    prepacked = choose_blocking(context, strides, true);
   }
-  plan_ = std::make_shared<const Plan>(std::move(plan));
+}
+
+MatMul::MatMul(const MatMulTypes& types, jit::KernelBatch& kernels)
+    : MatMul(std::make_shared<const Plan>(
+          types, BlockingContext{Tiles(types.a.dtype, kernels), kernels.target()})) {}
+
+MatMul MatMul::with_types(MatMulTypes types) const {
+  STOKER_ASSERT(types.a.dtype == plan_->types.a.dtype);
+  return MatMul(std::make_shared<const Plan>(std::move(types), plan_->context));
 }
 
 void MatMul::run(const MatMulOperands& operands, Epilogue epilogue) const {

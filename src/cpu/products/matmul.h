@@ -14,9 +14,9 @@
 
 namespace stoker::cpu {
 
-/// `c = a @ b + addend`. All have one rank and the same batch sizes, and any strides, with 0 for a
-/// broadcast. `a` and `b` have one float dtype; `c` and `addend` have that too, or f32 for halves.
-/// It is quickest when the rows or the columns of `c` are contiguous.
+/// `c = a @ b + addend`. All are static, and have one rank and the same batch sizes, and any
+/// strides, with 0 for a broadcast. `a` and `b` have one float dtype; `c` and `addend` have that
+/// too, or f32 for halves. It is quickest when the rows or the columns of `c` are contiguous.
 struct MatMulTypes {
   ir::Type a;
   ir::Type b;
@@ -52,6 +52,8 @@ class MatMul {
 
   /// It can run once `kernels` has been compiled.
   MatMul(const MatMulTypes& types, jit::KernelBatch& kernels);
+  /// A plan over the same kernels, for other sizes and strides.
+  MatMul with_types(MatMulTypes types) const;
 
   /// The whole product, on as many threads as pay. `epilogue` is called for each block as soon as
   /// it is final, on the thread that has it in its cache; the blocks cover `c` exactly once.
@@ -73,6 +75,8 @@ class MatMul {
 
  private:
   struct Plan;
+  explicit MatMul(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {}
+
   std::shared_ptr<const Plan> plan_;
 };
 

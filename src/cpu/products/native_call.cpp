@@ -5,6 +5,7 @@
 
 #include "cpu/products/attention.h"
 #include "cpu/products/convolution.h"
+#include "ir/symbols.h"
 
 namespace stoker::cpu::products {
 namespace {
@@ -24,10 +25,13 @@ constexpr std::array kEntries{
 
 }  // namespace
 
+bool is_native(const ir::CallSpec& spec) {
+  return std::ranges::count(kEntries, spec.name, &Entry::name) > 0;
+}
+
 NativeRoutine native_call(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
                           jit::KernelBatch& kernels) {
-  const auto* entry = std::ranges::find(kEntries, spec.name, &Entry::name);
-  return entry != kEntries.end() ? entry->make(spec, operands, kernels) : nullptr;
+  return std::ranges::find(kEntries, spec.name, &Entry::name)->make(spec, operands, kernels);
 }
 
 std::vector<ir::Value> add_native_call(ir::Builder& builder, std::string_view name,
@@ -52,10 +56,10 @@ ir::Dims integers_of(const ir::Argument& argument) {
   return integers;
 }
 
-ir::Argument list_of(const ir::Dims& integers) {
+ir::Argument list_of(const ir::Sizes& sizes) {
   ir::Argument::List list;
-  for (const int64_t integer : integers) {
-    list.push_back({integer});
+  for (const ir::Size size : sizes) {
+    list.push_back(ir::argument_of(size));
   }
   return {std::move(list)};
 }

@@ -16,7 +16,9 @@ namespace stoker::cpu::products {
 /// Takes the operands and then the results, of which none is null. Thread-safe.
 using NativeRoutine = std::function<void(std::span<void* const>)>;
 
-/// Empty for a call that is ATen's. It can run once `kernels` has been compiled.
+bool is_native(const ir::CallSpec& spec);
+/// For a native call without symbols. It can run once `kernels` has been compiled, and needs the
+/// same kernels whatever the batch, the lengths and the sizes of images are.
 NativeRoutine native_call(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
                           jit::KernelBatch& kernels);
 
@@ -28,6 +30,6 @@ std::vector<ir::Value> add_native_call(ir::Builder& builder, std::string_view na
 
 /// A list of integers or of bools.
 ir::Dims integers_of(const ir::Argument& argument);
-ir::Argument list_of(const ir::Dims& integers);
+ir::Argument list_of(const ir::Sizes& sizes);
 
 }  // namespace stoker::cpu::products

@@ -6,6 +6,7 @@
 #include "cpu/products/attention.h"
 #include "cpu/products/lower_convolution.h"
 #include "ir/rewriter.h"
+#include "loops/sizes.h"
 
 namespace stoker::cpu {
 namespace {
@@ -30,7 +31,7 @@ const Rule* rule_for(const ir::Graph& graph, const ir::Node& node, const jit::Ta
   }
   const Rule* rule = std::ranges::find(kRules, node.call().name, &Rule::name);
   const auto suits = [&](const ir::Type& type) {
-    return ir::is_float(type.dtype) && type.numel() > 0 &&
+    return ir::is_float(type.dtype) && type.numel() != 0 &&
            !(target.has_bf16_tiles && type.dtype == ir::DType::BF16);
   };
   return rule != kRules.end() && std::ranges::all_of(node.call().results, suits) &&
@@ -48,8 +49,8 @@ bool is_left_to_aten(const ir::Graph& graph, const ir::Node& node, const jit::Ta
     return false;
   }
   const ir::Type& a = graph.type(node.operands[0]);
-  return a.dtype == ir::DType::BF16 && a.numel() > 0 &&
-         node.type.sizes.back() >= kLeastMultiplyAdds / a.numel();
+  return a.dtype == ir::DType::BF16 && a.numel() != 0 &&
+         loops::estimate(node.type.sizes.back()) >= kLeastMultiplyAdds / loops::estimate(a.numel());
 }
 
 ir::Value multiply_in_aten(ir::Builder& builder, const ir::Type& result,

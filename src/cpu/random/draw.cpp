@@ -39,13 +39,14 @@ std::optional<Draw> Draw::of(const ir::CallSpec& spec, std::span<const ir::Type>
   if (spec.randomness != ir::Randomness::State) {
     return std::nullopt;
   }
-  const int64_t count = argument<int64_t>(spec, 0).value_or(0);
+  const ir::Size count =
+      argument<ir::Size>(spec, 0).value_or(argument<int64_t>(spec, 0).value_or(0));
   const std::optional<double> p = argument<double>(spec, 1);
   const bool has_p = p ? operands.size() == 1
                        : argument<ir::Argument::Operand>(spec, 1) ==
                                  ir::Argument::Operand{.index = 0, .is_number = true} &&
                              operands.size() == 2 && operands[0].dtype == ir::DType::F64;
-  const auto gives = [&](ir::DType dtype, int64_t size) {
+  const auto gives = [&](ir::DType dtype, ir::Size size) {
     return count > 0 &&
            spec.results == std::vector{ir::Type::contiguous(dtype, {size}),
                                        ir::Type::contiguous(ir::DType::U8, {kStateBytes})};
@@ -60,8 +61,9 @@ std::optional<Draw> Draw::of(const ir::CallSpec& spec, std::span<const ir::Type>
 }
 
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the kernels fill the rest of the words.
-Drawing::Drawing(const Draw& draw, std::span<void* const> pointers)
+Drawing::Drawing(const Draw& draw, std::span<void* const> pointers, ir::SymbolValues values)
     : draw_(draw),
+      count_(draw.count.at(values)),
       state_(pointers.last<3>()[0]),
       result_(static_cast<std::byte*>(pointers.last<3>()[1])),
       next_state_(pointers.back()) {
@@ -79,7 +81,7 @@ Drawing::Drawing(const Draw& draw, std::span<void* const> pointers)
 bool Drawing::advance() {
   static_assert(kSliceWords % (2 * kCoinGroup) == 0);
   const int64_t words_each = draw_.flips ? 2 : 1;
-  const int64_t count = std::min(draw_.count - done_, kSliceWords / words_each);
+  const int64_t count = std::min(count_ - done_, kSliceWords / words_each);
   const int64_t end = used_ + (count * words_each);
   const int64_t last_block = (end - 1) / kBlock * kBlock;
   draw_.twist.as<Twist>()(words_.data(), last_block);
@@ -91,10 +93,10 @@ bool Drawing::advance() {
   std::memmove(words_.data(), &words_[last_block], kBlock * sizeof(uint32_t));
   used_ = end - last_block;
   done_ += count;
-  if (done_ == draw_.count) {
+  if (done_ == count_) {
     finish();
   }
-  return done_ == draw_.count;
+  return done_ == count_;
 }
 
 void Drawing::finish() const {

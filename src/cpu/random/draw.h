@@ -17,7 +17,7 @@ struct Draw {
   static std::optional<Draw> of(const ir::CallSpec& spec, std::span<const ir::Type> operands,
                                 jit::KernelBatch& kernels);
 
-  int64_t count;
+  ir::Size count;
   /// Whether it gives Bernoulli samples (coin flips).
   bool flips;
   /// Their probability, unless that is the call's first operand.
@@ -32,7 +32,7 @@ class Drawing {
  public:
   /// `pointers` are the call's operands and results. The states are as torch's `get_state` gives
   /// them.
-  Drawing(const Draw& draw, std::span<void* const> pointers);
+  Drawing(const Draw& draw, std::span<void* const> pointers, ir::SymbolValues values);
 
   /// Takes about a microsecond. Returns true once the result and the next state are complete.
   bool advance();
@@ -43,6 +43,7 @@ class Drawing {
   void finish() const;
 
   const Draw& draw_;
+  int64_t count_;
   const void* state_;
   std::byte* result_;
   void* next_state_;

@@ -31,10 +31,13 @@ ArenaPool::Lease::Lease(ArenaPool& pool, int64_t bytes) : pool_(pool) {
       pool.idle_.pop_back();
     }
   }
-  const auto needed = static_cast<size_t>(bytes);
+  auto needed = static_cast<size_t>(bytes);
   if (block_.get_deleter().bytes >= needed) {
     return;
   }
+  // Sizes that creep up would fault in a new block at every call. Pages that no run touches take no
+  // memory.
+  needed += block_ ? needed / 8 : 0;
   block_.reset();
   if (constexpr size_t kWorthReleasing = size_t{4} << 20; needed >= kWorthReleasing) {
     runtime::release_idle_memory();

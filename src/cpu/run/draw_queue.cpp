@@ -31,7 +31,8 @@ void DrawQueue::advance() {
     for (const Address& address : command.addresses) {
       pointers.push_back(bases_[address.base] + address.offset);
     }
-    drawing_.emplace(std::any_cast<const random::Draw&>(command.step->routine()->draw), pointers);
+    drawing_.emplace(std::any_cast<const random::Draw&>(command.step->routine()->draw), pointers,
+                     plan_.values);
   }
   if (drawing_->advance()) {
     drawing_.reset();

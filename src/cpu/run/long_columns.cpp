@@ -28,12 +28,13 @@ ir::Dims summed_extents(const loops::Access& access, const ir::Dims& extents) {
 class BlockRunner {
  public:
   BlockRunner(const loops::Step& step, const LoopKernel& loop, std::span<void* const> pointers,
-              const ir::Dims& extents, std::span<const LongColumn> columns)
+              const ir::Dims& extents, std::span<const LongColumn> columns, ir::SymbolValues values)
       : step_(step),
         loop_(loop),
         pointers_(pointers.begin(), pointers.end()),
         extents_(extents),
-        columns_(columns) {}
+        columns_(columns),
+        values_(values) {}
 
   /// Halves the current block until none of its columns is long.
   void run() {
@@ -68,7 +69,8 @@ class BlockRunner {
   void advance(int64_t axis, int64_t points) {
     for (size_t i = 0; i < pointers_.size(); ++i) {
       const loops::Access& access = step_.accesses[i];
-      const int64_t bytes = points * access.map.strides[axis] * ir::byte_size(access.dtype);
+      const int64_t bytes =
+          points * access.map.strides[axis].at(values_) * ir::byte_size(access.dtype);
       // Integers, since positions are offsets from null.
       pointers_[i] = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(pointers_[i]) + bytes);
     }
@@ -79,6 +81,7 @@ class BlockRunner {
   c10::SmallVector<void*, 32> pointers_;
   ir::Dims extents_;
   std::span<const LongColumn> columns_;
+  ir::SymbolValues values_;
 };
 
 }  // namespace
@@ -90,11 +93,12 @@ bool is_long_column(const loops::Access& access, const ir::Dims& extents) {
 }
 
 void run_in_blocks(const loops::Step& step, const LoopKernel& loop, std::span<void* const> pointers,
-                   const ir::Dims& extents, std::span<const LongColumn> columns) {
+                   const ir::Dims& extents, std::span<const LongColumn> columns,
+                   ir::SymbolValues values) {
   for (const LongColumn& column : columns) {
     runtime::fill_identity(Combine::Add, DType::F64, column.totals, column.count);
   }
-  BlockRunner(step, loop, pointers, extents, columns).run();
+  BlockRunner(step, loop, pointers, extents, columns, values).run();
   for (const LongColumn& column : columns) {
     runtime::accumulate(Combine::Assign, DType::F32, column.sums, DType::F64, column.totals,
                         column.count);

@@ -25,6 +25,7 @@ struct LongColumn {
 
 /// Does what one call of the kernel would, with less error in `columns`.
 void run_in_blocks(const loops::Step& step, const LoopKernel& loop, std::span<void* const> pointers,
-                   const ir::Dims& extents, std::span<const LongColumn> columns);
+                   const ir::Dims& extents, std::span<const LongColumn> columns,
+                   ir::SymbolValues values);
 
 }  // namespace stoker::cpu

@@ -1,16 +1,18 @@
 #pragma once
 
-// A scheduled `LoweredGraph` with its kernels and its memory, laid out so that running it is a walk
-// over flat arrays.
+// A scheduled `LoweredGraph` with its kernels and its memory, for one value of each symbol, laid
+// out so that running it is a walk over flat arrays. `Binder` makes one.
 
 #include "cpu/kernels/loop_kernel.h"
 #include "cpu/products/matmul.h"
 #include "cpu/schedule/schedule.h"
+#include "loops/allocation.h"
 
 namespace stoker::cpu {
 
-/// The first of the base addresses of a run. The inputs follow, then the outputs, then literals.
-enum Base : int32_t { kNullBase, kArenaBase, kFirstInputBase };
+/// The first of the base addresses of a run. The inputs follow, then the outputs, the literals and
+/// the allocations.
+enum Base : int32_t { kNullBase, kFirstInputBase };
 
 struct Address {
   int32_t base = kNullBase;
@@ -54,6 +56,7 @@ struct Total {
 /// A step, bound to addresses.
 struct Command {
   const loops::Step* step;
+  ir::Dims extents;
   std::vector<Address> addresses;
   /// The axis that tiles cut, or -1, and its extent in one unit.
   int axis = -1;
@@ -65,14 +68,16 @@ struct Command {
   std::optional<MatMul> product;
   /// Null unless `b` is packed ahead.
   Address packed;
+  /// Of a routine that is bound to sizes.
+  loops::Routine::Function routine;
 
   /// Of a tile of so many units.
   ir::Dims extents_of(int64_t units) const {
-    ir::Dims extents = step->extents;
+    ir::Dims tile = extents;
     if (axis >= 0) {
-      extents[axis] = units * per_unit;
+      tile[axis] = units * per_unit;
     }
-    return extents;
+    return tile;
   }
 };
 
@@ -91,33 +96,61 @@ struct Stage {
   Tiling tiling;
   /// The elements of all its partial totals.
   int64_t partial_elements = 0;
-  /// What the arena holds while it runs.
-  int64_t live_bytes = 0;
+  /// Of the buffers that exist only a tile at a time.
+  int64_t private_bytes = 0;
+  /// The allocation for those tiles and for its totals.
+  Address scratch;
   /// The shortest time that it has been seen to take, or 0. Accessed atomically.
   mutable double least_seconds = 0;
+};
+
+struct Interface {
+  int32_t inputs = 0;
+  int32_t outputs = 0;
+  int32_t literals = 0;
+
+  static Interface of(const ir::Graph& graph, const loops::LoweredGraph& lowered) {
+    return {static_cast<int32_t>(graph.inputs().size()),
+            static_cast<int32_t>(graph.outputs().size()),
+            static_cast<int32_t>(lowered.literals.size())};
+  }
+
+  int32_t first_output_base() const { return kFirstInputBase + inputs; }
+  int32_t first_literal_base() const { return first_output_base() + outputs; }
+  int32_t first_allocation_base() const { return first_literal_base() + literals; }
 };
 
 /// Refers to the `LoweredGraph` that it was made from.
 struct Plan {
   int threads = 1;
+  /// By symbol.
+  ir::Dims values;
+  Interface interface;
   std::vector<Stage> stages;
   std::vector<Schedule::Draw> draws;
+  /// Their times are stages, and their idle buffers are outputs.
+  std::vector<loops::Allocation> allocations;
   int64_t arena_bytes = 0;
-  /// Of the buffers that exist only a tile at a time.
-  int64_t private_bytes = 0;
   int64_t aten_calls = 0;
-};
+  /// Accessed atomically.
+  mutable uint64_t runs = 0;
 
-struct Interface {
-  int64_t inputs;
-  int64_t outputs;
+  Address allocate(const loops::Allocation& allocation) {
+    allocations.push_back(allocation);
+    return {.base =
+                interface.first_allocation_base() + static_cast<int32_t>(allocations.size()) - 1};
+  }
+  loops::Allocation& allocation_at(const Address& address) {
+    return allocations[address.base - interface.first_allocation_base()];
+  }
+  /// What the arena holds while each stage runs.
+  std::vector<int64_t> live_bytes() const {
+    return bytes_alive(allocations, static_cast<int32_t>(stages.size()));
+  }
 };
-
-/// Schedules the steps and places its buffers. It can run once `kernels` has been compiled.
-Plan make_plan(const loops::LoweredGraph& lowered, Interface interface, int threads,
-               jit::KernelBatch& kernels);
 
 /// `bases` is as `Base` says. A draw is left to `DrawQueue`.
-loops::Failure run_stage(const Stage& stage, std::span<std::byte* const> bases);
+loops::Failure run_stage(const Stage& stage, std::span<std::byte* const> bases,
+                         ir::SymbolValues values);
 
 }  // namespace stoker::cpu

@@ -1,19 +1,47 @@
 #include "cpu/run/routines.h"
 
+#include <algorithm>
 #include <memory>
 
 #include "cpu/products/native_call.h"
 #include "cpu/random/draw.h"
+#include "ir/symbols.h"
 #include "runtime/aten_call.h"
 #include "runtime/combine.h"
 #include "runtime/failure.h"
 
 namespace stoker::cpu {
 
+namespace {
+
+using Function = loops::Routine::Function;
+
+Function scan_of(const ir::Type& from, const ir::Type& to, const ir::Along& along) {
+  return [=](std::span<void* const> pointers) {
+    runtime::scan(along, from, pointers[0], to, pointers[1]);
+    return loops::Failure();
+  };
+}
+
+/// The native routine for some values of the symbols.
+Function native_at(ir::CallSpec spec, std::vector<ir::Type> operands, ir::SymbolValues values,
+                   jit::KernelBatch& kernels) {
+  const auto evaluate = [&](ir::Size size) { return ir::Size(size.at(values)); };
+  ir::map_sizes(spec, evaluate);
+  for (ir::Type& type : operands) {
+    ir::map_sizes(type, evaluate);
+  }
+  return [run = products::native_call(spec, operands, kernels)](std::span<void* const> pointers) {
+    run(pointers);
+    return loops::Failure();
+  };
+}
+
+}  // namespace
+
 loops::Routine Routines::scan(const ir::Type& from, const ir::Type& to, const ir::Along& along) {
-  return {loops::Routine::Kind::Scan, "scan", [=](std::span<void* const> pointers) {
-            runtime::scan(along, from, pointers[0], to, pointers[1]);
-            return loops::Failure();
+  return {.kind = loops::Routine::Kind::Scan, .name = "scan", .bind = [=](ir::SymbolValues values) {
+            return scan_of(ir::specialized(from, values), ir::specialized(to, values), along);
           }};
 }
 
@@ -29,12 +57,8 @@ loops::Routine Routines::call(const ir::Node& call, const std::vector<ir::Type>&
   if (const auto draw = random::Draw::of(call.call(), operand_types, kernels_)) {
     return {.kind = loops::Routine::Kind::Native, .name = call.call().name, .draw = *draw};
   }
-  if (auto native = products::native_call(call.call(), operand_types, kernels_)) {
-    return {loops::Routine::Kind::Native, call.call().name,
-            [run = std::move(native)](std::span<void* const> pointers) {
-              run(pointers);
-              return loops::Failure();
-            }};
+  if (products::is_native(call.call())) {
+    return native(call, operand_types);
   }
   const auto aten =
       std::make_shared<const runtime::AtenCall>(call.get<ir::CallRef>(), operand_types);
@@ -44,6 +68,20 @@ loops::Routine Routines::call(const ir::Node& call, const std::vector<ir::Type>&
         const loops::Failure failure = aten->run(pointers.first(count), pointers.subspan(count));
         return failure ? runtime::failure_at(call, *failure) : failure;
       }};
+}
+
+loops::Routine Routines::native(const ir::Node& call, const std::vector<ir::Type>& operand_types) {
+  // It asks for the same kernels at all sizes, so this adds those that any later binding needs.
+  loops::Routine routine{loops::Routine::Kind::Native, call.call().name,
+                         native_at(call.call(), operand_types, ir::SizeScope::values(), kernels_)};
+  if (!ir::symbols_in(call).empty() || !std::ranges::all_of(operand_types, &ir::Type::is_static)) {
+    routine.run = nullptr;
+    routine.bind = [&call, operand_types, target = kernels_.target()](ir::SymbolValues values) {
+      jit::KernelBatch known(target);
+      return native_at(call.call(), operand_types, values, known);
+    };
+  }
+  return routine;
 }
 
 }  // namespace stoker::cpu

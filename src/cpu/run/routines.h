@@ -16,6 +16,8 @@ class Routines final : public loops::RoutineFactory {
   loops::Routine call(const ir::Node& call, const std::vector<ir::Type>& operand_types) override;
 
  private:
+  loops::Routine native(const ir::Node& call, const std::vector<ir::Type>& operand_types);
+
   jit::KernelBatch& kernels_;
 };
 

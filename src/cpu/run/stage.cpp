@@ -14,6 +14,7 @@ using Pointers = c10::SmallVector<void*, 32>;
 /// A tile on a thread.
 struct Place {
   Bases bases;
+  ir::SymbolValues values;
   int64_t worker = 0;
   int64_t first_unit = 0;
   int64_t units = 1;
@@ -38,16 +39,17 @@ struct Place {
 };
 
 /// Runs the matrices of a batch one by one, from `axis` inwards.
-void run_batch(const Command& command, const ir::Dims& extents, int axis, std::array<char*, 4> at) {
+void run_batch(const Command& command, const ir::Dims& extents, int axis, std::array<char*, 4> at,
+               ir::SymbolValues values) {
   const loops::Step& step = *command.step;
   if (axis == step.rank() - 3) {
     return command.product->run_part({at[0], at[1], at[2], at[3]}, extents[axis], extents.back());
   }
   for (int64_t i = 0; i < extents[axis]; ++i) {
-    run_batch(command, extents, axis + 1, at);
+    run_batch(command, extents, axis + 1, at, values);
     for (size_t operand = 0; operand < step.accesses.size(); ++operand) {
       const loops::Access& access = step.accesses[operand];
-      at.at(operand) += access.map.strides[axis] * ir::byte_size(access.dtype);
+      at.at(operand) += access.map.strides[axis].at(values) * ir::byte_size(access.dtype);
     }
   }
 }
@@ -66,7 +68,7 @@ void run_product(const Command& command, const ir::Dims& extents, const Pointers
     for (size_t i = 0; i < pointers.size(); ++i) {
       first.at(i) = static_cast<char*>(pointers[i]);
     }
-    return run_batch(command, extents, 0, first);
+    return run_batch(command, extents, 0, first, place.values);
   }
   if (!command.totals.empty() && place.ordinal % command.totals[0].tiles_per_flush != 0) {
     operands.addend = operands.c;
@@ -84,7 +86,7 @@ void run_loop(const Command& command, const ir::Dims& extents, const Pointers& p
     }
   }
   if (!columns.empty()) {
-    return run_in_blocks(*command.step, command.loop, pointers, extents, columns);
+    return run_in_blocks(*command.step, command.loop, pointers, extents, columns, place.values);
   }
   command.loop.kernel.as<LoopFunction>()(pointers.data(), extents.data(),
                                          command.loop.arguments.data());
@@ -113,7 +115,8 @@ void finish(const Stage& stage, const Command& command, const Total& total, Base
   const int64_t first = total.count * part / parts;
   const int64_t count = (total.count * (part + 1) / parts) - first;
   const auto slice = [&](const Address& location, ir::DType dtype, int64_t worker) {
-    return static_cast<char*>(Place{bases, worker}(location)) + (first * ir::byte_size(dtype));
+    return static_cast<char*>(Place{.bases = bases, .worker = worker}(location)) +
+           (first * ir::byte_size(dtype));
   };
   const ir::DType dtype =
       total.flushes() ? runtime::accumulator_of(total.combine, total.dtype) : total.dtype;
@@ -149,7 +152,7 @@ void run_tile(const Stage& stage, const Place& place) {
   ir::Dims tile_extents;
   for (const Command& command : stage.commands) {
     place.resolve(command, pointers);
-    const ir::Dims* extents = &command.step->extents;
+    const ir::Dims* extents = &command.extents;
     if (command.axis >= 0) {
       tile_extents = command.extents_of(place.units);
       extents = &tile_extents;
@@ -171,14 +174,15 @@ void run_tile(const Stage& stage, const Place& place) {
   }
 }
 
-Place place_of(const Tiling& tiling, Bases bases, int64_t worker, int64_t tile) {
-  return {bases, worker, tiling.bounds[tile], tiling.bounds[tile + 1] - tiling.bounds[tile]};
+Place place_of(const Tiling& tiling, const Place& whole, int64_t worker, int64_t tile) {
+  return {whole.bases, whole.values, worker, tiling.bounds[tile],
+          tiling.bounds[tile + 1] - tiling.bounds[tile]};
 }
 
-void run_share(const Stage& stage, Bases bases, int64_t share) {
+void run_share(const Stage& stage, const Place& whole, int64_t share) {
   const Tiling& tiling = stage.tiling;
   for (int64_t tile = tiling.shares[share]; tile < tiling.shares[share + 1]; ++tile) {
-    Place place = place_of(tiling, bases, share, tile);
+    Place place = place_of(tiling, whole, share, tile);
     place.ordinal = tile - tiling.shares[share];
     place.is_last = tile + 1 == tiling.shares[share + 1];
     run_tile(stage, place);
@@ -187,12 +191,13 @@ void run_share(const Stage& stage, Bases bases, int64_t share) {
 
 }  // namespace
 
-loops::Failure run_stage(const Stage& stage, Bases bases) {
-  const Place whole{bases};
-  if (const loops::Routine* routine = stage.commands.front().step->routine()) {
+loops::Failure run_stage(const Stage& stage, Bases bases, ir::SymbolValues values) {
+  const Place whole{bases, values};
+  const Command& first = stage.commands.front();
+  if (const loops::Routine* routine = first.step->routine()) {
     Pointers pointers;
-    whole.resolve(stage.commands.front(), pointers);
-    return routine->run({pointers.data(), pointers.size()});
+    whole.resolve(first, pointers);
+    return (routine->bind ? first.routine : routine->run)({pointers.data(), pointers.size()});
   }
 
   for (const Pack& pack : stage.packs) {
@@ -200,14 +205,14 @@ loops::Failure run_stage(const Stage& stage, Bases bases) {
   }
   const Tiling& tiling = stage.tiling;
   if (tiling.threads() == 1) {
-    run_share(stage, bases, 0);
+    run_share(stage, whole, 0);
   } else if (stage.partial_elements > 0 || tiling.threads() != runtime::thread_count()) {
     runtime::parallel_tasks(tiling.threads(),
-                            [&](int64_t share, int) { run_share(stage, bases, share); });
+                            [&](int64_t share, int) { run_share(stage, whole, share); });
   } else {
     // No result depends on which thread has a tile, so work stealing is allowed.
     runtime::parallel_tasks(tiling.tiles(), [&](int64_t tile, int worker) {
-      run_tile(stage, place_of(tiling, bases, worker, tile));
+      run_tile(stage, place_of(tiling, whole, worker, tile));
     });
   }
   if (stage.partial_elements > 0) {

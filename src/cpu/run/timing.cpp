@@ -1,5 +1,7 @@
 #include "cpu/run/timing.h"
 
+#include <c10/util/accumulate.h>
+
 #include <atomic>
 #include <chrono>
 
@@ -9,9 +11,10 @@ namespace stoker::cpu {
 namespace {
 
 /// Roughly in cycles times lanes. A product does two multiply-adds a cycle.
-double estimated_work(const loops::Step& step) {
+double estimated_work(const Command& command) {
+  const loops::Step& step = *command.step;
   const double per_point = step.loop() != nullptr ? cost_of(*step.loop()) + 1 : 0.5;
-  return per_point * static_cast<double>(step.points());
+  return per_point * static_cast<double>(c10::multiply_integers(command.extents));
 }
 
 }  // namespace
@@ -28,18 +31,19 @@ void run_timed(const Stage& stage, c10::function_ref<void()> body) {
 
 report::Timeline timeline_of(const Plan& plan) {
   report::Timeline timeline;
+  const std::vector<int64_t> live_bytes = plan.live_bytes();
   for (const Stage& stage : plan.stages) {
     report::TimedStage& entry = timeline.emplace_back();
     entry.seconds = std::atomic_ref(stage.least_seconds);
-    entry.live_bytes = stage.live_bytes;
+    entry.live_bytes = live_bytes[timeline.size() - 1];
     double work = 0;
     for (const Command& command : stage.commands) {
-      work += estimated_work(*command.step);
+      work += estimated_work(command);
     }
     for (const Command& command : stage.commands) {
       report::TimedKernel& kernel = entry.kernels.emplace_back();
       kernel.name = title_of(*command.step);
-      kernel.share = estimated_work(*command.step) / work;
+      kernel.share = estimated_work(command) / work;
       for (const ir::Origin* origin : command.step->origins) {
         kernel.origins.push_back(*origin);
       }

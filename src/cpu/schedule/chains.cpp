@@ -4,9 +4,9 @@
 #include "cpu/schedule/chains.h"
 
 #include <algorithm>
-#include <numeric>
 #include <queue>
 
+#include "ir/polynomial.h"
 #include "loops/postpone.h"
 
 namespace stoker::cpu {
@@ -22,16 +22,21 @@ constexpr int64_t kSmallCycles = 10'000;
 /// chain stops adding weights at this many times the size of L2.
 constexpr int64_t kSharedCaches = 6;
 
+/// Most steps of a chain have the same rows, or a multiple, which is far quicker to see.
+ir::Size common_units(ir::Size a, ir::Size b) {
+  return ir::divides(a, b) ? a : ir::divides(b, a) ? b : ir::common_divisor(a, b);
+}
+
 class ChainFormer {
  public:
-  ChainFormer(const loops::LoweredGraph& lowered, const Machine& machine)
+  ChainFormer(const loops::LoweredGraph& lowered, const Conditions& conditions)
       : lowered_(lowered),
-        machine_(machine),
+        conditions_(conditions),
         dependencies_(lowered),
         nodes_(lowered.steps.size()),
         uses_(lowered.buffers.size()) {
     for (size_t at = 0; at < nodes_.size(); ++at) {
-      nodes_[at].cuts = cuts_of(lowered.steps[at], lowered, machine);
+      nodes_[at].cuts = cuts_of(lowered.steps[at], lowered, conditions);
     }
   }
 
@@ -61,13 +66,13 @@ class ChainFormer {
   /// How the chain with this seed uses a buffer.
   struct Use {
     int32_t seed = -1;
-    int64_t period = 0;
+    ir::Size period = 0;
     bool written = false;
   };
 
   /// What matters about a step, or a chain, when its tiles become coarser.
   struct Load {
-    int64_t units = 0;
+    ir::Size units = 0;
     int64_t cycles = 0;
     int64_t widest_bytes = 0;
     int64_t shared_bytes = 0;
@@ -101,7 +106,7 @@ class ChainFormer {
     };
     return at - dependencies_.before[at].back() > kFarthestHoist &&
            (step.loop() != nullptr ? std::ranges::any_of(step.accesses, fills_arena)
-                                   : gains_from_postponing(step, lowered_));
+                                   : gains_from_postponing(step, lowered_, conditions_.values));
   }
 
   void place_alone(int32_t step) {
@@ -133,25 +138,26 @@ class ChainFormer {
 
   Load load_of(int32_t at, const Cut& cut) const {
     const loops::Step& step = lowered_.steps[at];
-    Load load{step.extents[cut.axis], cycles_of(step, machine_.target)};
+    Load load{step.extents[cut.axis], cycles_of(step, conditions_)};
     for (size_t i = 0; i < step.accesses.size(); ++i) {
       const loops::Access& access = step.accesses[i];
       if (cut.periods[i] != 0) {
-        load.widest_bytes = std::max(load.widest_bytes, cut.periods[i]);
+        load.widest_bytes = std::max(load.widest_bytes, cut.periods[i].at(conditions_.values));
       } else if (step.is_product() && uses_[access.buffer].seed != seed_) {
-        load.shared_bytes += bytes_of(access, step);
+        load.shared_bytes += bytes_of(access, step, conditions_.values);
       }
     }
     return load;
   }
 
-  bool tolerates(const Load& load, int64_t units) const {
-    if (units == load.units) {
+  bool tolerates(const Load& load, ir::Size common) const {
+    if (common == load.units) {
       return true;
     }
-    return units > 1 &&
-           (load.cycles < kSmallCycles || (is_balanced(units, machine_.threads) &&
-                                           load.widest_bytes / units <= machine_.target.l2_bytes));
+    const int64_t units = common.at(conditions_.values);
+    return units > 1 && (load.cycles < kSmallCycles ||
+                         (is_balanced(units, conditions_.threads) &&
+                          load.widest_bytes / units <= conditions_.target.l2_bytes));
   }
 
   bool can_join(int32_t at, const Cut& cut) const {
@@ -167,11 +173,11 @@ class ChainFormer {
       }
     }
     const Load load = load_of(at, cut);
-    const int64_t l2 = machine_.target.l2_bytes;
+    const int64_t l2 = conditions_.target.l2_bytes;
     if (load.shared_bytes > l2 / 8 && load_.shared_bytes > kSharedCaches * l2) {
       return false;
     }
-    const int64_t units = std::gcd(load.units, load_.units);
+    const ir::Size units = common_units(load.units, load_.units);
     return tolerates(load, units) && tolerates(load_, units);
   }
 
@@ -183,7 +189,7 @@ class ChainFormer {
 
   void join(int32_t at, const Cut& cut) {
     const Load load = load_of(at, cut);
-    load_ = {std::gcd(load_.units, load.units), load_.cycles + load.cycles,
+    load_ = {common_units(load_.units, load.units), load_.cycles + load.cycles,
              std::max(load_.widest_bytes, load.widest_bytes),
              load_.shared_bytes + load.shared_bytes};
     const loops::Step& step = lowered_.steps[at];
@@ -196,7 +202,7 @@ class ChainFormer {
       if (use.seed != seed_) {
         use = {seed_, cut.periods[i]};
       }
-      use.period = use.period == cut.periods[i] ? use.period : 0;
+      use.period = use.period == cut.periods[i] ? use.period : ir::Size(0);
       use.written |= access.writes();
     }
     open_.members.push_back({at, cut});
@@ -285,7 +291,7 @@ class ChainFormer {
   }
 
   const loops::LoweredGraph& lowered_;
-  const Machine& machine_;
+  const Conditions& conditions_;
   loops::Dependencies dependencies_;
   std::vector<Node> nodes_;
   std::vector<Use> uses_;
@@ -301,8 +307,8 @@ class ChainFormer {
 
 }  // namespace
 
-std::vector<Chain> form_chains(const loops::LoweredGraph& lowered, const Machine& machine) {
-  return ChainFormer(lowered, machine).run();
+std::vector<Chain> form_chains(const loops::LoweredGraph& lowered, const Conditions& conditions) {
+  return ChainFormer(lowered, conditions).run();
 }
 
 }  // namespace stoker::cpu

@@ -17,10 +17,10 @@ struct Chain {
   };
   std::vector<Member> members;
   /// The axis of every cut has a multiple of this extent. Tiles are counted in these units.
-  int64_t units = 1;
+  ir::Size units = 1;
 };
 
 /// In an order that keeps every dependency, and otherwise stays close to that of the steps.
-std::vector<Chain> form_chains(const loops::LoweredGraph& lowered, const Machine& machine);
+std::vector<Chain> form_chains(const loops::LoweredGraph& lowered, const Conditions& conditions);
 
 }  // namespace stoker::cpu

@@ -25,8 +25,8 @@ std::vector<Schedule::LiveRange> find_lives(const std::vector<Chain>& chains,
                    .is_private = buffer.home == loops::Buffer::Home::Arena,
                    .first_member = m};
         }
-        const int64_t period = chains[c].units > 1 ? cut.periods[i] : 0;
-        range.last_period = range.last != c || range.last_period == period ? period : 0;
+        const ir::Size period = chains[c].units != 1 ? cut.periods[i] : ir::Size(0);
+        range.last_period = range.last != c || range.last_period == period ? period : ir::Size(0);
         range.last = c;
         range.last_member = m;
         range.is_private &= range.first == c && period == buffer.bytes;
@@ -39,7 +39,7 @@ std::vector<Schedule::LiveRange> find_lives(const std::vector<Chain>& chains,
 /// A draw may start once its operands are computed and the draws before it are done. It may
 /// always run beside the stages since the last draw, and before those as far as `kBytesAhead`
 /// allows.
-void schedule_draws(const loops::LoweredGraph& lowered, const Machine& machine,
+void schedule_draws(const loops::LoweredGraph& lowered, const Conditions& conditions,
                     Schedule& schedule) {
   // The masks of 32 million elements.
   constexpr int64_t kBytesAhead = int64_t{4} << 20;
@@ -61,15 +61,16 @@ void schedule_draws(const loops::LoweredGraph& lowered, const Machine& machine,
         continue;
       }
       const std::span results = std::span(step.accesses).last<2>();
-      bytes_ahead += bytes.emplace_back(lowered.buffers[results[0].buffer].bytes +
-                                        lowered.buffers[results[1].buffer].bytes);
+      bytes_ahead +=
+          bytes.emplace_back(lowered.buffers[results[0].buffer].bytes.at(conditions.values) +
+                             lowered.buffers[results[1].buffer].bytes.at(conditions.values));
       for (; bytes_ahead > kBytesAhead && first_ahead < schedule.draws.size(); ++first_ahead) {
         bytes_ahead -= bytes[first_ahead];
         earliest = std::max(earliest, schedule.draws[first_ahead].own + 1);
       }
       for (const loops::Access& operand :
            std::span(step.accesses).first(step.accesses.size() - 2)) {
-        earliest = machine.threads > 1 ? std::max(earliest, ready[operand.buffer]) : c;
+        earliest = conditions.threads > 1 ? std::max(earliest, ready[operand.buffer]) : c;
       }
       schedule.draws.push_back({earliest, c});
       for (const loops::Access& result : results) {
@@ -79,14 +80,16 @@ void schedule_draws(const loops::LoweredGraph& lowered, const Machine& machine,
   }
 }
 
-int64_t peak_bytes(const Schedule& schedule, size_t chain, const loops::LoweredGraph& lowered) {
-  std::vector<loops::Allocation> allocations;
+int64_t peak_bytes(const Schedule& schedule, int32_t chain, const loops::LoweredGraph& lowered,
+                   ir::SymbolValues values) {
+  c10::SmallVector<loops::Allocation, 16> allocations;
   for (const loops::BufferId buffer : schedule.private_buffers[chain]) {
     const Schedule::LiveRange& range = schedule.live_ranges[buffer];
-    allocations.push_back({lowered.buffers[buffer].bytes, range.first_member, range.last_member});
+    allocations.push_back(
+        {lowered.buffers[buffer].bytes.at(values), range.first_member, range.last_member});
   }
   const auto members = static_cast<int32_t>(schedule.chains[chain].members.size());
-  return std::ranges::max(bytes_alive(allocations, members));
+  return allocations.empty() ? 0 : std::ranges::max(loops::bytes_alive(allocations, members));
 }
 
 /// Whether `write` could go to the memory of `read`, as far as their step is concerned.
@@ -141,8 +144,8 @@ void find_in_place_results(int32_t chain, int32_t member, const loops::LoweredGr
 
 }  // namespace
 
-Schedule make_schedule(const loops::LoweredGraph& lowered, const Machine& machine) {
-  Schedule schedule{.chains = form_chains(lowered, machine)};
+Schedule make_schedule(const loops::LoweredGraph& lowered, const Conditions& conditions) {
+  Schedule schedule{.chains = form_chains(lowered, conditions)};
   for (Chain& chain : schedule.chains) {
     // A product that is alone in its chain does its own split between threads.
     if (chain.members.size() == 1 && lowered.steps[chain.members[0].step].is_product()) {
@@ -150,16 +153,12 @@ Schedule make_schedule(const loops::LoweredGraph& lowered, const Machine& machin
     }
   }
   schedule.live_ranges = find_lives(schedule.chains, lowered);
-  schedule_draws(lowered, machine, schedule);
+  schedule_draws(lowered, conditions, schedule);
   schedule.private_buffers.resize(schedule.chains.size());
   for (loops::BufferId buffer = 0; buffer < std::ssize(schedule.live_ranges); ++buffer) {
     if (schedule.live_ranges[buffer].is_private) {
       schedule.private_buffers[schedule.live_ranges[buffer].first].push_back(buffer);
     }
-  }
-  for (size_t c = 0; c < schedule.chains.size(); ++c) {
-    schedule.tilings.push_back(
-        choose_tiling(schedule.chains[c], peak_bytes(schedule, c, lowered), lowered, machine));
   }
   for (auto c = static_cast<int32_t>(schedule.chains.size()); c-- > 0;) {
     for (auto m = static_cast<int32_t>(schedule.chains[c].members.size()); m-- > 0;) {
@@ -169,6 +168,13 @@ Schedule make_schedule(const loops::LoweredGraph& lowered, const Machine& machin
     }
   }
   return schedule;
+}
+
+Tiling tiling_of(const Schedule& schedule, int32_t chain, const loops::LoweredGraph& lowered,
+                 const Conditions& conditions) {
+  return choose_tiling(schedule.chains[chain],
+                       peak_bytes(schedule, chain, lowered, conditions.values), lowered,
+                       conditions);
 }
 
 }  // namespace stoker::cpu

@@ -4,7 +4,7 @@
 
 namespace stoker::cpu {
 
-/// When the steps of a `LoweredGraph` run, and on which tiles.
+/// When the steps of a `LoweredGraph` run, and along which axes they are cut into tiles.
 struct Schedule {
   struct LiveRange {
     /// Chains.
@@ -16,7 +16,7 @@ struct Schedule {
     int32_t first_member = 0;
     int32_t last_member = 0;
     /// The period that all accesses of the last chain have, or 0.
-    int64_t last_period = 0;
+    ir::Size last_period = 0;
     /// The buffer whose memory this one uses, because a step turns this one into that one, element
     /// by element, and nothing reads it afterwards. The live range of that buffer then covers both.
     loops::BufferId in_place_result = loops::kNoBuffer;
@@ -32,12 +32,15 @@ struct Schedule {
   /// In order.
   std::vector<Draw> draws;
   /// By chain.
-  std::vector<Tiling> tilings;
   std::vector<std::vector<loops::BufferId>> private_buffers;
   /// By buffer.
   std::vector<LiveRange> live_ranges;
 };
 
-Schedule make_schedule(const loops::LoweredGraph& lowered, const Machine& machine);
+Schedule make_schedule(const loops::LoweredGraph& lowered, const Conditions& conditions);
+
+/// The tiles of one of its chains. The symbols may have other values than it was made for.
+Tiling tiling_of(const Schedule& schedule, int32_t chain, const loops::LoweredGraph& lowered,
+                 const Conditions& conditions);
 
 }  // namespace stoker::cpu

@@ -33,22 +33,26 @@ struct TileConstraints {
 };
 
 TileConstraints constraints_of(const Chain& chain, const loops::LoweredGraph& lowered,
-                               const Machine& machine) {
-  TileConstraints constraints{.most = chain.units};
+                               const Conditions& conditions) {
+  const ir::SymbolValues values = conditions.values;
+  const int64_t units = chain.units.at(values);
+  TileConstraints constraints{.most = units};
   for (const Chain::Member& member : chain.members) {
     const loops::Step& step = lowered.steps[member.step];
     const Cut& cut = member.cut;
-    const int64_t per_unit = step.extents[cut.axis] / chain.units;
+    const int64_t per_unit = step.extents[cut.axis].at(values) / units;
     const auto units_for_multiple = [&](int64_t n) { return n / std::gcd(n, per_unit); };
-    constraints.cycles += cycles_of(step, machine.target);
-    constraints.streamed_bytes =
-        std::max(constraints.streamed_bytes,
-                 std::accumulate(cut.periods.begin(), cut.periods.end(), int64_t{0}));
+    constraints.cycles += cycles_of(step, conditions);
+    int64_t streamed_bytes = 0;
+    for (const ir::Size period : cut.periods) {
+      streamed_bytes += period.at(values);
+    }
+    constraints.streamed_bytes = std::max(constraints.streamed_bytes, streamed_bytes);
     if (step.is_product()) {
       if (step.rank() == 3 && per_unit < kProductRows) {
         // A `b` that does not stay in the cache is fetched again for every tile.
-        const bool b_is_large =
-            bytes_of(step.accesses[loops::Product::B], step) > machine.target.l2_bytes / 4;
+        const bool b_is_large = bytes_of(step.accesses[loops::Product::B], step, values) >
+                                conditions.target.l2_bytes / 4;
         const int64_t rows = cut.axis == 0 && b_is_large ? 2 * kProductRows : kProductRows;
         constraints.least = std::max(constraints.least, divide_up(rows, per_unit));
         constraints.tile_granule =
@@ -73,16 +77,16 @@ TileConstraints constraints_of(const Chain& chain, const loops::LoweredGraph& lo
 }  // namespace
 
 Tiling choose_tiling(const Chain& chain, int64_t private_bytes, const loops::LoweredGraph& lowered,
-                     const Machine& machine) {
-  const int64_t units = chain.units;
+                     const Conditions& conditions) {
+  const int64_t units = chain.units.at(conditions.values);
   if (units == 1) {
     return {{0, 1}, {0, 1}, 1};
   }
-  const TileConstraints constraints = constraints_of(chain, lowered, machine);
+  const TileConstraints constraints = constraints_of(chain, lowered, conditions);
   const auto members = std::ssize(chain.members);
 
   int64_t threads =
-      std::clamp<int64_t>(constraints.cycles / kLeastCyclesPerThread, 1, machine.threads);
+      std::clamp<int64_t>(constraints.cycles / kLeastCyclesPerThread, 1, conditions.threads);
   // With few rows, each expensive, load balance is worth a partial vector in the steps that are
   // vectorised across rows.
   int64_t granule = constraints.share_granule;
@@ -96,7 +100,7 @@ Tiling choose_tiling(const Chain& chain, int64_t private_bytes, const loops::Low
   if (members > 1) {
     const int64_t bytes_per_unit = divide_up(private_bytes + constraints.streamed_bytes + 1, units);
     const int64_t pays = kLeastCyclesPerCall * members * units / (constraints.cycles + 1);
-    tile = std::max({machine.target.l2_bytes / 4 / bytes_per_unit, pays, constraints.least});
+    tile = std::max({conditions.target.l2_bytes / 4 / bytes_per_unit, pays, constraints.least});
   } else if (chain.members[0].cut.axis == 0 && threads > 1) {
     // Several tiles for each thread allow work stealing.
     tile = std::max(units / std::max(constraints.cycles / kCyclesPerLoneTile, threads), granule) +

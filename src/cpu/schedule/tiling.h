@@ -8,9 +8,9 @@ namespace stoker::cpu {
 /// timing, so neither do the results.
 struct Tiling {
   /// Tile `t` has the units from `bounds[t]` up to `bounds[t + 1]`.
-  std::vector<int64_t> bounds;
+  c10::SmallVector<int64_t, 16> bounds;
   /// The same for the tiles of each thread's share.
-  std::vector<int64_t> shares;
+  c10::SmallVector<int64_t, 4> shares;
   /// No tile has more units.
   int64_t largest = 0;
   /// No thread has more tiles.
@@ -22,7 +22,7 @@ struct Tiling {
 
 /// `private_bytes` is the peak live size, over all units, of the buffers that only this chain uses.
 Tiling choose_tiling(const Chain& chain, int64_t private_bytes, const loops::LoweredGraph& lowered,
-                     const Machine& machine);
+                     const Conditions& conditions);
 
 /// How many rows an f32 sum in memory takes before it is moved into an f64 total.
 constexpr int64_t kRowsBetweenFlushes = 128;

@@ -100,7 +100,7 @@ void place_buffers(Plan& plan, ir::Device device) {
       place = {Home::Adopted, plan.adopted++};
       plan.stages[last].released.push_back(place.position);
     } else if (first >= 0) {
-      allocations.push_back({buffer.bytes, first, last});
+      allocations.push_back({std::max<int64_t>(buffer.bytes, 1), first, last});
     }
   }
   plan.arena_bytes = loops::pack_allocations(allocations);

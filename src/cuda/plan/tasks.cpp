@@ -63,7 +63,7 @@ void order_axes(Step& step) {
   constexpr int64_t kKept = int64_t{1} << 62;
   ir::Dims weights(step.extents.size(), 0);
   for (int axis = 0; axis < step.rank(); ++axis) {
-    const int64_t stride = result.map.strides[axis];
+    const ir::Size stride = result.map.strides[axis];
     if (stride != 0 || reduction == nullptr) {
       weights[axis] = kKept + (stride != 0 ? stride : result.map.index_stride);
       continue;
@@ -79,7 +79,7 @@ void order_axes(Step& step) {
 int lines_along(const Step& step, int axis) {
   int lines = 0;
   for (const Access& access : step.accesses) {
-    const int64_t stride = access.mode == Mode::Reduce ? 0 : access.map.strides[axis];
+    const int64_t stride = access.mode == Mode::Reduce ? ir::Size(0) : access.map.strides[axis];
     lines += static_cast<int>(std::min<int64_t>(stride, 8));
   }
   return lines;
@@ -89,7 +89,7 @@ Task loop_task(Step step) {
   order_axes(step);
   Task task{.kept_rank = step.rank()};
   if (const Access* reduction = first_reduction(step)) {
-    task.kept_rank -= static_cast<int>(std::ranges::count(reduction->map.strides, 0));
+    task.kept_rank -= static_cast<int>(std::ranges::count(reduction->map.strides, ir::Size(0)));
     task.spreads_terms = task.kept_rank == 0 ||
                          lines_along(step, step.rank() - 1) < lines_along(step, task.kept_rank - 1);
   }

@@ -7,8 +7,9 @@
 #include <regex>
 
 #include "cpu/backend.h"
-#include "cpu/run/plan.h"
+#include "cpu/run/binder.h"
 #include "differential.h"
+#include "ir/shape_env.h"
 
 // Declared here because ATen/Parallel.h takes long to compile.
 namespace at {
@@ -25,20 +26,23 @@ class Planned {
       : graph_(ir::parse(text)),
         kernels_(jit::Target::of(isa)),
         lowered_(cpu::lower_and_fuse(graph_, true, kernels_)),
-        plan_(cpu::make_plan(lowered_, {std::ssize(graph_.inputs()), std::ssize(graph_.outputs())},
-                             2, kernels_)) {}
+        conditions_{kernels_.target(), 2, ir::SizeScope::values()},
+        binder_(lowered_,
+                std::make_shared<const cpu::Schedule>(cpu::make_schedule(lowered_, conditions_)),
+                cpu::Interface::of(graph_, lowered_), conditions_, kernels_) {}
 
   int64_t steps() const { return std::ssize(lowered_.steps); }
-  int64_t stages() const { return std::ssize(plan_.stages); }
-  int64_t arena_bytes() const { return plan_.arena_bytes; }
-  const cpu::Plan& plan() const { return plan_; }
+  int64_t stages() const { return std::ssize(plan().stages); }
+  int64_t arena_bytes() const { return plan().arena_bytes; }
+  const cpu::Plan& plan() const { return binder_.plan(); }
   void build_kernels() { kernels_.compile(); }
 
  private:
   ir::Graph graph_;
   jit::KernelBatch kernels_;
   loops::LoweredGraph lowered_;
-  cpu::Plan plan_;
+  cpu::Conditions conditions_;
+  cpu::Binder binder_;
 };
 
 /// The plan of a graph that has been seen to give the reference's results.

@@ -9,6 +9,7 @@
 #include "cpu/products/specialize.h"
 #include "differential.h"
 #include "passes/pipeline.h"
+#include "symbolic.h"
 
 namespace stoker::cpu::products {
 namespace {
@@ -16,6 +17,8 @@ namespace {
 using ir::Argument;
 using ir::Dims;
 using ir::DType;
+using ir::Size;
+using ir::Sizes;
 using ir::Type;
 
 Argument operand(int index) { return {Argument::Operand{index}}; }
@@ -34,22 +37,26 @@ std::vector<ir::Value> call(ir::Builder& b, std::string name,
   return b.call(std::make_shared<ir::CallSpec>(std::move(spec)), operands);
 }
 
-/// Runs the whole pipeline, which must leave nothing to ATen.
-testing::AssertionResult matches_aten(const ir::Graph& graph, const test::Buffers& inputs,
-                                      double tolerance) {
-  const test::Results actual = test::run("cpu", passes::optimize(graph), inputs);
+/// `actual` is of the whole pipeline, which must leave nothing to ATen.
+testing::AssertionResult matches_aten(const test::Results& actual, const ir::Graph& graph,
+                                      const test::Buffers& inputs, double tolerance) {
   EXPECT_EQ(actual.outcome.aten_calls, 0);
   EXPECT_EQ(actual.outcome.failure, std::nullopt);
   auto same = test::agree(actual, test::run("reference", graph, inputs), tolerance);
   return same ? same : same << "\n" << ir::to_text(graph);
 }
 
+testing::AssertionResult matches_aten(const ir::Graph& graph, const test::Buffers& inputs,
+                                      double tolerance) {
+  return matches_aten(test::run("cpu", passes::optimize(graph), inputs), graph, inputs, tolerance);
+}
+
 struct Convolution {
-  int64_t batch = 2;
+  Size batch = 2;
   int64_t from = 4;
   int64_t to = 4;
   int64_t groups = 1;
-  Dims image;
+  Sizes image;
   Dims kernel;
   Dims stride{1};
   Dims padding{0};
@@ -60,8 +67,8 @@ struct Convolution {
 
   /// The forward call and the backward one.
   ir::Graph graph() const {
-    Dims given{batch, from};
-    Dims produced{batch, to};
+    Sizes given{batch, from};
+    Sizes produced{batch, to};
     Dims weight = transposed ? Dims{from, to / groups} : Dims{to, from / groups};
     for (size_t i = 0; i < image.size(); ++i) {
       const auto at = [&](const Dims& numbers) { return numbers[i % numbers.size()]; };
@@ -71,7 +78,7 @@ struct Convolution {
                                     : ((image[i] - reach) / at(stride)) + 1);
       weight.push_back(kernel[i]);
     }
-    const auto type = [&](const Dims& sizes) { return Type::contiguous(dtype, sizes); };
+    const auto type = [&](const Sizes& sizes) { return Type::contiguous(dtype, sizes); };
     const auto with_settings = [&](std::vector<Argument> arguments) {
       arguments.insert(arguments.end(), {list_of(stride),
                                          list_of(padding),
@@ -98,10 +105,9 @@ struct Convolution {
     return std::move(b).finish(outputs);
   }
 
-  /// On small integers, whose sums are exact in any order. None is zero, which would rule out
+  /// Small integers, whose sums are exact in any order. None is zero, which would rule out
   /// Winograd's method. `first` replaces the first of the image.
-  testing::AssertionResult is_exact(std::optional<double> first = std::nullopt) const {
-    const ir::Graph all = graph();
+  static test::Buffers integers(const ir::Graph& all, std::optional<double> first = std::nullopt) {
     std::minstd_rand random;
     test::Buffers inputs;
     for (const ir::Value input : all.inputs()) {
@@ -112,7 +118,12 @@ struct Convolution {
       }
       inputs.emplace_back(all.type(input), values);
     }
-    return matches_aten(all, inputs, ir::is_half(dtype) ? 4 : 1e-9);
+    return inputs;
+  }
+
+  testing::AssertionResult is_exact(std::optional<double> first = std::nullopt) const {
+    const ir::Graph all = graph();
+    return matches_aten(all, integers(all, first), ir::is_half(dtype) ? 4 : 1e-9);
   }
 };
 
@@ -177,6 +188,28 @@ TEST(Convolution, WinogradIsExactOnIntegersAndKeepsInfinities) {
   }
 }
 
+TEST(Convolution, TakesItsBatchAndImageAtRunTime) {
+  const Sizes image{Size::symbol(1), Size::symbol(2)};
+  for (Convolution c : std::vector<Convolution>{
+           {.from = 48, .to = 32, .kernel = {3, 3}, .padding = {1}, .bias = true},
+           {.from = 3, .to = 20, .kernel = {3, 3}, .stride = {2}, .padding = {1}},
+           {.from = 9, .to = 9, .groups = 9, .kernel = {3, 2}, .padding = {1}},
+           {.from = 24, .to = 40, .kernel = {1, 1}, .bias = true},
+           {.from = 5, .to = 6, .kernel = {2, 2}, .stride = {2}, .transposed = true},
+       }) {
+    c.batch = Size::symbol(0);
+    c.image = image;
+    const test::Symbolic step({2, 6, 6}, [&] { return passes::optimize(c.graph()); });
+    for (const Dims& values : std::vector<Dims>{{3, 19, 14}, {5, 3, 4}, {2, 7, 9}}) {
+      ASSERT_TRUE(step.admits(values));
+      c.batch = values[0];
+      c.image = {values[1], values[2]};
+      const test::Buffers inputs = Convolution::integers(c.graph());
+      EXPECT_TRUE(matches_aten(step.run(values, inputs), c.graph(), inputs, 1e-9));
+    }
+  }
+}
+
 /// The last share is the row that sees only padding under some taps.
 TEST(Convolution, ThreadsAgreeOnWhetherAWeightGradientIsWinograds) {
   const int threads = at::get_num_threads();
@@ -217,15 +250,15 @@ TEST(Specialize, LeavesLargeBfloat16ProductsToAProcessorThatHasThem) {
 }
 
 struct Attention {
-  int64_t queries;
-  int64_t keys;
-  int64_t features;
+  Size queries;
+  Size keys;
+  Size features;
   int64_t key_heads = 4;
   bool causal = false;
   bool masked = false;
   DType dtype = DType::F32;
 
-  testing::AssertionResult matches() const {
+  ir::Graph graph() const {
     const Type query{
         dtype, {2, 4, queries, features}, {4 * queries * features, features, 4 * features, 1}};
     const Type key = Type::contiguous(dtype, {2, key_heads, keys, features});
@@ -256,13 +289,16 @@ struct Attention {
     for (const ir::Value result : attend("_backward", operands, {query, key, key})) {
       outputs.push_back(result);
     }
-    const ir::Graph graph = std::move(b).finish(outputs);
-    test::Buffers inputs = test::random_inputs(graph);
+    return std::move(b).finish(outputs);
+  }
+
+  testing::AssertionResult matches() const {
+    test::Buffers inputs = test::random_inputs(graph());
     // One query sees no key at all, and the next sees all but the first.
     for (int64_t i = 0; i < std::min(keys + 1, queries * keys); ++i) {
       inputs.back().set(i, {.real = -std::numeric_limits<double>::infinity()});
     }
-    return matches_aten(graph, inputs, ir::is_half(dtype) ? 4 : 1);
+    return matches_aten(graph(), inputs, ir::is_half(dtype) ? 4 : 1);
   }
 };
 
@@ -279,6 +315,23 @@ TEST(Attention, MatchesAten) {
            {20, 20, 16, 4, false, true, DType::F16},
        }) {
     EXPECT_TRUE(attention.matches());
+  }
+}
+
+TEST(Attention, TakesItsLengthsAtRunTime) {
+  for (const bool masked : {false, true}) {
+    const auto graph = [&](Size queries, Size keys, Size features) {
+      return Attention{queries, keys, features, 2, !masked, masked}.graph();
+    };
+    const test::Symbolic step({5, 5, 5}, [&] {
+      return passes::optimize(graph(Size::symbol(0), Size::symbol(1), Size::symbol(2)));
+    });
+    for (const Dims& values : std::vector<Dims>{{70, 41, 16}, {2, 3, 2}, {33, 75, 9}}) {
+      ASSERT_TRUE(step.admits(values));
+      const ir::Graph alone = graph(values[0], values[1], values[2]);
+      const test::Buffers inputs = test::random_inputs(alone);
+      EXPECT_TRUE(matches_aten(step.run(values, inputs), alone, inputs, 1));
+    }
   }
 }
 
