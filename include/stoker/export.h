@@ -25,8 +25,8 @@ using NamedTensors = std::map<std::string, at::Tensor>;
 class LoadedStep {
  public:
   /// Takes the recorded function's tensor arguments, in any layout, and returns its tensors, both
-  /// in order. Throws `std::invalid_argument` for other shapes or dtypes, and `std::runtime_error`
-  /// if a check inside the step fails. Nothing has changed then.
+  /// in order. Throws `std::invalid_argument` for other dtypes or for sizes outside its range, and
+  /// `std::runtime_error` if a check inside the step fails. Nothing has changed then.
   std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& arguments) const;
 
   /// Parameters, buffers and optimizer state. These are the tensors that the step reads and

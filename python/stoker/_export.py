@@ -56,8 +56,8 @@ class LoadedStep:
         """Takes the recorded function's tensors, and returns its one tensor, a tuple, or None.
 
         They go in the order of its parameters, however the recorded calls passed them.
-        Other shapes or dtypes raise `ValueError`, and a check that fails inside the step raises
-        `RuntimeError`. Nothing has changed then.
+        Other dtypes, or sizes outside its range, raise `ValueError`, and a check that fails inside
+        the step raises `RuntimeError`. Nothing has changed then.
         """
         for position, argument in enumerate(arguments):
             if not isinstance(argument, Tensor):

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "export/package.h"
+#include "export/size_range.h"
 #include "ir/spelling.h"
 #include "support/check.h"
 
@@ -41,6 +42,23 @@ std::string list_calls(const ir::Graph& graph) {
   return text.empty() ? "none" : text;
 }
 
+/// Nothing for a static graph.
+std::string list_symbols(const Package& package) {
+  std::string text;
+  for (const SizeSource& source : size_sources(package)) {
+    text += concat("  s", source.symbol, ": ", to_text(source), "\n");
+  }
+  for (const ir::Node& node : package.graph->nodes()) {
+    for (const int symbol : node.op == ir::Op::Call ? node.call().defines : std::vector<int>()) {
+      text += concat("  s", symbol, ": from ", node.call().name, "\n");
+    }
+  }
+  for (const ir::Guard& guard : package.guards) {
+    text += concat("  needs ", ir::to_text(guard), "\n");
+  }
+  return text.empty() ? "" : "sizes that vary, each at least 2:\n" + text;
+}
+
 }  // namespace
 
 std::string describe(const Package& package) {
@@ -60,8 +78,8 @@ std::string describe(const Package& package) {
     }
   }
   return concat("arguments: ", list_shapes(graph, graph.inputs().first(package.arguments)),
-                "\nresults: ", list_shapes(graph, graph.outputs()), "\ngraph: ", graph.size(),
-                " nodes", "\ncalls: ", list_calls(graph),
+                "\nresults: ", list_shapes(graph, graph.outputs()), "\n", list_symbols(package),
+                "graph: ", graph.size(), " nodes", "\ncalls: ", list_calls(graph),
                 "\nrandom generators: ", package.streams.size(), "\nhyperparameters:\n",
                 hyperparameters, "state, ", bytes, " bytes:\n", tensors);
 }

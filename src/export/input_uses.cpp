@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "ir/symbols.h"
 #include "passes/simplify.h"
 #include "runtime/execute.h"
 
@@ -16,13 +17,14 @@ using ir::Op;
 using ir::Type;
 using ir::Value;
 
-/// The part of a graph that depends on no input, which can be run ahead of time.
+/// The part of a graph that depends on no input and no symbol, which can be run ahead of time.
 class Constants {
  public:
   explicit Constants(const ir::Graph& graph) : copies_(graph.size()) {
     for (Value value = 0; value < graph.size(); ++value) {
       ir::Node node = graph[value];
       if (node.op != Op::Input && node.op != Op::Call && node.op != Op::Check &&
+          ir::symbols_in(node).empty() &&
           std::ranges::all_of(node.operands, [&](Value operand) { return has(operand); })) {
         std::ranges::for_each(node.operands, [&](Value& x) { x = copies_[x].value(); });
         copies_[value] = builder_.add(std::move(node));
@@ -82,10 +84,18 @@ class Finder {
     InputRegion region;
   };
 
+  /// One that moves or grows with a symbol may reach any element of its base.
+  bool has_fixed_window(const ir::Node& node) const {
+    return ir::symbols_in(node).empty() &&
+           (node.op != Op::Update || graph_.type(node.operands[1]).sizes.is_constant());
+  }
+
   void visit(Value value, const ir::Node& node) {
     const Place base = node.operands.empty() ? Place() : places_[node.operands[0]];
     if (node.op == Op::Input) {
       places_[value] = {&found_[node.get<ir::Position>().index], {node.type}};
+    } else if (!has_fixed_window(node)) {
+      std::ranges::for_each(node.operands, [&](Value operand) { use(operand); });
     } else if (base.input != nullptr && node.op == Op::View) {
       places_[value] = {base.input, {node.type, node.get<ir::Window>().offset}};
     } else if (base.input != nullptr && node.op == Op::Update) {

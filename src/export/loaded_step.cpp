@@ -10,11 +10,13 @@
 #include "capture/recording.h"
 #include "capture/schema.h"
 #include "driver/program/program.h"
+#include "export/argument_check.h"
 #include "export/loaded_generator.h"
 #include "export/package.h"
 #include "export/tensors.h"
 #include "export/weights.h"
 #include "ir/layout.h"
+#include "ir/symbols.h"
 #include "passes/pipeline.h"
 #include "runtime/aten_types.h"
 #include "runtime/plain_dispatch.h"
@@ -26,21 +28,6 @@ namespace {
 using exporting::Block;
 using exporting::StateEntry;
 using exporting::tensor_in;
-
-void check_argument(size_t position, const at::Tensor& given, const ir::Type& type) {
-  const bool plain = given.defined() && given.is_cpu() && given.layout() == c10::kStrided &&
-                     !given.is_nested() && !given.key_set().has(c10::DispatchKey::Python) &&
-                     given.has_storage();
-  if (plain && given.scalar_type() == runtime::to_aten(type.dtype) &&
-      given.sizes() == c10::IntArrayRef(type.sizes)) {
-    return;
-  }
-  const std::string actual =
-      plain ? concat(given.scalar_type(), " ", given.sizes()) : "something else";
-  throw std::invalid_argument(
-      concat("the exported step takes a dense CPU tensor of ", runtime::to_aten(type.dtype), " ",
-             c10::IntArrayRef(type.sizes), " as argument ", position, ", not ", actual));
-}
 
 /// Of ATen's ops, a file may call the native functions that a recording can hold. Those that only
 /// move a tensor to other memory leave no event there.
@@ -58,6 +45,21 @@ void check_aten_calls(const ir::Graph& graph) {
   }
 }
 
+/// Its guards are all that a run has to test, with the limits first that keep the rest exact.
+std::shared_ptr<const driver::CompiledGraph> compile(const exporting::Package& package,
+                                                     std::unique_ptr<Backend> backend,
+                                                     driver::Counters& counters) {
+  ir::ShapeEnv env(package.hints);
+  const ir::SizeScope scope(env);
+  std::ranges::for_each(package.guards, [&](const ir::Guard& guard) { env.assume(guard); });
+  const auto compiled = std::make_shared<driver::CompiledGraph>(
+      std::move(backend), passes::optimize(*package.graph), counters);
+  const ir::Guards limits =
+      exporting::overflow_limits(*compiled->graph, compiled->guards, package.hints);
+  compiled->guards.insert(compiled->guards.begin(), limits.begin(), limits.end());
+  return compiled;
+}
+
 }  // namespace
 
 class LoadedStep::Impl {
@@ -71,12 +73,13 @@ class LoadedStep::Impl {
     for (size_t i = 0; i < package_.streams.size(); ++i) {
       generators_.emplace_back(package_, i);
     }
-    program_.emplace(std::make_shared<const driver::CompiledGraph>(
-        std::move(backend), passes::optimize(*package_.graph), counters_));
+    program_.emplace(compile(package_, std::move(backend), counters_));
+    argument_check_.emplace(package_, program_->compiled().guards);
   }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& arguments) {
-    driver::BoundTensors bound{.leading = stage(arguments)};
+    const ir::Dims symbols = argument_check_->bind(arguments);
+    driver::BoundTensors bound{.leading = stage(arguments, symbols)};
     for (const Block& block : package_.blocks) {
       bound.memory.push_back(block.bytes.data());
     }
@@ -168,16 +171,11 @@ class LoadedStep::Impl {
   }
 
   /// The arguments as the graph takes them: in its layouts, and apart from all that it writes.
-  driver::Tensors stage(const std::vector<at::Tensor>& arguments) const {
-    if (std::ssize(arguments) != package_.arguments) {
-      throw std::invalid_argument(concat("the exported step takes ", package_.arguments,
-                                         " tensors, not ", arguments.size()));
-    }
+  driver::Tensors stage(const std::vector<at::Tensor>& arguments, ir::SymbolValues symbols) const {
     driver::Tensors staged;
     for (size_t i = 0; i < arguments.size(); ++i) {
       const at::Tensor& given = arguments[i];
-      const ir::Type& type = package_.input_type(static_cast<int64_t>(i));
-      check_argument(i, given, type);
+      const ir::Type type = ir::specialized(package_.input_type(static_cast<int64_t>(i)), symbols);
       if (is_written_[i] && ir::may_overlap(type.sizes, ir::Dims(given.strides()))) {
         throw std::invalid_argument(
             concat("the exported step writes to argument ", i, ", whose elements share memory"));
@@ -193,6 +191,7 @@ class LoadedStep::Impl {
 
   const exporting::Package package_;
   std::optional<driver::Program> program_;
+  std::optional<exporting::ArgumentCheck> argument_check_;
   std::vector<bool> is_written_;
   std::vector<exporting::LoadedGenerator> generators_;
   driver::Counters counters_;

@@ -14,7 +14,9 @@
 #include <stdexcept>
 
 #include "export/allowed_ops.h"
+#include "export/size_range.h"
 #include "ir/number.h"
+#include "ir/parse.h"
 #include "ir/rules.h"
 #include "ir/scanner.h"
 #include "ir/spelling.h"
@@ -34,6 +36,9 @@ constexpr std::array<char, 8> kMagic{'S', 'T', 'O', 'K', 'E', 'R', '\r', '\n'};
 constexpr std::align_val_t kBlockAlignment{64};
 /// Each call draws all of its seeds, so a file must not ask for an absurd number.
 constexpr int64_t kMostSeeds = int64_t{1} << 24;
+/// Each guard is compared with all the others.
+constexpr size_t kMostGuards = 4096;
+constexpr size_t kMostSymbols = 4096;
 
 struct Section {
   uint64_t bytes = 0;
@@ -72,8 +77,14 @@ std::vector<Bytes> data_of(const Package& package) {
 }
 
 std::string manifest_of(const Package& package) {
-  std::string text =
-      concat("arguments ", package.arguments, "\nblocks ", package.blocks.size(), "\n");
+  std::string text;
+  for (int symbol = 0; const int64_t hint : package.hints) {
+    text += concat("symbol s", symbol++, " hint ", hint, "\n");
+  }
+  for (const ir::Guard& guard : package.guards) {
+    text += concat("guard ", ir::to_text(guard), "\n");
+  }
+  text += concat("arguments ", package.arguments, "\nblocks ", package.blocks.size(), "\n");
   for (const Stream& stream : package.streams) {
     text +=
         concat("generator bytes ", stream.state.bytes.size(), " consumes ", stream.consumed, "\n");
@@ -101,8 +112,16 @@ class Reader {
     const std::string manifest =
         read_text(header.manifest, "its manifest is damaged: the checksum differs");
     const std::string graph = read_text(header.graph, "its graph is damaged: the checksum differs");
+    ir::Scanner in(manifest);
+    ir::ShapeEnv env;
+    const ir::SizeScope scope(env);
+    if (header.version >= 2) {
+      in_part("manifest", [&] { read_symbols(in, env); });
+    }
     in_part("graph", [&] { read_graph(graph); });
-    in_part("manifest", [&] { read_manifest(manifest); });
+    in_part("manifest", [&] { read_inputs(in); });
+    package_.guards = env.guards();
+    in_part("graph", [&] { check_symbols(package_); });
     read_data(header.data);
     return std::move(package_);
   }
@@ -113,6 +132,8 @@ class Reader {
       work();
     } catch (const std::invalid_argument& error) {
       throw std::invalid_argument(concat("its ", part, " is not valid: ", error.what()));
+    } catch (const InternalError& too_intricate) {
+      throw std::invalid_argument(concat("its ", part, " is not valid: ", too_intricate.what()));
     }
   }
 
@@ -149,15 +170,32 @@ class Reader {
     return text;
   }
 
+  void read_symbols(ir::Scanner& in, ir::ShapeEnv& env) {
+    while (in.accept("symbol")) {
+      in.expect(concat('s', package_.hints.size()));
+      const int64_t hint = package_.hints.emplace_back(in.labelled("hint"));
+      in.expect("\n");
+      require(hint >= 2 && ir::fault_in_offset(hint) == nullptr, "a hint is out of range");
+      require(package_.hints.size() <= kMostSymbols, "it has too many symbols");
+      env.add_symbol(hint);
+    }
+    for (size_t count = 1; in.accept("guard"); ++count) {
+      const ir::Guard guard = in.guard();
+      in.expect("\n");
+      require(guard.holds(env.hints()), "the hints break the guard " + ir::to_text(guard));
+      require(count <= kMostGuards, "it has too many guards");
+      env.assume(guard);
+    }
+  }
+
   void read_graph(std::string_view text) {
-    package_.graph = std::make_shared<const ir::Graph>(ir::parse(text));
+    package_.graph = std::make_shared<const ir::Graph>(ir::parse(text, {}));
     const std::string obstacle = obstacle_to_export(*package_.graph);
     require(obstacle.empty(), obstacle);
   }
 
-  void read_manifest(std::string_view text) {
+  void read_inputs(ir::Scanner& in) {
     const auto inputs = std::ssize(package_.graph->inputs());
-    ir::Scanner in(text);
     package_.arguments = in.labelled("arguments");
     in.expect("\n");
     const int64_t blocks = in.labelled("blocks");
@@ -165,6 +203,9 @@ class Reader {
     require(package_.arguments >= 0 && package_.arguments <= inputs && blocks >= 0 &&
                 blocks <= inputs - package_.arguments,
             "it counts more inputs than the graph has");
+    for (int64_t input = package_.arguments; input < inputs; ++input) {
+      require(package_.input_type(input).is_static(), "only an argument may have symbolic sizes");
+    }
     package_.blocks.resize(blocks);
     for (int64_t block = 0; block < blocks; ++block) {
       sizes_.push_back(package_.input_type(package_.arguments + block).bytes());
@@ -206,8 +247,9 @@ class Reader {
     entry.offset = in.labelled("offset");
     in.expect("\n");
     require(
-        ir::fault_in(entry.type) == nullptr && ir::fault_in_offset(entry.offset) == nullptr &&
-            entry.offset >= 0 && entry.block >= 0 && entry.block < std::ssize(package_.blocks) &&
+        entry.type.is_static() && ir::fault_in(entry.type) == nullptr &&
+            ir::fault_in_offset(entry.offset) == nullptr && entry.offset >= 0 && entry.block >= 0 &&
+            entry.block < std::ssize(package_.blocks) &&
             entry.offset * byte_size(entry.type.dtype) + entry.type.bytes() <= sizes_[entry.block],
         concat(ir::quote(entry.name), " does not lie within a block"));
     require(entry.type.device.is_cpu(), concat(ir::quote(entry.name), " is not on the CPU"));

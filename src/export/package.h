@@ -12,9 +12,11 @@
 #include <string>
 #include <vector>
 
+#include "ir/shape_env.h"
+
 namespace stoker::exporting {
 
-constexpr uint64_t kFormatVersion = 1;
+constexpr uint64_t kFormatVersion = 2;
 
 struct Block {
   std::shared_ptr<void> owner;
@@ -45,6 +47,10 @@ struct Package {
   std::vector<Block> blocks;
   std::vector<Stream> streams;
   std::vector<StateEntry> entries;
+  /// By symbol: values for which the graph is verified and compiled.
+  std::vector<int64_t> hints;
+  /// The graph holds wherever these do.
+  ir::Guards guards;
 
   const ir::Type& input_type(int64_t input) const { return graph->type(graph->inputs()[input]); }
   const ir::Type& stream_type(size_t stream) const {
@@ -58,7 +64,8 @@ double hyperparameter_value(const Package& package, const StateEntry& entry);
 void write_package(const Package& package, const std::filesystem::path& path);
 
 /// Throws `std::invalid_argument`, naming the cause, unless the file is valid throughout. It never
-/// allocates by a size that it has not compared with the file's own.
+/// allocates by a size that it has not compared with the file's own. The guards that it gives are
+/// the file's, and any others that the IR's rules need.
 Package read_package(std::istream& file);
 /// Also throws `std::filesystem::filesystem_error`.
 Package read_package(const std::filesystem::path& path);

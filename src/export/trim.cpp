@@ -131,7 +131,7 @@ class Trimmer {
   explicit Trimmer(const Package& whole)
       : whole_(whole),
         uses_(find_input_uses(*whole.graph)),
-        trimmed_{.arguments = whole.arguments, .streams = whole.streams} {}
+        trimmed_{.arguments = whole.arguments, .streams = whole.streams, .hints = whole.hints} {}
 
   Package finish() && {
     const ir::Graph& graph = *whole_.graph;

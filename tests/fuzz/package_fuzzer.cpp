@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "export/package.h"
+#include "export/size_range.h"
 #include "reseal.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -12,7 +13,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   for (const std::string& file : {bytes, stoker::test::resealed(bytes)}) {
     std::istringstream stream(file);
     try {
-      describe(stoker::exporting::read_package(stream));
+      const stoker::exporting::Package package = stoker::exporting::read_package(stream);
+      describe(package);
+      stoker::exporting::overflow_limits(*package.graph, package.guards, package.hints);
     } catch (const std::invalid_argument&) {
       // The one way in which a file may be refused.
     }

@@ -252,7 +252,7 @@ def test_damaged_and_newer_files_name_the_cause(path):
         (sound[:30], "truncated"),
         (sound[:-1], "truncated"),
         (sound + b"\0", "longer than its header says"),
-        (sound[:8] + struct.pack("<Q", 2) + sound[16:], "version 2.*upgrade"),
+        (sound[:8] + struct.pack("<Q", 3) + sound[16:], "version 3.*upgrade"),
         (sound[:16] + struct.pack("<Q", 2**64 - 1) + sound[24:], "truncated"),
         (flipped(70), "manifest is damaged"),
         (flipped(sound.index(b"\nreturn")), "graph is damaged"),
