@@ -72,9 +72,7 @@ SizeTracker::SizeTracker(Trace& trace, const std::function<Location()>& locator)
   trace.id = trace.id != 0 ? trace.id : next_recording_id();
   for (auto& [weak, layout] : std::exchange(trace.symbolic_tensors, {})) {
     const at::Tensor tensor = lock(weak);
-    Layout hinted = layout;
-    map_layout(hinted, [&](Size size) { return size.at(env().hints()); });
-    if (tensor.defined() && hinted == real_layout(*tensor.unsafeGetTensorImpl())) {
+    if (tensor.defined() && at_hints(layout) == real_layout(*tensor.unsafeGetTensorImpl())) {
       track(*tensor.unsafeGetTensorImpl(), std::move(layout));
     }
   }
@@ -286,9 +284,7 @@ void SizeTracker::settle(const Layout& layout) {
 
 bool SizeTracker::set_layout(const at::Tensor& tensor, Layout layout) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  Layout hinted = layout;
-  map_layout(hinted, [&](Size size) { return size.at(env().hints()); });
-  if (hinted != real_layout(impl) || !can_follow(tensor)) {
+  if (at_hints(layout) != real_layout(impl) || (!layout.is_constant() && !can_follow(tensor))) {
     return false;
   }
   const ir::SizeScope scope(env(), ir::SizeScope::Pins::Allowed);
@@ -301,14 +297,31 @@ bool SizeTracker::set_layout(const at::Tensor& tensor, Layout layout) {
   return true;
 }
 
+Layout SizeTracker::at_hints(Layout layout) {
+  map_layout(layout, [&](Size size) { return size.at(env().hints()); });
+  return layout;
+}
+
 void SizeTracker::track(c10::TensorImpl& tensor, Layout layout) {
+  if (layout.is_constant() && !tensors_.contains(&tensor)) {
+    return;
+  }
+  if (layout.is_constant()) {
+    make_plain(tensor);
+  } else {
+    make_symbolic(tensor);
+    const c10::Storage& storage = tensor.unsafe_storage();
+    std::vector<Layout>& seen =
+        views_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl())
+            .first->second.layouts;
+    if (std::ranges::count(seen, layout) == 0) {
+      seen.push_back(layout);
+    }
+  }
   Metadata& metadata = tensors_[&tensor];
   metadata.tensor = WeakTensor(WeakTensor::Strong::reclaim_copy(&tensor));
   metadata.layout = std::move(layout);
   metadata.replaced = -1;
-  const c10::Storage& storage = tensor.unsafe_storage();
-  storages_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
-  make_symbolic(tensor);
 }
 
 const SizeTracker::Metadata* SizeTracker::metadata_of(const c10::TensorImpl& tensor) {
@@ -358,15 +371,15 @@ void SizeTracker::pin(const at::Tensor& tensor) {
   }
 }
 
-bool SizeTracker::shares_symbolic_memory(const at::Tensor& tensor) const {
-  return has_symbols() && tensor.has_storage() &&
-         storages_.contains(tensor.storage().unsafeGetStorageImpl());
-}
-
 void SizeTracker::note_stranger(const at::Tensor& tensor) {
-  if (shares_symbolic_memory(tensor) && metadata_of(*tensor.unsafeGetTensorImpl()) == nullptr) {
-    for (int symbol = 0; std::cmp_less(symbol, symbols_.size()); ++symbol) {
-      pin(Size::symbol(symbol));
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const auto views = views_.find(tensor.storage().unsafeGetStorageImpl());
+  if (views == views_.end() || is_stopped_ || metadata_of(impl) != nullptr) {
+    return;
+  }
+  for (Layout layout : views->second.layouts) {
+    if (at_hints(layout) == real_layout(impl)) {
+      map_layout(layout, [&](Size size) { return pin(size); });
     }
   }
 }

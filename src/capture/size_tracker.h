@@ -108,9 +108,7 @@ class SizeTracker {
                          c10::function_ref<ir::Size(int64_t)> otherwise);
   void copy_layout(const c10::TensorImpl& from, c10::TensorImpl& to);
   void pin(const at::Tensor& tensor);
-  /// Such a tensor is followed even if its own layout is constant.
-  bool shares_symbolic_memory(const at::Tensor& tensor) const;
-  /// Pins everything if the tensor shares the memory of a symbolic one, and came by an unseen way.
+  /// Pins the layout that the tensor may have been copied from unseen, as by `parameter.data = x`.
   void note_stranger(const at::Tensor& tensor);
 
   /// Puts the trace in terms of the symbols that have not been replaced.
@@ -124,6 +122,7 @@ class SizeTracker {
   void absorb_equalities();
   void eliminate_with(ir::Size zero);
   bool may_replace(int symbol, ir::Size replacement) const;
+  Layout at_hints(Layout layout);
   void settle(const Layout& layout);
   void track(c10::TensorImpl& tensor, Layout layout);
 
@@ -132,8 +131,13 @@ class SizeTracker {
   const std::function<Location()>& locator_;
   Varies varies_;
   std::unordered_map<const c10::TensorImpl*, Metadata> tensors_;
-  /// Of those tensors. A weak reference keeps the address from being reused.
-  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
+  /// The symbolic layouts that each storage has been seen in.
+  struct Views {
+    /// Keeps the address from being reused.
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    std::vector<Layout> layouts;
+  };
+  std::unordered_map<const c10::StorageImpl*, Views> views_;
   /// By line: how many counts it has found.
   std::map<uint64_t, int64_t> counts_;
   /// The equalities among the guards that have been looked at.

@@ -134,9 +134,8 @@ SizedOp::SizedOp(SizeTracker& tracker, const OperatorHandle& op, c10::ArrayRef<I
 void SizedOp::give_up(std::span<const at::Tensor> results) {
   pin_arguments(tracker_, arguments_);
   const auto set_real = [&](const at::Tensor& tensor) {
-    if (tracker_.shares_symbolic_memory(tensor)) {
-      tracker_.set_layout(
-          tensor, {ir::Dims(tensor.sizes()), ir::Dims(tensor.strides()), tensor.storage_offset()});
+    if (tracker_.metadata_of(*tensor.unsafeGetTensorImpl()) != nullptr) {
+      tracker_.set_layout(tensor, {ir::Dims(tensor.sizes()), ir::Dims(tensor.strides()), tensor.storage_offset()});
     }
   };
   std::ranges::for_each(results, set_real);
@@ -169,17 +168,11 @@ void SizedOp::finish_view(Region self, c10::ArrayRef<IValue> returns) {
   }
 }
 
-bool SizedOp::keeps_its_layout(const Written& written) {
-  return (written.layout.is_constant() && !tracker_.shares_symbolic_memory(written.tensor))
-             ? tracker_.layout_of(written.tensor) == written.layout
-             : tracker_.set_layout(written.tensor, written.layout);
-}
-
 bool SizedOp::set_dense(const at::Tensor& tensor, const ir::Sizes& sizes, const Event& event) {
   if (sizes.hints() != ir::Dims(tensor.sizes())) {
     return false;
   }
-  if (sizes.is_constant() && !tracker_.shares_symbolic_memory(tensor)) {
+  if (sizes.is_constant()) {
     return true;
   }
   // The stride of an axis of size 1 is often copied from an operand.
@@ -206,7 +199,7 @@ bool SizedOp::infer(std::span<const at::Tensor> fresh, Event& event, ir::CallSpe
   for (const Written& written : written_) {
     if (written.is_out) {
       results.push_back(written.tensor);
-    } else if (!keeps_its_layout(written)) {
+    } else if (!tracker_.set_layout(written.tensor, written.layout)) {
       return false;
     }
   }
@@ -239,7 +232,7 @@ bool SizedOp::infer(std::span<const at::Tensor> fresh, Event& event, ir::CallSpe
     for (size_t axis = 0; axis < wanted.size(); ++axis) {
       tracker_.unify(wanted[axis], written.layout.sizes[axis]);
     }
-    return keeps_its_layout(written);
+    return tracker_.set_layout(written.tensor, written.layout);
   });
 }
 

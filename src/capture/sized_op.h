@@ -38,7 +38,6 @@ class SizedOp {
   };
 
   bool infer(std::span<const at::Tensor> fresh, Event& event, ir::CallSpec& spec);
-  bool keeps_its_layout(const Written& written);
   bool set_dense(const at::Tensor& tensor, const ir::Sizes& sizes, const Event& event);
   void give_up(std::span<const at::Tensor> results);
 

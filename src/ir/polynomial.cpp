@@ -185,7 +185,7 @@ std::optional<int64_t> lower_bound_of(const Factor& factor) {
 
 /// Writes each factor as its bound plus an excess. If no excess then counts against the sum, that
 /// is least where all of them are zero.
-std::optional<int64_t> least_value(Size size, Size /*unused*/) {
+std::optional<int64_t> least_by_factors(Size size) {
   Size shifted = 0;
   for (const Monomial& monomial : monomials_of(size)) {
     Size product = monomial.coefficient;
@@ -202,6 +202,33 @@ std::optional<int64_t> least_value(Size size, Size /*unused*/) {
   return std::ranges::any_of(monomials_of(shifted), may_fall)
              ? std::nullopt
              : std::optional(constant_term(shifted));
+}
+
+/// Takes one quotient out, since c * (x // c) lies between x - c + 1 and x.
+std::optional<int64_t> least_without_a_quotient(Size size) {
+  const std::vector<Monomial> monomials = monomials_of(size);
+  const auto has_quotient = [](const Monomial& m) {
+    return !m.factors.empty() && m.factors.front().symbol < 0;
+  };
+  const auto found = std::ranges::find_if(monomials, has_quotient);
+  if (found == monomials.end() || !found->factors.front().divisor.is_constant()) {
+    return std::nullopt;
+  }
+  const Factor& quotient = found->factors.front();
+  const auto [weight, rest] = divide_polynomials(size, size_of(quotient));
+  const bool rises = always_at_most(0, weight);
+  if (!rises && !always_at_most(weight, 0)) {
+    return std::nullopt;
+  }
+  const int64_t divisor = quotient.divisor;
+  const std::optional<int64_t> scaled =
+      lower_bound((divisor * rest) + (weight * (quotient.dividend - (rises ? divisor - 1 : 0))));
+  return scaled ? std::optional(-floored(-*scaled, divisor)) : std::nullopt;
+}
+
+std::optional<int64_t> least_value(Size size, Size /*unused*/) {
+  const std::optional<int64_t> least = least_by_factors(size);
+  return least ? least : least_without_a_quotient(size);
 }
 
 }  // namespace
