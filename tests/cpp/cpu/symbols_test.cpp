@@ -141,6 +141,28 @@ TEST(Symbols, LongColumnsAndBatchesOfProductsTakeSymbolicStrides) {
   }
 }
 
+TEST(Symbols, DrawsTakeTheirCountAtRunTime) {
+  const Symbolic step({10}, R"(
+    %state: u8[5056] = input
+    %first = call %state stoker::draw_coins(7*s0, 0.3, none) -> (u8[((7*s0+7)//8)+7], u8[5056]) stateful pure
+    %bits = result %first 0
+    %next = result %first 1
+    %second = call %next stoker::draw_words(s0, none) -> (i32[s0], u8[5056]) stateful pure
+    %words = result %second 0
+    %keep: bool[7*s0] = unpack %bits
+    return %keep, %words)");
+  for (const int64_t rows : {2, 10, 333, 5001}) {
+    const ir::Graph graph = step.graph_at({rows});
+    Buffers inputs = random_inputs(graph, {.high = 255});
+    // After the seed: the words that are left, that it is seeded, and the next word.
+    const std::array<int32_t, 4> position{1, 1, 624, 0};
+    std::memcpy(&inputs[0].bytes[8], position.data(), sizeof position);
+    const Results results = step.run({rows}, inputs);
+    EXPECT_EQ(results.outcome.aten_calls, 0);
+    EXPECT_TRUE(agree(results, run("reference", graph, inputs), 0));
+  }
+}
+
 TEST(Symbols, ADerivedExtentMayBeOne) {
   const Symbolic step({9}, R"(
     %x: f32[s0,20] = input
