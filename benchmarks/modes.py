@@ -39,13 +39,13 @@ def fuse_optimizer(workload: Workload) -> None:
         settings["fused" if "fused" in settings else "foreach"] = True
 
 
-def inductor(function: Callable[..., Any]) -> Callable[..., Any]:
+def inductor(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
 
     # Inductor drops to scalar code without a word, and would then be no baseline at all.
     if not pick_vec_isa():
         raise SystemExit("Inductor is not vectorising. Check that a C++ compiler is on PATH.")
-    return torch.compile(function)
+    return torch.compile(function, dynamic=dynamic)
 
 
 def eager(workload: Workload) -> Runner:
@@ -65,6 +65,12 @@ def inductor_loss(workload: Workload) -> Runner:
 def inductor_fused(workload: Workload) -> Runner:
     fuse_optimizer(workload)
     return inductor_loss(workload)
+
+
+def inductor_dynamic(workload: Workload) -> Runner:
+    fuse_optimizer(workload)
+    workload.loss = inductor(workload.loss, dynamic=True)
+    return eager(workload)
 
 
 def inductor_whole(workload: Workload) -> Runner:
@@ -139,6 +145,11 @@ MODES: dict[str, dict[str, Mode]] = {
         "inductor": inductor_loss,
         "stoker-backend": stoker_backend,
         "stoker": stoker_loss,
+    },
+    "varying": {
+        "eager-fused": eager_fused,
+        "inductor-dynamic": inductor_dynamic,
+        "stoker": stoker_whole,
     },
     "backward": {
         "eager": backward_under(nullcontext),

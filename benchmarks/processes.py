@@ -1,6 +1,6 @@
-"""Start-up time and peak memory, which each need a process of their own.
+"""Start-up time, whole runs and peak memory, which each need a process of their own.
 
-Run as a script, this is that process: `processes.py startup|memory WORKLOAD MODE`.
+Run as a script, this is that process: `processes.py startup|varying|memory WORKLOAD MODE`.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import ctypes
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from modes import MODES
 from tables import Row
 
 FIRST_STEPS = 5
+RUN_STEPS = {"molecules": 1000, "pairs": 200, "experts": 500}
 
 
 def first_steps(name: str, mode: str) -> dict[str, float]:
@@ -30,6 +32,15 @@ def first_steps(name: str, mode: str) -> dict[str, float]:
     for batch in batches:
         runner.step(*batch)
     return {"seconds": time.perf_counter() - start}
+
+
+def whole_run(name: str, mode: str) -> dict[str, float]:
+    """Each step has a new batch, and the time to draw it does not count."""
+    workload = workloads.build(name)
+    batches = [workload.batch() for _ in range(RUN_STEPS[name])]
+    runner = MODES["varying"][mode](workload)
+    times = [runner.step(*batch) for batch in batches]
+    return {"seconds": sum(times), "late ms": statistics.mean(times[len(times) // 2 :]) * 1e3}
 
 
 def megabytes(field: str) -> float:
@@ -75,6 +86,15 @@ def in_process(
     return json.loads(run.stdout.splitlines()[-1])
 
 
+def caches_in(folder: str) -> dict[str, str]:
+    return {
+        "STOKER_CACHE_DIR": f"{folder}/stoker",
+        "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
+        # Inductor keeps its precompiled headers under the temporary folder.
+        "TMPDIR": folder,
+    }
+
+
 def measure_startup(name: str, modes: list[str]) -> Row:
     """The seconds that each compiler adds to eager's first steps, with cold and warm caches."""
     eager = in_process("startup", name, "eager")
@@ -83,17 +103,24 @@ def measure_startup(name: str, modes: list[str]) -> Row:
     row: Row = {}
     for mode in modes:
         with tempfile.TemporaryDirectory() as folder:
-            caches = {
-                "STOKER_CACHE_DIR": f"{folder}/stoker",
-                "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
-                # Inductor keeps its precompiled headers under the temporary folder.
-                "TMPDIR": folder,
-            }
             for warmth in ("cold", "warm"):
-                run = in_process("startup", name, mode, **caches)
+                run = in_process("startup", name, mode, **caches_in(folder))
                 added = run if isinstance(run, str) else run["seconds"] - eager["seconds"]
                 row[f"{mode} {warmth}"] = added
     return row
+
+
+def measure_run(name: str, modes: list[str]) -> Row:
+    """The seconds of a whole run with cold caches, and the mean step of its second half."""
+    runs = {}
+    for mode in modes:
+        with tempfile.TemporaryDirectory() as folder:
+            runs[mode] = in_process("varying", name, mode, **caches_in(folder))
+    return {
+        mode + suffix: run if isinstance(run, str) else run[figure]
+        for figure, suffix in (("seconds", ""), ("late ms", " late"))
+        for mode, run in runs.items()
+    }
 
 
 def measure_memory(name: str, modes: list[str]) -> Row:
@@ -106,5 +133,5 @@ def measure_memory(name: str, modes: list[str]) -> Row:
 
 
 if __name__ == "__main__":
-    measure = {"startup": first_steps, "memory": peaks}[sys.argv[1]]
+    measure = {"startup": first_steps, "varying": whole_run, "memory": peaks}[sys.argv[1]]
     print(json.dumps(measure(*sys.argv[2:])))

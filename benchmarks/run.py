@@ -3,6 +3,7 @@
 run.py                                 whole steps of all ten workloads, in every mode
 run.py ppo rnn --modes eager,stoker    a quick look
 run.py small --suite startup --json startup.json
+run.py --suite varying                 whole runs on batches of ever new sizes
 """
 
 from __future__ import annotations
@@ -22,9 +23,9 @@ import timing
 import torch
 from modes import MODES
 from tables import Ratio, Row, markdown
-from workloads import LARGE, SMALL, WORKLOADS
+from workloads import LARGE, SMALL, VARYING
 
-SETS = {"small": list(SMALL), "large": list(LARGE)}
+SETS = {"small": list(SMALL), "large": list(LARGE), "varying": list(VARYING)}
 PYTORCH_MODES = ("eager", "eager-fused", "inductor", "inductor-fused")
 
 
@@ -33,6 +34,7 @@ class Suite:
     title: str
     modes: list[str]
     ratios: list[Ratio]
+    workloads: tuple[str, ...] = (*SMALL, *LARGE)
 
 
 SUITES = {
@@ -54,6 +56,24 @@ SUITES = {
         list(MODES["backward"]),
         [Ratio("vs eager", ("eager",), "stoker"), Ratio("vs inductor", ("inductor",), "stoker")],
     ),
+    "varying": Suite(
+        "A run with a new batch at each step and a cold cache, in s, and its late steps, in ms",
+        list(MODES["varying"]),
+        [
+            Ratio("vs eager", ("eager-fused",), "stoker"),
+            Ratio("vs inductor", ("inductor-dynamic",), "stoker"),
+            Ratio("late vs eager", ("eager-fused late",), "stoker late"),
+            Ratio("late vs inductor", ("inductor-dynamic late",), "stoker late"),
+        ],
+        tuple(VARYING),
+    ),
+    # The sizes of experts depend on values, so no program is compiled for one of them alone.
+    "unseen": Suite(
+        "A step at sizes never seen, and one compiled for those alone, in ms",
+        ["stoker"],
+        [Ratio("unseen / alone", ("stoker",), "alone")],
+        ("molecules", "pairs"),
+    ),
     "startup": Suite(
         "Time that compiling adds to the first five steps, in s",
         ["inductor", "stoker"],
@@ -73,6 +93,10 @@ SUITES = {
 def measure(suite: str, name: str, modes: list[str], seconds: float) -> Row:
     if suite == "startup":
         return processes.measure_startup(name, modes)
+    if suite == "varying":
+        return processes.measure_run(name, modes)
+    if suite == "unseen":
+        return timing.time_unseen_sizes(name)
     if suite == "memory":
         return processes.measure_memory(name, modes)
     if suite == "overhead":
@@ -94,16 +118,17 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("workloads", nargs="*", help=", ".join([*WORKLOADS, *SETS]))
+    parser.add_argument("workloads", nargs="*", help=", ".join([*SMALL, *LARGE, *VARYING, *SETS]))
     parser.add_argument("--suite", choices=SUITES, default="step")
     parser.add_argument("--modes", help="separated by commas; by default all that the suite has")
     parser.add_argument("--seconds", type=float, default=3, help="to time each mode for, at most")
     parser.add_argument("--json", type=Path, help="also write the measurements to this file")
     args = parser.parse_args()
-    names = [name for given in args.workloads or SETS for name in SETS.get(given, [given])]
+    takes = SUITES[args.suite].workloads
+    names = [name for given in args.workloads or takes for name in SETS.get(given, [given])]
     known_modes = SUITES[args.suite].modes
     args.modes = args.modes.split(",") if args.modes else known_modes
-    for kind, given, known in (("workload", names, WORKLOADS), ("mode", args.modes, known_modes)):
+    for kind, given, known in (("workload", names, takes), ("mode", args.modes, known_modes)):
         if unknown := [item for item in given if item not in known]:
             parser.error(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
     args.workloads = ["x + 1"] if args.suite == "overhead" else names

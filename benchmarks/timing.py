@@ -14,6 +14,8 @@ from tables import Row, failure
 WARM_UP_STEPS = 6
 ROUNDS = 5
 LONGEST_TURN = 200
+SETTLING_STEPS = 30
+UNSEEN_SIZES = 40
 
 
 def replays() -> int:
@@ -49,6 +51,39 @@ def time_modes(suite: str, name: str, modes: list[str], seconds: float) -> Row:
             if mode.startswith("stoker") and replays() - before < len(batches):
                 row[mode] = "did not replay"
     return {mode: row.get(mode) or statistics.median(samples[mode]) * 1e3 for mode in modes}
+
+
+def time_unseen_sizes(name: str) -> Row:
+    """The median milliseconds of a step at sizes that it has never seen, and at those alone."""
+    workload = workloads.build(name)
+    general = MODES["step"]["stoker"](workload)
+    samples: dict[str, list[float]] = {"stoker": [], "alone": []}
+    seen: set[tuple[torch.Size, ...]] = set()
+
+    def unseen_batch() -> tuple[torch.Tensor, ...]:
+        batch = workload.batch()
+        while (sizes := tuple(tensor.shape for tensor in batch)) in seen:
+            batch = workload.batch()
+        seen.add(sizes)
+        return batch
+
+    for _ in range(SETTLING_STEPS):
+        general.step(*unseen_batch())
+    other = workloads.build(name)
+    for _ in range(UNSEEN_SIZES):
+        batch = unseen_batch()
+        alone = MODES["step"]["stoker"](other)
+        # Only the last of each counts. The others bring its weights and its code into the cache.
+        for mode, runner, batches in (
+            ("alone", alone, [batch] * (WARM_UP_STEPS + 3)),
+            ("stoker", general, [unseen_batch(), unseen_batch(), unseen_batch(), batch]),
+        ):
+            for each in batches:
+                before, seconds = replays(), runner.step(*each)
+            if replays() == before:
+                return {mode: "did not replay"}
+            samples[mode].append(seconds)
+    return {mode: statistics.median(times) * 1e3 for mode, times in samples.items()}
 
 
 def time_tiny_call(modes: list[str]) -> Row:

@@ -4,7 +4,9 @@
 
 namespace stoker::cpu {
 
-bool is_profiling() { return at::hasCallbacks(); }
+bool is_profiling() {
+  return at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
+}
 
 void run_profiled(const std::string& name, c10::function_ref<void()> body) {
   at::RecordFunction event(at::RecordScope::FUNCTION);
