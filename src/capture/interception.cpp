@@ -81,7 +81,13 @@ void Interception::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet 
   if (!device.is_cpu()) {
     innermost->keep_backward_on_this_thread();
   }
-  current->record(op, stack, [&] { run_kernel(op, keys, stack); });
+  current->record(op, stack, [&] {
+    // Nothing follows this op's results, and it may resize its operands.
+    if (current->refusal()) {
+      current->sizes().stop();
+    }
+    run_kernel(op, keys, stack);
+  });
 }
 
 Interception::Interception(Recorder* recorder)

@@ -289,9 +289,6 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
   trace_.progress.work.ops += is_bookkeeping ? 0 : 1;
   check_limit();
   const PlainSizes plain;
-  if (trace_.refusal) {
-    sizes_.stop();
-  }
   if (trace_.refusal || is_bookkeeping || touches_no_memory(op, arguments)) {
     run();
     return;

@@ -105,6 +105,7 @@ std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Discove
   } else if (root.source == Root::Source::Grad && !find(tensor)) {
     sizes_.set_sizes(tensor, trace_.roots[root.index].facts.sizes);
   }
+  sizes_.show_sizes_in_node(tensor);
   root.tensor = weaken(tensor);
   root.region = memory_.region_of(tensor);
   root.facts = TensorFacts::of(tensor);

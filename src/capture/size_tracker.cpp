@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "capture/interception.h"
@@ -51,6 +51,10 @@ bool replays_its_views(const at::Tensor& tensor) {
          c10::AutogradState::get_tls_state().get_view_replay_enabled();
 }
 
+c10::SymDimVector& shape_in(const torch::autograd::Edge& edge) {
+  return edge.function->mutable_input_metadata(edge.input_nr).mutable_shape_as_dim_vector();
+}
+
 bool can_follow(const at::Tensor& tensor) {
   return tensor.is_cpu() && !unsupported_kind(tensor) && !replays_its_views(tensor) &&
          can_be_symbolic(*tensor.unsafeGetTensorImpl());
@@ -87,11 +91,13 @@ void SizeTracker::stop() {
   if (std::exchange(is_stopped_, true)) {
     return;
   }
-  for (const auto& [address, metadata] : tensors_) {
-    if (const WeakTensor::Strong tensor = metadata.tensor.lock()) {
-      make_plain(*tensor);
-    }
+  for (auto& [address, metadata] : tensors_) {
+    metadata.conversion.reset();
   }
+  for (auto& [edge, sizes] : std::views::reverse(nodes_)) {
+    shape_in(edge) = std::move(sizes);
+  }
+  nodes_.clear();
 }
 
 Size SizeTracker::add_symbol(const SizeSite& site, int64_t value) {
@@ -153,6 +159,10 @@ void SizeTracker::eliminate_with(Size zero) {
 
 /// The front end and the compiler's own helpers leave guards too, so they are looked for.
 void SizeTracker::absorb_equalities() {
+  // A new guard always comes last.
+  if (env().guards().empty() || std::exchange(last_guard_, env().guards().back()) == env().guards().back()) {
+    return;
+  }
   for (const ir::Guard& guard : env().guards()) {
     if (guard.kind != ir::Guard::Kind::Zero || std::ranges::count(absorbed_, guard) > 0) {
       continue;
@@ -306,10 +316,14 @@ void SizeTracker::track(c10::TensorImpl& tensor, Layout layout) {
   if (layout.is_constant() && !tensors_.contains(&tensor)) {
     return;
   }
+  Metadata& metadata = tensors_[&tensor];
+  metadata.tensor = WeakTensor(WeakTensor::Strong::reclaim_copy(&tensor));
   if (layout.is_constant()) {
-    make_plain(tensor);
+    metadata.conversion.reset();
   } else {
-    make_symbolic(tensor);
+    if (!metadata.conversion) {
+      metadata.conversion.emplace(metadata.tensor);
+    }
     const c10::Storage& storage = tensor.unsafe_storage();
     std::vector<Layout>& seen =
         views_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl())
@@ -318,10 +332,28 @@ void SizeTracker::track(c10::TensorImpl& tensor, Layout layout) {
       seen.push_back(layout);
     }
   }
-  Metadata& metadata = tensors_[&tensor];
-  metadata.tensor = WeakTensor(WeakTensor::Strong::reclaim_copy(&tensor));
   metadata.layout = std::move(layout);
   metadata.replaced = -1;
+}
+
+void SizeTracker::show_sizes_in_node(const at::Tensor& tensor) {
+  namespace variables = torch::autograd::impl;
+  if (!tensor.requires_grad() || !is_symbolic(tensor) || engine::has_lost_history(tensor)) {
+    return;
+  }
+  const torch::autograd::Edge edge =
+      tensor.grad_fn() ? variables::gradient_edge(tensor)
+                       : torch::autograd::Edge(variables::try_get_grad_accumulator(tensor), 0);
+  const std::vector<c10::SymInt>& sizes = metadata_of(*tensor.unsafeGetTensorImpl())->sizes;
+  if (edge.is_valid()) {
+    nodes_.emplace_back(edge, std::exchange(shape_in(edge), {sizes.begin(), sizes.end()}));
+  }
+}
+
+void SizeTracker::release(const at::Tensor& tensor) {
+  if (const auto found = tensors_.find(tensor.unsafeGetTensorImpl()); found != tensors_.end()) {
+    found->second.conversion.reset();
+  }
 }
 
 const SizeTracker::Metadata* SizeTracker::metadata_of(const c10::TensorImpl& tensor) {

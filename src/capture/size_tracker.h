@@ -24,6 +24,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "capture/symbolic_tensor.h"
 #include "capture/trace.h"
 
 namespace stoker::capture {
@@ -35,6 +36,8 @@ class SizeTracker {
   struct Metadata {
     WeakTensor tensor;
     Layout layout;
+    /// Unset while the layout is constant, or a kernel may resize the tensor.
+    std::optional<SymbolicTensor> conversion;
     std::vector<c10::SymInt> sizes;
     std::vector<c10::SymInt> strides;
     /// How many symbols had been replaced when these were last brought up to date.
@@ -95,6 +98,11 @@ class SizeTracker {
   void add_argument(const at::Tensor& tensor, int position);
   /// For a tensor that has these sizes whenever the recording holds, such as a gradient.
   void set_sizes(const at::Tensor& tensor, const ir::Sizes& sizes);
+  /// Autograd compares a gradient with the sizes that the node of `tensor` noted when it was made,
+  /// perhaps before the recording. This has that node show the tensor's symbols too.
+  void show_sizes_in_node(const at::Tensor& tensor);
+  /// Lets a kernel resize the tensor. `set_layout` must follow.
+  void release(const at::Tensor& tensor);
   /// Null for a tensor that it does not follow.
   const Metadata* metadata_of(const c10::TensorImpl& tensor);
   /// The tensor must be read as plain.
@@ -138,10 +146,13 @@ class SizeTracker {
     std::vector<Layout> layouts;
   };
   std::unordered_map<const c10::StorageImpl*, Views> views_;
+  /// The nodes that show symbols, and what they showed before.
+  std::vector<std::pair<torch::autograd::Edge, c10::SymDimVector>> nodes_;
   /// By line: how many counts it has found.
   std::map<uint64_t, int64_t> counts_;
   /// The equalities among the guards that have been looked at.
   ir::Guards absorbed_;
+  ir::Guard last_guard_;
   /// Its arguments then have the sizes of the forward pass, and no others.
   bool is_backward_;
   int64_t replaced_ = 0;

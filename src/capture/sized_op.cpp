@@ -7,7 +7,6 @@
 #include "capture/shape_rules.h"
 #include "capture/sizes.h"
 #include "capture/sym_nodes.h"
-#include "capture/symbolic_tensor.h"
 #include "ir/symbols.h"
 
 namespace stoker::capture {
@@ -126,7 +125,7 @@ SizedOp::SizedOp(SizeTracker& tracker, const OperatorHandle& op, c10::ArrayRef<I
     }
   }
   for (const Written& written : written_) {
-    make_plain(*written.tensor.unsafeGetTensorImpl());
+    tracker.release(written.tensor);
   }
 }
 

@@ -3,7 +3,9 @@
 #include "capture/symbolic_tensor.h"
 
 #include <atomic>
+#include <mutex>
 #include <typeinfo>
+#include <unordered_map>
 
 #include "capture/interception.h"
 #include "capture/recorder.h"
@@ -40,8 +42,9 @@ class SymbolicTensorImpl final : public TensorImpl {
 
   /// An assignment to `.data`.
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override {
-    convert(*this, /*to_symbolic=*/false);
     TensorImpl::shallow_copy_from(source);
+    // That has reset the policy.
+    convert(*this, /*to_symbolic=*/true);
     if (Recorder* recorder = Interception::recorder()) {
       recorder->sizes().copy_layout(*source, *this);
     }
@@ -121,6 +124,18 @@ class SymbolicTensorImpl final : public TensorImpl {
 };
 static_assert(sizeof(SymbolicTensorImpl) == sizeof(TensorImpl));
 
+/// How many recordings have made each tensor symbolic.
+struct Conversions {
+  std::mutex mutex;
+  std::unordered_map<const TensorImpl*, int> counts;
+};
+
+/// Never destroyed, since a thread may still record when the process exits.
+Conversions& conversions() {
+  static auto& instance = *new Conversions;
+  return instance;
+}
+
 }  // namespace
 
 bool can_be_symbolic(const TensorImpl& tensor) {
@@ -128,13 +143,22 @@ bool can_be_symbolic(const TensorImpl& tensor) {
          !tensor.key_set().has_any(c10::python_ks) && !tensor.has_symbolic_sizes_strides();
 }
 
-void make_symbolic(TensorImpl& tensor) {
-  SymbolicTensorImpl::convert(tensor, /*to_symbolic=*/true);
+SymbolicTensor::SymbolicTensor(WeakTensor tensor)
+    : tensor_(std::move(tensor)), address_(tensor_._unsafe_get_target()) {
+  const WeakTensor::Strong alive = tensor_.lock();
+  const std::scoped_lock lock(conversions().mutex);
+  ++conversions().counts[address_];
+  SymbolicTensorImpl::convert(*alive, /*to_symbolic=*/true);
 }
 
-void make_plain(TensorImpl& tensor) {
-  if (typeid(tensor) == typeid(SymbolicTensorImpl)) {
-    SymbolicTensorImpl::convert(tensor, /*to_symbolic=*/false);
+SymbolicTensor::~SymbolicTensor() {
+  const WeakTensor::Strong alive = tensor_.lock();
+  const std::scoped_lock lock(conversions().mutex);
+  if (--conversions().counts[address_] == 0) {
+    conversions().counts.erase(address_);
+    if (alive) {
+      SymbolicTensorImpl::convert(*alive, /*to_symbolic=*/false);
+    }
   }
 }
 

@@ -5,14 +5,25 @@
 
 #include <c10/core/TensorImpl.h>
 
+#include "capture/weak_tensor.h"
+
 namespace stoker::capture {
 
 /// Whether it is a tensor of torch's plain class, or has been made symbolic.
 bool can_be_symbolic(const c10::TensorImpl& tensor);
 
-/// From now on, this thread's `SizeTracker` answers for the tensor's sizes, whenever there is one.
-void make_symbolic(c10::TensorImpl& tensor);
-/// Undoes that, if it was done. torch refuses to resize a symbolic tensor.
-void make_plain(c10::TensorImpl& tensor);
+/// While one lives, a thread's `SizeTracker` answers for the tensor's sizes, whenever it has one.
+/// Several threads may record with one tensor at once. torch refuses to resize it meanwhile.
+class SymbolicTensor {
+ public:
+  explicit SymbolicTensor(WeakTensor tensor);
+  SymbolicTensor(const SymbolicTensor&) = delete;
+  SymbolicTensor& operator=(const SymbolicTensor&) = delete;
+  ~SymbolicTensor();
+
+ private:
+  WeakTensor tensor_;
+  const c10::TensorImpl* address_;
+};
 
 }  // namespace stoker::capture

@@ -1,5 +1,6 @@
 """One program serves every size, and gives eager's answer at each."""
 
+import concurrent.futures
 import threading
 
 import pytest
@@ -287,6 +288,36 @@ def test_a_compiled_forward(backend):
         return call
 
     serves_every_size(scenario, backend)
+
+
+def test_a_forward_between_eager_layers():
+    def scenario(compile_):
+        first, model = nn.Linear(5, 5), mlp()
+        forward = compile_(lambda x: model(x + x.mean(0)))
+
+        def call(n):
+            y = forward(first(torch.randn(n, 5)).relu())
+            return torch.autograd.grad(y.square().mean(), [first.weight, *model.parameters()])
+
+        return call
+
+    serves_every_size(scenario)
+
+
+def test_threads_record_with_one_tensor():
+    def f(x):
+        meeting.wait(timeout=5)
+        return x.mean(0) * x[1:].reshape(-1).mean()
+
+    meeting = threading.Barrier(2)
+    functions = [stoker.compile(f, backend="reference") for _ in range(2)]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for n in LEARNING:
+            x = torch.randn(n, 3)
+            futures = [pool.submit(function, x) for function in functions]
+            for future in futures:
+                assert_same(future.result(), x.mean(0) * x[1:].mean())
+            assert x.resize_(2).shape == (2,)
 
 
 def test_forwards_of_several_sizes_await_their_backward_passes():
