@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import time
 
 import pytest
 import torch
@@ -305,19 +306,21 @@ def test_a_forward_between_eager_layers():
 
 
 def test_threads_record_with_one_tensor():
-    def f(x):
-        meeting.wait(timeout=5)
-        return x.mean(0) * x[1:].reshape(-1).mean()
+    def pausing(seconds):
+        def f(x):
+            time.sleep(seconds)
+            return x.mean(0) * x[1:].reshape(-1).mean()
 
-    meeting = threading.Barrier(2)
-    functions = [stoker.compile(f, backend="reference") for _ in range(2)]
+        return stoker.compile(f, fullgraph=True, backend="reference")
+
+    functions = [pausing(0.01), pausing(0.05)]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         for n in LEARNING:
             x = torch.randn(n, 3)
-            futures = [pool.submit(function, x) for function in functions]
-            for future in futures:
+            for future in [pool.submit(function, x) for function in functions]:
                 assert_same(future.result(), x.mean(0) * x[1:].mean())
             assert x.resize_(2).shape == (2,)
+    assert all(function.stats().replays > 0 for function in functions)
 
 
 def test_forwards_of_several_sizes_await_their_backward_passes():
