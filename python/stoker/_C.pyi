@@ -85,7 +85,12 @@ class compiled_autograd:
     def stats(self) -> Stats: ...
 
 def make_function(
-    callable: Callable[_P, _R], name: str, pure: bool, options: Mapping[str, object], /
+    callable: Callable[_P, _R],
+    name: str,
+    pure: bool,
+    varying_sizes: list[tuple[int, int | None]] | None,
+    options: Mapping[str, object],
+    /,
 ) -> Function[_P, _R]: ...
 def defer(function: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None: ...
 def stats() -> Stats: ...

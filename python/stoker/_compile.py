@@ -56,14 +56,19 @@ def complete_options(options: Options, caller: str = "stoker.compile") -> Option
 
 
 def compile_graph(
-    code: Callable[P, R], name: str, pure: bool, **options: Unpack[Options]
+    code: Callable[P, R],
+    name: str,
+    pure: bool,
+    varying_sizes: list[tuple[int, int | None]] | None = None,
+    **options: Unpack[Options],
 ) -> _C.Function[P, R]:
     """Compiles `code` under the given name.
 
     If it is `pure`, it depends on nothing but its arguments: it is not watched, and one recording
-    is enough.
+    is enough. `varying_sizes` is for code with sizes that are known to vary, and lists those among
+    its arguments: the position of each, with an axis if that is a tensor.
     """
-    function = _C.make_function(code, name, pure, complete_options(options))
+    function = _C.make_function(code, name, pure, varying_sizes, complete_options(options))
     _process_groups.holders.add(function)
     return function
 

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from stoker._compile import compile_graph
 from stoker._dynamo_graph import as_eager_code, nodes_within, user_frames
 from stoker._dynamo_ops import untraced
+from stoker._dynamo_sizes import ask_tensors_for_sizes, has_symbols, varying_sizes
 from stoker._dynamo_tracing import adjust_tracing_for
 
 # Inductor's presets. There is nothing that they could switch on here.
@@ -36,13 +37,19 @@ def backend(
     if mode not in _MODES:
         raise ValueError(f"torch.compile: unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
 
+    eager = as_eager_code(graph)
+    # A float that changes comes in a tensor, and the tape follows it from its `item()` on.
+    sizes = varying_sizes(graph) if any(map(has_symbols, nodes_within(graph))) else None
+    if sizes:
+        ask_tensors_for_sizes(eager)
+        eager.recompile()
     # A backward may run the graph again, from a frame that Dynamo is watching.
-    code = untraced(as_eager_code(graph).forward)
+    code = untraced(eager.forward)
     on_entry, on_exit = torch.is_grad_enabled(), _grad_mode_on_exit(graph)
     if on_exit != on_entry:
         code = _leaving_grad_mode(code, on_entry)
     pure = all(map(_is_pure, nodes_within(graph)))
-    compiled = compile_graph(code, _name_of(graph), pure, **(options or {}))
+    compiled = compile_graph(code, _name_of(graph), pure, sizes, **(options or {}))
     return compiled if on_exit == on_entry else _leaving_grad_mode(compiled, on_exit)
 
 
@@ -59,9 +66,6 @@ def _name_of(graph: GraphModule) -> str:
 def _is_pure(node: Node) -> bool:
     """Whether the node does nothing but call ops. If not, its Python code has to be watched."""
     target = node.target
-    # A float that changes comes in a tensor. The tape follows it from its `item()` on.
-    if isinstance(node.meta.get("example_value"), torch.SymFloat):
-        return False
     if node.op != "call_function":
         return node.op != "call_module"
     if isinstance(target, torch._ops.HigherOrderOperator):

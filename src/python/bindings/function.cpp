@@ -113,12 +113,18 @@ void deallocate(PyObject* self) {
 }
 
 py::object make_function(py::object callable, std::string name, bool pure,
+                         const std::optional<VaryingSizes>& varying_sizes,
                          const py::dict& options) {
   driver::Settings settings = settings_of(options);
   settings.name = std::move(name);
   settings.pure = pure;
   settings.descends = !pure && !settings.fullgraph && kCanHookFrames;
   auto compiled = std::make_unique<Compiled>(std::move(callable), settings);
+  if (varying_sizes) {
+    // Only the tracer can follow sizes through Python code.
+    compiled->user.pure = false;
+    compiled->user.varying_sizes = *varying_sizes;
+  }
   py::object self = checked(PyType_GenericAlloc(as_type(function_type), 0));
   FunctionObject* function = as_function(self.ptr());
   function->vectorcall = call_function;

@@ -4,6 +4,7 @@
 #include "python/bindings/bindings.h"
 #include "python/guards/swap_tensors.h"
 #include "python/snapshot/source.h"
+#include "python/snapshot/sym_ints.h"
 
 PYBIND11_MODULE(_C, module) {
   module.doc() = "stoker's compiler.";
@@ -16,4 +17,5 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_compiled_autograd(module);
   stoker::python::find_code_folders();
   stoker::python::allow_swapping_tensors();
+  stoker::python::hide_sym_ints();
 }

@@ -64,6 +64,15 @@ Taped as_pure_function(TapeWriter& tape, const Callee& callee) {
   return call;
 }
 
+Taped as_slice(TapeWriter& /*tape*/, const Callee& callee) {
+  return callee.callable == as_object(&PySlice_Type) && callee.operands.size() <= 3 &&
+                 callee.positional() == callee.operands.size() &&
+                 std::ranges::any_of(callee.operands, &Operand::is_value) &&
+                 std::ranges::all_of(callee.operands, is_constant, &Operand::object)
+             ? Taped(callee.as({.is_total = true}))
+             : std::nullopt;
+}
+
 /// `len`, and the functions that copy a container or an array.
 Taped as_function_of_items(TapeWriter& tape, const Callee& callee) {
   if (callee.owner() != "builtins" || callee.operands.size() != 1 || callee[0] == nullptr ||
@@ -273,8 +282,9 @@ Taped as_unknown_code(TapeWriter& tape, const Callee& callee) {
              : Taped(callee.as({.effect = Effect::kUnknown}));
 }
 
-/// The first that takes a call decides. The first two need no state.
+/// The first that takes a call decides. The first three need no state.
 constexpr std::array kKindsOfCalls = {as_pure_function,
+                                      as_slice,
                                       as_function_of_items,
                                       as_change_of_container,
                                       as_numpy_function,
@@ -300,7 +310,7 @@ bool is_one_of(std::string_view name, std::string_view names) {
 
 std::optional<TapedCall> as_taped_call(TapeWriter& tape, const Callee& callee) {
   for (const auto kind :
-       std::span(kKindsOfCalls).first(tape.follows_state() ? kKindsOfCalls.size() : 2)) {
+       std::span(kKindsOfCalls).first(tape.follows_state() ? kKindsOfCalls.size() : 3)) {
     if (Taped call = kind(tape, callee)) {
       return call;
     }
@@ -315,8 +325,7 @@ Survey Survey::of(TapeWriter& tape, std::span<const Operand> operands, bool allo
     const auto [object, value] = pending.back();
     pending.pop_back();
     PyTypeObject* type = Py_TYPE(object);
-    const bool is_plain_container =
-        type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type;
+    const bool is_plain_container = is_plain_sequence(object) || type == &PyDict_Type;
     if (value != kNoValue || tape.is_live(object)) {
       survey.varies = true;
     } else if (is_plain_container && seen < kMostItemsSurveyed) {

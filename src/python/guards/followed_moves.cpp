@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "python/cpython/version.h"
+#include "python/guards/followed_sequences.h"
 #include "python/guards/follower.h"
+#include "python/snapshot/tensors.h"
 
 namespace stoker::python {
 namespace {
@@ -179,7 +181,7 @@ Followed add_to_map(const Instruction& it) {
 Followed extend_list(const Instruction& it) {
   Shadow& shadow = shadow_of(it);
   PyObject* list = it.slot(it.argument + 1);
-  if (PyObject* source = it.slot(1); PyList_CheckExact(source) || PyTuple_CheckExact(source)) {
+  if (PyObject* source = it.slot(1); is_plain_sequence(source)) {
     it.reader.tape().spare(source);
     const auto places = shadow.places_of(source);
     for (const auto& [place, item] : std::vector(places.begin(), places.end())) {
@@ -282,6 +284,12 @@ Followed unpack(const Instruction& it) {
   return std::nullopt;
 }
 
+Followed unpack_with_star(const Instruction& it) {
+  return follow_starred_unpacking(it.reader, it.slot(1), it.argument & 0xFF, it.argument >> 8)
+             ? Followed(kNative)
+             : std::nullopt;
+}
+
 /// `zip(*rows)`, as a sample of transitions is taken apart. It becomes an iterator over columns
 /// that are values, and so may hold other numbers on each replay.
 Followed unpack_arguments(const Instruction& it) {
@@ -332,8 +340,7 @@ Followed iterate(const Instruction& it) {
   }
   PyObject* iterable = it.slot(1);
   if (!operand_at(it, 1).is_value()) {
-    const bool is_plain =
-        PyList_CheckExact(iterable) || PyTuple_CheckExact(iterable) || PyDict_CheckExact(iterable);
+    const bool is_plain = is_plain_sequence(iterable) || PyDict_CheckExact(iterable);
     shadow_of(it).flight().spared.push_back(is_plain ? iterable : container_behind(iterable));
   }
   return std::nullopt;
@@ -408,6 +415,7 @@ constexpr InstructionRow<Follower> kMoving[] = {
     {{intrinsic}, "CALL_INTRINSIC_1"},
     {{release_top}, "MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE"},
     {{unpack}, "UNPACK_SEQUENCE"},
+    {{unpack_with_star}, "UNPACK_EX"},
     {{iterate}, "GET_ITER"},
     {{take_next, 0}, "FOR_ITER"},
     {{unpack_arguments}, "CALL_FUNCTION_EX"},

@@ -4,9 +4,12 @@
 
 #include "python/cpython/version.h"
 #include "python/guards/call_kinds.h"
+#include "python/guards/followed_sequences.h"
 #include "python/guards/follower.h"
 #include "python/guards/lending.h"
+#include "python/guards/size_lending.h"
 #include "python/guards/taped_calls.h"
+#include "python/snapshot/sym_ints.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 
@@ -68,16 +71,26 @@ Followed test_truth_and_keep(const Instruction& it) {
   return truth ? Followed(kNative) : std::nullopt;
 }
 
+/// Whether a replay may look it up anew in a lasting container. A rerun that has no symbols would
+/// look a size up for itself, and too late.
+bool is_key(const TapeWriter& tape, const Operand& operand) {
+  return operand.is_value() && !tape.is_size(operand);
+}
+
 /// `item in container`, where one of them varies. The answer is guarded.
 Followed test_membership(const Instruction& it) {
   static PyObject* const hook = intern("__contains__");
   TapeWriter& tape = it.reader.tape();
   const Operand item = operand_at(it, 2);
   PyObject* container = it.slot(1);
+  if (follow_search(it.reader, operand_at(it, 1), item)) {
+    take_at(it, 2);
+    return kNative;
+  }
   const bool is_plain =
       is_constant(container) ||
       (is_container(kind_of(container)) && override_of(Py_TYPE(container), hook) == nullptr &&
-       (tape.has_changed(container) || (item.is_value() && tape.may_change(container))));
+       (tape.has_changed(container) || (is_key(tape, item) && tape.may_change(container))));
   if (!(item.is_value() || tape.has_changed(container)) || !is_constant(item.object) || !is_plain ||
       !Survey::of(tape, {&item, 1}).is_data ||
       (is_constant(container) && !PyTuple_Check(container) && !PyRange_Check(container)) ||
@@ -114,7 +127,7 @@ constexpr auto kBinaryOperators = std::to_array<Operator>({
     {"lshift"},
     {"matmul"},
     {"mul", ScalarOp::Mul, "aten::mul", "aten::mul"},
-    {"mod", ScalarOp::Mod},
+    {"mod", ScalarOp::Mod, "aten::remainder"},
     {"or"},
     {"pow", ScalarOp::Pow},
     {"rshift"},
@@ -158,11 +171,28 @@ Followed hand_to_operand(const Instruction& it, const Operator& what, bool in_pl
     }
   } else if (op != nullptr && is_tensor(other)) {
     const OpArgument argument{number, 1};
-    lend_to_op(it.reader, concat(op, in_place && !is_reflected ? "_" : ""), {&argument, 1});
+    diverts_ops(other)
+        ? pass_to_handler(it.reader, {&argument, 1})
+        : lend_to_op(it.reader, concat(op, in_place && !is_reflected ? "_" : ""), {&argument, 1});
   } else {
     shadow.pin(number);
   }
   return std::nullopt;
+}
+
+/// Returns whether the operands are sequences whose shadows have been seen to.
+bool apply_to_sequences(const Instruction& it, const Operator& what, bool in_place) {
+  const Operand left = operand_at(it, 2);
+  const Operand right = operand_at(it, 1);
+  if (what.scalar == ScalarOp::Add) {
+    return follow_concatenation(it.reader, left, right, in_place);
+  }
+  if (what.scalar == ScalarOp::Mul) {
+    return !in_place &&
+           (follow_repetition(it.reader, left, right) || follow_repetition(it.reader, right, left));
+  }
+  return (what.scalar == ScalarOp::Eq || what.scalar == ScalarOp::Ne) &&
+         follow_comparison(it.reader, left, right);
 }
 
 Followed apply_operator(const Instruction& it, const Operator& what, bool in_place) {
@@ -178,6 +208,9 @@ Followed apply_operator(const Instruction& it, const Operator& what, bool in_pla
                              .effect = Effect::kChangesContainer,
                              .written = left.object},
                             it.slot(2));
+  }
+  if (tape.shadow().has_places() && apply_to_sequences(it, what, in_place)) {
+    return kNative;
   }
   const bool formats = what.scalar == ScalarOp::Mod && PyUnicode_CheckExact(left.object);
   if (!left.is_value() && !right.is_value() && !formats) {
@@ -278,7 +311,7 @@ Followed load_from_value(const Instruction& it) {
 
 /// The top `count` slots are to become a slice.
 Followed build_slice(const Instruction& it) {
-  TapedCall call{.operands = {{as_object(&PySlice_Type)}}};
+  TapedCall call{.operands = {{as_object(&PySlice_Type)}}, .is_total = true};
   for (int depth = it.argument; depth > 0; --depth) {
     call.operands.push_back(operand_at(it, depth));
   }
@@ -347,7 +380,8 @@ Followed access_item(const Instruction& it, int depth, const Operand& key, const
   bool is_taped = container.is_value() || (is_of_array && of_key.varies);
   if (stored == nullptr) {
     call.picks_items = !is_of_array;
-    is_taped = is_taped || picks_anew(tape, container.object, key, of_key.varies);
+    is_taped =
+        is_taped || picks_anew(tape, container.object, key, of_key.varies && !tape.is_size(key));
   } else if (is_of_array) {
     const Survey of_stored = Survey::of(tape, {stored, 1}, /*allows_tensors=*/true);
     is_taped = of_stored.is_data && (is_taped || of_stored.varies);
@@ -384,9 +418,32 @@ void pass_key(const Instruction& it, const char* method) {
   }
 }
 
+bool has_native_subscripts(PyObject* tensor) {
+  static const std::array hooks = {intern("__getitem__"), intern("__setitem__")};
+  return std::ranges::none_of(
+      hooks, [&](PyObject* hook) { return override_of(Py_TYPE(tensor), hook) != nullptr; });
+}
+
+/// A tensor lies beneath its subscript.
+void lend_subscript(const Instruction& it, bool stores) {
+  if (!(it.reader.tape().has_values() || shadow_of(it).has_slots()) ||
+      !has_native_subscripts(it.slot(2))) {
+    return;
+  }
+  if (std::ranges::any_of(it.stack.last(stores ? 3 : 2), is_diverted_by)) {
+    const OpArgument subscript{take_at(it, 1), 1};
+    pass_to_handler(it.reader, {&subscript, 1});
+  } else {
+    lend_sizes(it.reader, it.slot(1));
+  }
+}
+
 Followed load_subscript(const Instruction& it) {
   if (is_tensor(it.slot(2))) {
     convert_index(it.reader.tape(), it.slot(1));
+    lend_subscript(it, /*stores=*/false);
+  } else if (follow_slicing(it.reader, operand_at(it, 2), operand_at(it, 1))) {
+    return kNative;
   }
   const Followed followed = access_item(it, 2, operand_at(it, 1), nullptr);
   if (!followed && shadow_of(it).has_slots()) {
@@ -396,6 +453,9 @@ Followed load_subscript(const Instruction& it) {
 }
 
 Followed store_subscript(const Instruction& it) {
+  if (is_tensor(it.slot(2))) {
+    lend_subscript(it, /*stores=*/true);
+  }
   const Operand stored = operand_at(it, 3);
   const Followed followed = access_item(it, 2, operand_at(it, 1), &stored);
   if (!followed && shadow_of(it).has_slots()) {
@@ -409,10 +469,19 @@ Followed store_subscript(const Instruction& it) {
 template <bool stores>
 Followed access_slice(const Instruction& it) {
   TapeWriter& tape = it.reader.tape();
+  if (is_tensor(it.slot(3)) && has_native_subscripts(it.slot(3)) && !diverts_ops(it.slot(3)) &&
+      !(stores && diverts_ops(it.slot(4)))) {
+    lend_sizes(it.reader, it.slot(2));
+    lend_sizes(it.reader, it.slot(1));
+    return std::nullopt;
+  }
   const std::array bounds{operand_at(it, 2), operand_at(it, 1)};
   Operand key{it.reader.keep(checked(PySlice_New(bounds[0].object, bounds[1].object, nullptr)))};
   if (std::ranges::any_of(bounds, &Operand::is_value) && is_constant(key.object)) {
-    key = tape.compute({.operands = {{as_object(&PySlice_Type)}, bounds[0], bounds[1]}});
+    key = tape.compute(
+        {.operands = {{as_object(&PySlice_Type)}, bounds[0], bounds[1]}, .is_total = true});
+  } else if (!stores && follow_slicing(it.reader, operand_at(it, 3), key)) {
+    return kNative;
   }
   const Operand stored = stores ? operand_at(it, 4) : Operand();
   return access_item(it, 3, key, stores ? &stored : nullptr);

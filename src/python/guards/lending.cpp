@@ -1,6 +1,9 @@
 #include "python/guards/lending.h"
 
+#include <algorithm>
+
 #include "capture/runtime_scalars.h"
+#include "python/snapshot/sym_ints.h"
 #include "python/snapshot/tensors.h"
 
 namespace stoker::python {
@@ -59,21 +62,50 @@ class Loan {
 
 }  // namespace
 
+bool is_diverted_by(PyObject* argument) {
+  const auto diverts = [](py::handle item) { return diverts_ops(item.ptr()); };
+  return diverts_ops(argument) ||
+         (is_plain_sequence(argument) && std::ranges::any_of(members_of(argument), diverts));
+}
+
+void pass_to_handler(Reader& reader, std::span<const OpArgument> arguments) {
+  TapeWriter& tape = reader.tape();
+  Shadow::Flight& flight = tape.shadow().flight();
+  const auto pass = [&](const OpArgument& argument) {
+    if (argument.operand.is_value() && is_constant(argument.operand.object)) {
+      flight.spared.push_back(argument.operand.object);
+      flight.passed.push_back({.operand = argument.operand,
+                               .position = argument.position,
+                               .keyword = reader.keep(argument.keyword),
+                               .is_for_handler = true});
+    } else {
+      tape.shadow().pin(tape.needs_shadow(argument.operand) ? argument.operand : Operand());
+    }
+  };
+  for (const OpArgument& argument : arguments) {
+    pass(argument);
+    if (PyObject* object = argument.operand.object;
+        !argument.operand.is_value() && is_plain_sequence(object)) {
+      tape.spare(object);
+      for (const Operand& item : tape.items_of(object)) {
+        pass({item});
+      }
+    }
+  }
+}
+
 void lend_to_op(Reader& reader, const std::string& op, std::span<const OpArgument> arguments) {
   TapeWriter& tape = reader.tape();
   const auto loan = std::make_shared<Loan>(tape);
   for (const OpArgument& argument : arguments) {
     PyObject* object = argument.operand.object;
-    if (argument.operand.is_value() || !(PyList_CheckExact(object) || PyTuple_CheckExact(object))) {
+    if (argument.operand.is_value() || !is_plain_sequence(object)) {
       loan->add(argument, argument.operand, -1);
       continue;
     }
     tape.spare(object);
-    for (Py_ssize_t index = 0; index < Py_SIZE(object); ++index) {
-      PyObject* item = PySequence_Fast_ITEMS(object)[index];
-      const ValueId value = tape.shadow().at(object, Accessor::index(index));
-      loan->add(argument, value == kNoValue ? tape.operand_of(item) : Operand{item, value},
-                static_cast<int>(index));
+    for (int index = 0; const Operand& item : tape.items_of(object)) {
+      loan->add(argument, item, index++);
     }
   }
   if (ops_are_recorded() && loan->open(op)) {

@@ -63,6 +63,8 @@ Library torch_library();
 Library numpy_library();
 /// For the functions that stand for an op of the dispatcher, or null.
 const Rule* rule_for_op(std::string_view name);
+/// Whether the function is where torch binds ATen's ops, so that one with an op's name is that op.
+bool is_op_binding(std::string_view name);
 
 /// Null if the function is not listed.
 const Rule* rule_for(const Native& native);

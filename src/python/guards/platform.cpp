@@ -103,6 +103,9 @@ constexpr auto kRules = std::to_array<PlatformRule>({
      .function = "OpOverload.__call__",
      .note = note_overload,
      .is_followed = true},
+    // An op that takes a plain int asks its stand-in for one, which pins the size.
+    {"torch", "__index__"},
+    {"torch", "__int__"},
     // Dynamo stamps each new module with a count of its own calls, until the module dies.
     {"torch._dynamo.mutation_guard", "GenerationTracker.tag"},
     {"torch._dynamo.utils", "ExactWeakKeyDictionary.__setitem__.<locals>.<lambda>"},

@@ -41,6 +41,7 @@ class Reader {
     std::unordered_set<const void*> addresses;
     /// The values of its tape that no guard has fixed.
     std::vector<PyObject*> values;
+    std::vector<HeldSize> sizes;
   };
 
   Reader(Snapshot& snapshot, Fresh& fresh);

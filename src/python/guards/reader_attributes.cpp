@@ -9,6 +9,7 @@
 #include "python/cpython/version.h"
 #include "python/guards/calls.h"
 #include "python/guards/reader.h"
+#include "python/guards/size_reads.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 
@@ -95,9 +96,9 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
 /// Whether the driver's guards determine the property.
 bool is_guarded_of_tensors(std::string_view name) {
   return name.starts_with("is_") ||
-         is_among(name, {"shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes",
-                         "requires_grad", "grad", "_grad", "data", "T", "H", "mT", "mH", "real",
-                         "imag", "_python_dispatch", "_has_symbolic_sizes_strides"});
+         is_among(name, {"ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad",
+                         "grad", "_grad", "data", "T", "H", "mT", "mH", "real", "imag",
+                         "_python_dispatch", "_has_symbolic_sizes_strides"});
 }
 
 /// Whether the driver assigns the property on a replay.
@@ -365,6 +366,8 @@ Continuation Reader::get_tensor_property(PyObject* descriptor, PyObject* tensor,
   const EntryId id = find(tensor);
   if (text == "_version" || text == "_cdata") {
     refuse(concat("it reads `", text, "` of a tensor"), std::string(kOutside));
+  } else if (text == "shape") {
+    read_sizes(tape_, tensor, Measure::kShape);
   } else if (text == "_base") {
     guard_property_of_aliases(tensor, "_base");
   } else if (before_grad && id != kNoEntry && is_among(text, {"grad", "_grad"})) {

@@ -9,6 +9,7 @@
 #include "python/guards/calls.h"
 #include "python/guards/natives.h"
 #include "python/guards/reader.h"
+#include "python/snapshot/sym_ints.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 
@@ -48,6 +49,9 @@ void Reader::use_once(PyObject* object, Depth depth, Pending& pending) {
     tape_.use_class(tape_.operand_of(object));
   } else {
     tape_.use(object);
+  }
+  if (tape_.shadow().is_spared(object) && is_sym_int(object)) {
+    return;  // It stands in for an int.
   }
   const ObjectKind object_kind =
       PyTuple_Check(object) && tape_.has_values() ? ObjectKind::kTuple : kind_of(object);

@@ -5,15 +5,29 @@
 #include "capture/host_work.h"
 #include "capture/runtime_scalars.h"
 #include "python/guards/call_kinds.h"
+#include "python/guards/followed_sequences.h"
 #include "python/guards/lending.h"
 #include "python/guards/native_rule.h"
+#include "python/guards/size_lending.h"
 #include "python/guards/tracer.h"
 #include "python/guards/warnings.h"
+#include "python/snapshot/sym_ints.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 namespace stoker::python {
 namespace {
+
+/// Whether it is the native `apply` of a custom function whose `forward` takes a context.
+bool passes_context_first(PyObject* callable) {
+  static PyObject* const setup = intern("setup_context");
+  static PyTypeObject* const base =
+      as_type(imported_already("torch.autograd.function", "Function"));
+  PyObject* owner = PyCFunction_Check(callable) ? PyCFunction_GET_SELF(callable) : nullptr;
+  return owner != nullptr && PyType_Check(owner) && PyType_IsSubtype(as_type(owner), base) != 0 &&
+         Native::of(callable).name.ends_with(".apply") &&
+         _PyType_Lookup(as_type(owner), setup) == _PyType_Lookup(base, setup);
+}
 
 /// The position that the first argument has in the Python function that the call runs, if it surely
 /// runs one and nothing else looks at the arguments.
@@ -21,6 +35,9 @@ std::optional<Py_ssize_t> first_parameter(PyObject* callable) {
   static PyObject* const call = intern("__call__");
   if (PyFunction_Check(callable)) {
     return 0;
+  }
+  if (passes_context_first(callable)) {
+    return 1;
   }
   PyObject* method = PyMethod_Check(callable) ? PyMethod_GET_FUNCTION(callable)
                                               : _PyType_Lookup(Py_TYPE(callable), call);
@@ -40,9 +57,6 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
   const auto copy_items = [&](PyObject* source) {
     tape.spare(source);
     std::ranges::copy(shadow.places_of(source), std::back_inserter(flight.items));
-  };
-  const auto is_sequence = [](PyObject* one) {
-    return one != nullptr && (PyList_CheckExact(one) || PyTuple_CheckExact(one));
   };
   if (is_one_of(callee.name, "builtins.callable builtins.isinstance torch.result_type") ||
       (callee.name == "builtins.type" && callee.operands.size() == 1) ||
@@ -72,13 +86,16 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
     }
     return true;
   }
-  const bool copies = is_one_of(callee.name, "builtins.list builtins.tuple builtins.tuple.__new__");
+  const bool copies =
+      is_one_of(callee.name, "builtins.list builtins.tuple builtins.tuple.__new__") ||
+      (callee.name == "torch.Size" && tape.holds_sizes(callee[0]));
   if (copies && !callee.operands.empty() && !callee.operands.back().is_value() &&
-      is_sequence(callee.operands.back().object)) {
+      is_plain_sequence(callee.operands.back().object)) {
     copy_items(callee.operands.back().object);
     return true;
   }
-  if (is_one_of(method, "__setattr__ __setitem__ setattr") && callee.operands.size() == 3) {
+  if (is_one_of(method, "__setattr__ __setitem__ setattr") && callee.operands.size() == 3 &&
+      !(method == "__setitem__" && is_tensor(callee.operands[0].object))) {
     shadow.pin(callee.operands[0]);
     shadow.pin(callee.operands[1]);
     if (tape.needs_shadow(callee.operands[2])) {
@@ -97,6 +114,48 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
     shadow.pin_variables();
   }
   return false;
+}
+
+/// Whether the native function would pin sizes, or make of them an int that is none.
+bool hides_sizes(const TapeWriter& tape, const Callee& callee) {
+  const auto operands = std::span(callee.operands).first(callee.positional());
+  const size_t keywords =
+      callee.name == "builtins.zip" && callee.named("strict") != nullptr ? 1 : 0;
+  if (operands.empty() || operands.size() + keywords != callee.operands.size() || !has_symbols()) {
+    return false;
+  }
+  const auto is_size = [&](const Operand& one) { return tape.is_size(one); };
+  const auto is_iterable = [](const Operand& one) {
+    return !one.is_value() && (PyGen_Check(one.object) || is_plain_sequence(one.object));
+  };
+  const auto gives_sizes = [&](const Operand& one) {
+    return PyGen_Check(one.object) || tape.holds_sizes(one.object);
+  };
+  const std::string& name = callee.name;
+  if (name == "builtins.zip") {
+    return std::ranges::all_of(operands, is_iterable) && std::ranges::any_of(operands, gives_sizes);
+  }
+  if (is_one_of(name, "_operator.getitem _operator.setitem _operator.add _operator.eq")) {
+    return is_tensor(callee[0]) || std::ranges::any_of(operands, gives_sizes);
+  }
+  if (operands.size() > 1) {
+    return is_one_of(name,
+                     operands.size() == 2 ? "builtins.divmod" : "builtins.max builtins.min") &&
+           std::ranges::any_of(operands, is_size);
+  }
+  if (name == "builtins.reversed") {
+    return tape.holds_sizes(callee[0]) && is_plain_sequence(callee[0]);
+  }
+  if (name == "builtins.len") {
+    return varying_sizes(callee[0]).has_value();
+  }
+  if (PyGen_Check(callee[0]) && is_one_of(name, "builtins.list builtins.tuple torch.Size")) {
+    return true;
+  }
+  return is_iterable(operands[0]) && gives_sizes(operands[0]) &&
+         is_one_of(name,
+                   "builtins.enumerate builtins.max builtins.min builtins.sum "
+                   "math.prod torch.Size.numel");
 }
 
 bool hides_values(const TapeWriter& tape, const Callee& callee) {
@@ -131,13 +190,12 @@ bool hides_values(const TapeWriter& tape, const Callee& callee) {
 }
 
 /// Puts Python code in the place of a native function that would hide what becomes of a value.
-void expose(const TapeWriter& tape, const Callee& callee, PyObject*& slot) {
+void expose(const Callee& callee, PyObject*& slot) {
   static PyObject* const in_python = imported("stoker._tape", "IN_PYTHON");
-  if (PyObject* function =
-          hides_values(tape, callee)
-              ? PyDict_GetItemString(in_python, std::string(callee.method()).c_str())
-              : nullptr) {
-    Py_DECREF(std::exchange(slot, Py_NewRef(function)));
+  if (PyObject* function = PyDict_GetItemString(in_python, std::string(callee.method()).c_str())) {
+    const py::object exposed =
+        callee.is_bound ? checked(PyMethod_New(function, callee[0])) : borrow(function);
+    Py_DECREF(std::exchange(slot, Py_NewRef(exposed.ptr())));
   }
 }
 
@@ -180,14 +238,20 @@ std::optional<Callee> callee_of(TapeWriter& tape, const CallSite& site) {
   return callee;
 }
 
-/// Lends the numbers among the arguments, and in their lists, if the callee is an op.
-bool lend_arguments(Reader& reader, const Callee& callee) {
+/// Lends the values among the arguments, and in their lists, if the callee is an op. Returns
+/// whether it has seen to them all.
+bool lend_arguments(Reader& reader, Callee& callee, const CallSite& site) {
   if (!callee.name.starts_with("torch.") || callee.name.starts_with("torch._ops.") ||
-      !(reader.tape().has_values() || std::ranges::any_of(callee.operands, &Operand::is_value))) {
+      !(reader.tape().has_values() || std::ranges::any_of(callee.operands, &Operand::is_value)) ||
+      !is_op_binding(callee.name)) {
     return false;
   }
+  const bool is_diverted = std::ranges::any_of(callee.operands, is_diverted_by, &Operand::object);
+  if (!is_diverted) {
+    lend_sizes(reader, callee, site);
+  }
   const std::string op = concat("aten::", callee.method());
-  if (!capture::takes_runtime_scalars(op)) {
+  if (!is_diverted && !capture::takes_runtime_scalars(op)) {
     return false;
   }
   std::vector<OpArgument> arguments;
@@ -196,7 +260,7 @@ bool lend_arguments(Reader& reader, const Callee& callee) {
     arguments.push_back(
         {callee.operands[index], keyword == nullptr ? static_cast<int>(index) : -1, keyword});
   }
-  lend_to_op(reader, op, arguments);
+  is_diverted ? pass_to_handler(reader, arguments) : lend_to_op(reader, op, arguments);
   return true;
 }
 
@@ -220,6 +284,12 @@ py::object make_caller() {
 Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot) {
   static const py::handle stand_in = imported("stoker._tape", "Logged");
   TapeWriter& tape = reader.tape();
+  if (const std::optional<Operand> folded = tape.fold(call)) {
+    if (folded->is_value()) {
+      tape.shadow().flight().ints.emplace_back(Shadow::Flight::kWhole, folded->value);
+    }
+    return kDirect;
+  }
   call.is_in_try =
       (call.scalar ? ir::may_raise(*call.scalar) : !call.is_total) && Tracer::is_in_try();
   if (!call.scalar && call.effect != Effect::kChangesContainer && ops_are_recorded()) {
@@ -247,26 +317,34 @@ Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot) {
 std::optional<Continuation> follow_call(Reader& reader, const CallSite& site) {
   TapeWriter& tape = reader.tape();
   Shadow& shadow = tape.shadow();
-  const std::optional<Callee> callee = callee_of(tape, site);
+  std::optional<Callee> callee = callee_of(tape, site);
   const auto take_all = [&] {
     for (PyObject*& slot : site.arguments) {
       shadow.take(&slot);
     }
   };
-  if (callee) {
+  if (callee && hides_sizes(tape, *callee)) {
+    expose(*callee, site.callable);
+  } else if (callee) {
     if (std::optional<TapedCall> call = as_taped_call(tape, *callee)) {
       take_all();
       const bool is_static = callee->name == "builtins.len" && callee->operands[0].is_value() &&
                              tape.has_static_shape(callee->operands[0]);
       return is_static ? kNative : begin_taped_call(reader, std::move(*call), site.callable);
     }
+    if (follow_list_method(reader, *callee)) {
+      take_all();
+      return kDirect;
+    }
     if (callee->code == nullptr &&
-        (lend_arguments(reader, *callee) || carry_through(tape, *callee))) {
+        (carry_through(tape, *callee) || lend_arguments(reader, *callee, site))) {
       take_all();
       return std::nullopt;
     }
     shadow.flight().takes_offers = callee->name != "builtins.hasattr";
-    expose(tape, *callee, site.callable);
+    if (hides_values(tape, *callee)) {
+      expose(*callee, site.callable);
+    }
   }
   pass_arguments(reader, site);
   return std::nullopt;

@@ -17,12 +17,17 @@
 
 namespace stoker::python {
 
+/// Each is the position of an argument, and an axis of that, unless it is an int.
+using VaryingSizes = std::vector<std::pair<Py_ssize_t, std::optional<int64_t>>>;
+
 /// The user's callable, and what has been learnt from its recordings.
 struct UserFunction {
   /// May be null. See `Invocation`.
   py::object callable;
   /// Its code is not traced: it depends on its arguments alone.
   bool pure = false;
+  /// Those that are known to vary from the start.
+  VaryingSizes varying_sizes;
   AccessPaths access_paths;
   std::shared_ptr<Variation> variation = std::make_shared<Variation>();
   std::vector<std::pair<std::string, capture::WeakTensor>> optimizer_state;

@@ -71,7 +71,7 @@ driver::Prologue Guard::begin(driver::Call& any_call, driver::Tensors& arguments
     return prologue;
   }
   TapePlayer player(tape, parts_->table, call.values, call.log);
-  const ValueId failed = player.run_prologue(call.arguments, arguments, [&] { return so_far.fit(); });
+  const ValueId failed = player.run_prologue(call.arguments, arguments, &so_far);
   // A host call may have changed an optimizer.
   prologue.has_failed = failed != kNoValue || (!call.log.empty() && change_in_optimizers());
   if (failed > call.tape_progress) {
@@ -101,8 +101,7 @@ TapeValues Guard::present_values() {
   HostLog log;
   TapePlayer player(tape, parts_->table, values, log);
   driver::Tensors tensors;
-  if (const ValueId failed = player.run_prologue({}, tensors, [] { return true; });
-      failed != kNoValue) {
+  if (const ValueId failed = player.run_prologue({}, tensors, nullptr); failed != kNoValue) {
     exporting::decline("since its last replay, ", player.difference(failed, {}),
                        ". Call the step until it replays again.");
   }
@@ -236,6 +235,9 @@ void Guard::deliver(driver::Call& any_call, std::span<at::Tensor> results) {
   for (auto& [id, number, has_changed] : parts_->latest_numbers) {
     has_changed = !same_value(number.ptr(), call.values[id].ptr());
     number = call.values[id];
+  }
+  if (parts_->forward) {
+    drop_unused(parts_->forward->fresh.sizes);
   }
   // Also if a host call raises an error: the results have their autograd nodes by now.
   const auto remember = c10::make_scope_exit([&] {

@@ -69,6 +69,7 @@ class Rerun {
     for (PyObject* value : reader_.tape().unpinned_objects()) {
       fresh.values.push_back(keep(value));
     }
+    std::ranges::copy(reader_.tape().held_sizes(keep), std::back_inserter(fresh.sizes));
   }
 
   driver::Tensors tensors;
@@ -303,6 +304,7 @@ driver::WatchedBackward Guard::watch_backward(c10::function_ref<void()> backward
   {
     const DeferralScope scope(deferred);
     const Tracer tracer(reader, scratch);
+    reader.tape().inherit(fresh.sizes);
     run();
   }
 

@@ -94,6 +94,24 @@ void Observer::add_callable() {
                                 : nullptr);
 }
 
+void Observer::expect_varying_sizes(driver::Preparation& known) {
+  const auto tensors = snapshot_.arguments();
+  for (EntryId id = 0; id < snapshot_.size() && !function_.varying_sizes.empty(); ++id) {
+    const Entry& entry = snapshot_[id];
+    for (const auto& [position, axis] : function_.varying_sizes) {
+      if (entry.accessor.kind != Accessor::Kind::kArgument || entry.accessor.number != position) {
+        continue;
+      }
+      if (!axis) {
+        variation_->expect_change(snapshot_, id);
+      } else if (const auto found = std::ranges::find(tensors, entry.same_as);
+                 found != tensors.end()) {
+        known.varying_sizes.emplace_back(found - tensors.begin(), *axis);
+      }
+    }
+  }
+}
+
 driver::Preparation Observer::prepare() {
   const Arguments& arguments = call_.arguments;
   driver::Preparation known;
@@ -112,6 +130,7 @@ driver::Preparation Observer::prepare() {
   for (const EntryId id : snapshot_.arguments()) {
     known.arguments.push_back(THPVariable_Unpack(snapshot_[id].value));
   }
+  expect_varying_sizes(known);
   reader_.tape().start(
       {.variation = function_.pure ? nullptr : variation_.get(), .log = &call_.log});
 
@@ -247,6 +266,7 @@ Guard::Forward Observer::describe_forward(KeepAlive& keep) {
   for (PyObject* value : reader_.tape().unpinned_objects()) {
     fresh_.values.push_back(keep(value));
   }
+  fresh_.sizes = reader_.tape().held_sizes(keep);
   Guard::Forward forward{.callable = keep(function_.callable),
                          .pure = function_.pure,
                          .arguments = std::move(arguments_recipe_),

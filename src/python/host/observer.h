@@ -31,6 +31,7 @@ class Observer {
 
  private:
   void add_callable();
+  void expect_varying_sizes(driver::Preparation& known);
   std::unique_ptr<OptimizerGuard> run();
   void write_epilogue(std::span<const HostWrite> writes, driver::Observation& seen);
   std::optional<HostRefusal> judge(const Effects& effects, GuardTable& table);

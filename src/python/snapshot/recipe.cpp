@@ -232,7 +232,7 @@ std::optional<Recipe::Piece> Recipe::Writer::take_apart_callable(PyObject* objec
 
 Recipe::Piece Recipe::Writer::take_apart(PyObject* object) {
   // A tuple of constants may hold a value of the tape.
-  const ObjectKind object_kind = PyTuple_CheckExact(object) ? ObjectKind::kTuple : kind_of(object);
+  const ObjectKind object_kind = PyTuple_Check(object) ? ObjectKind::kTuple : kind_of(object);
   if (object_kind == ObjectKind::kConstant || object_kind == ObjectKind::kClass ||
       object_kind == ObjectKind::kModule || PyCode_Check(object)) {
     return {.object = object};

@@ -97,7 +97,7 @@ bool is_torch_value_type(PyTypeObject* type) {
   return std::ranges::find(types, as_object(type)) != types.end();
 }
 
-bool is_size(PyObject* object) {
+bool is_shape(PyObject* object) {
   static PyObject* const size = imported("torch", "Size");
   return Py_TYPE(object) == as_type(size);
 }

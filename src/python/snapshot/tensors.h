@@ -35,6 +35,11 @@ bool is_in_custom_op();
 
 /// Whether `type` is one of torch's immutable descriptions, such as `torch.dtype`.
 bool is_torch_value_type(PyTypeObject* type);
-bool is_size(PyObject* object);
+/// Whether it is a `torch.Size`.
+bool is_shape(PyObject* object);
+/// Exactly a tuple, a list or a `torch.Size`.
+inline bool is_plain_sequence(PyObject* object) {
+  return PyTuple_CheckExact(object) || PyList_CheckExact(object) || is_shape(object);
+}
 
 }  // namespace stoker::python

@@ -83,7 +83,7 @@ bool is_constant(PyObject* object) {  // NOLINT(misc-no-recursion): as deep as t
     return true;
   }
   if (PyTuple_Check(object)) {
-    return (type == &PyTuple_Type || is_size(object)) &&
+    return (type == &PyTuple_Type || is_shape(object)) &&
            std::ranges::all_of(items_of_tuple(object), is_constant);
   }
   if (type == &PySlice_Type) {

@@ -31,6 +31,29 @@ void HostLog::rewind() {
   }
 }
 
+size_t HostLog::position_for(const Line& line) const {
+  const auto is_left_off = [&](const Call& call) {
+    const Tape::Instruction* made = call.instruction;
+    return made != nullptr && made->mentions_sizes && made->effect == Effect::kReadsData &&
+           (made->line.code != line.code || made->line.offset != line.offset);
+  };
+  size_t position = next_;
+  while (position < calls_.size() && is_left_off(calls_[position])) {
+    ++position;
+  }
+  return position;
+}
+
+const Tape::Instruction* HostLog::next_instruction(const Line& line) const {
+  const size_t position = position_for(line);
+  return position < calls_.size() ? calls_[position].instruction : nullptr;
+}
+
+size_t HostLog::skip_to(const Line& line) {
+  const size_t first = std::exchange(next_, position_for(line));
+  return next_ - first;
+}
+
 HostLog::Call* HostLog::take(Effect effect) {
   if (effect < least_ || !has_more()) {
     return nullptr;

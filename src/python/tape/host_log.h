@@ -38,10 +38,12 @@ class HostLog {
   void rewind();
   bool empty() const { return calls_.empty(); }
   bool has_more() const { return next_ < calls_.size(); }
-  /// In a rerun, the instruction that the next call stands in for. Otherwise null.
-  const Tape::Instruction* next_instruction() const {
-    return has_more() ? calls_[next_].instruction : nullptr;
-  }
+  /// In a rerun that has come to `line`, the instruction that the next call stands in for.
+  /// Otherwise null.
+  const Tape::Instruction* next_instruction(const Line& line) const;
+  /// A rerun with no symbols has left some calls off its tape, since to it a size is a constant.
+  /// Passes over those before `line`, and returns how many they are.
+  size_t skip_to(const Line& line);
   /// The logged call that stands in for this one, or null if it has to be made.
   Call* take(Effect effect);
   Call& add(Call call);
@@ -49,6 +51,8 @@ class HostLog {
   void save(PyObject* generator);
 
  private:
+  size_t position_for(const Line& line) const;
+
   Effect least_;
   std::vector<Call> calls_;
   size_t next_ = 0;

@@ -205,19 +205,30 @@ bool TapePlayer::run_early(ValueId id, const Arguments& arguments, driver::Tenso
                                        : values_[other.index].ptr() == value;
 }
 
+bool TapePlayer::load_size(ValueId id, driver::ArgumentsSoFar* so_far) {
+  const Tape::Instruction& instruction = tape_.instructions[id];
+  if (so_far == nullptr) {
+    values_[id] = borrow(tape_.recipe[instruction.operands[0]].object);
+  } else if (const std::optional<int64_t> size = so_far->value_of(instruction.size)) {
+    values_[id] = py::int_(*size);
+  }
+  return static_cast<bool>(values_[id]);
+}
+
 ValueId TapePlayer::run_prologue(const Arguments& arguments, driver::Tensors& tensors,
-                                 c10::function_ref<bool()> fit) {
+                                 driver::ArgumentsSoFar* so_far) {
   const DynamoPause pause;
   std::optional<size_t> fitted;
   for (const ValueId id : tape_.prologue) {
     // The code may have come here only because of a tensor's shape.
-    if (const Tape::Instruction& instruction = tape_.instructions[id];
-        instruction.is_logged() && std::exchange(fitted, tensors.size()) != tensors.size() &&
-        !fit()) {
+    const Tape::Instruction& instruction = tape_.instructions[id];
+    if (instruction.is_logged() && std::exchange(fitted, tensors.size()) != tensors.size() &&
+        so_far != nullptr && !so_far->fit()) {
       return id;
     }
     try {
-      if (!run_early(id, arguments, tensors)) {
+      if (!(instruction.op == Op::kSize ? load_size(id, so_far)
+                                        : run_early(id, arguments, tensors))) {
         return id;
       }
     } catch (py::error_already_set& error) {
@@ -252,6 +263,9 @@ std::string TapePlayer::difference(ValueId failed, const Arguments& arguments) c
     return PyBool_Check(expected) ? "a branch went the other way" + where
                                   : concat("a value that it relies on changed",
                                            describe_change({}, expected, found), where);
+  }
+  if (instruction.op == Op::kSize) {
+    return "";  // The driver knows which tensor does not fit.
   }
   if (instruction.op != Op::kCall) {
     return "a value was of another kind" + where;
@@ -316,6 +330,8 @@ TapePlayer::Delivery TapePlayer::run_epilogue(std::span<const at::Tensor> tensor
       values_[id] =
           checked(instruction.type == &PyFloat_Type ? PyFloat_FromDouble(tensor.item<double>())
                                                     : PyLong_FromLongLong(tensor.item<int64_t>()));
+    } else if (instruction.op == Op::kSize) {
+      values_[id] = py::int_(instruction.size.hint());
     } else if (instruction.op == Op::kReload) {
       values_[id] = borrow(instruction.accessor.read(operand(0).ptr()));
       TORCH_CHECK(values_[id], "stoker: a call has removed what the compiled function reads next",

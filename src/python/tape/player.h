@@ -24,9 +24,9 @@ class TapePlayer {
   /// Takes the objects of a stage from the table, which has just found them.
   void load(int stage);
   /// After the first stage is loaded. Returns the instruction at which it failed, or `kNoValue`.
-  /// See `driver::HostGuard::begin`.
+  /// See `driver::HostGuard::begin`. Without `so_far`, sizes are those of the recording.
   ValueId run_prologue(const Arguments& arguments, driver::Tensors& tensors,
-                       c10::function_ref<bool()> fit);
+                       driver::ArgumentsSoFar* so_far);
   std::vector<driver::HostMemory> memory_of_arrays() const;
   /// What failed at that instruction.
   std::string difference(ValueId failed, const Arguments& arguments) const;
@@ -41,6 +41,7 @@ class TapePlayer {
  private:
   py::object call(const Tape::Instruction& instruction, Recipe::Builder& builder);
   bool run_early(ValueId id, const Arguments& arguments, driver::Tensors& tensors);
+  bool load_size(ValueId id, driver::ArgumentsSoFar* so_far);
   bool run_early_call(ValueId id, const Arguments& arguments);
   bool run_unknown_code(ValueId id, const Arguments& arguments, Recipe::Builder& builder);
   HostLog::Call& make_or_take(const Tape::Instruction& instruction, Recipe::Builder& builder);

@@ -41,6 +41,20 @@ void Shadow::receive(const Frame& frame, Flight::Passed& passed) {
     }
   };
 
+  if (passed.is_for_handler) {
+    constexpr Py_ssize_t kArguments = 3;
+    if (text_of(code->co_name) != "__torch_function__" || code->co_argcount != kArguments + 2) {
+      return;
+    }
+    PyObject* holder = contents(variables[kArguments + (passed.keyword != nullptr ? 1 : 0)]);
+    if (passed.keyword != nullptr && PyDict_Check(holder)) {
+      arrive(holder, Accessor::item(passed.keyword));
+    } else if (passed.position >= 0 && PyTuple_Check(holder)) {
+      arrive(holder, Accessor::index(passed.position));
+    }
+    passed.has_arrived |= passed.keyword == nullptr && passed.position < 0;
+    return;
+  }
   const Py_ssize_t index =
       passed.keyword != nullptr ? parameter_named(code, passed.keyword) : passed.position;
   if (passed.keyword != nullptr && index < 0) {
@@ -77,6 +91,7 @@ void Shadow::enter(const Frame& frame, bool is_followed) {
   }
   // What the callee does may depend on these, so their guards come first.
   caller.scope.reset();
+  pin_ints(caller);
   for (const Operand& offer : std::exchange(caller.offers, {})) {
     pin(offer);
   }
@@ -100,8 +115,15 @@ void Shadow::hand_back(const Operand& result) {
   }
 }
 
+void Shadow::pin_ints(Flight& flight) {
+  for (const auto& [position, value] : std::exchange(flight.ints, {})) {
+    pin({.value = value});
+  }
+}
+
 void Shadow::pin_loose_ends(Flight& flight) {
   flight.scope.reset();
+  pin_ints(flight);
   for (const Flight::Passed& passed : flight.passed) {
     pin(passed.has_arrived ? Operand() : passed.operand);
   }
@@ -124,26 +146,49 @@ void Shadow::leave() {
   frames_.pop_back();
 }
 
+/// Returns the one that is the result, if any.
+Operand Shadow::land_ints(Flight& flight, PyObject* result) {
+  Operand whole;
+  std::erase_if(flight.ints, [&](const auto& one) {
+    const auto [position, value] = one;
+    if (result != nullptr && position == Flight::kWhole && PyLong_CheckExact(result)) {
+      whole = {result, value};
+      return true;
+    }
+    const bool fits =
+        result != nullptr && PyTuple_Check(result) && position >= 0 && position < Py_SIZE(result);
+    if (fits) {
+      put(result, Accessor::index(position), {PyTuple_GET_ITEM(result, position), value});
+    }
+    return fits;
+  });
+  return whole;
+}
+
+void Shadow::land_items(Flight& flight, PyObject* container) {
+  std::erase_if(flight.items, [&](const auto& item) {
+    const auto& [accessor, operand] = item;
+    const bool fits = container != nullptr &&
+                      (accessor.kind == Accessor::Kind::kItem
+                           ? PyDict_Check(container)
+                           : PyTuple_Check(container) || PyList_Check(container)) &&
+                      accessor.read(container) == operand.object;
+    if (fits) {
+      put(container, accessor, operand);
+    }
+    return fits;
+  });
+}
+
 Operand Shadow::land(std::span<PyObject*> stack, PyObject* result) {
   Activation& frame = frames_.back();
   Flight& flight = frame.flight;
-  Operand offer;
+  Operand offer = land_ints(flight, flight.takes_offers ? result : nullptr);
   if (!flight.offers.empty() && flight.takes_offers && flight.offers.back().object == result) {
     offer = flight.offers.back();
     flight.offers.clear();
   }
-  std::erase_if(flight.items, [&](const auto& item) {
-    const auto& [accessor, operand] = item;
-    const bool fits =
-        result != nullptr &&
-        (accessor.kind == Accessor::Kind::kItem ? PyDict_Check(result)
-                                                : PyTuple_Check(result) || PyList_Check(result)) &&
-        accessor.read(result) == operand.object;
-    if (fits) {
-      put(result, accessor, operand);
-    }
-    return fits;
-  });
+  land_items(flight, flight.items_depth == 0 ? result : stack.last(flight.items_depth + 1).front());
   pin_loose_ends(flight);
 
   // A frame's variables lie below its stack.
@@ -255,14 +300,15 @@ void Shadow::release(PyObject* owner) {
   }
 }
 
-void Shadow::release_unless(c10::function_ref<bool(PyObject*)> known) {
+void Shadow::visit_places(
+    c10::function_ref<void(PyObject*, const Accessor&, const Operand&)> report) {
   // Dropping one object may leave others unused.
   for (size_t dropped = 1; dropped != 0;) {
     dropped = std::erase_if(places_, [](const auto& one) { return Py_REFCNT(one.first) == 1; });
   }
   for (const auto& [owner, held] : places_) {
     for (const auto& [accessor, operand] : held.places) {
-      pin(known(owner) ? Operand() : operand);
+      report(owner, accessor, operand);
     }
   }
 }

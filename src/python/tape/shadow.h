@@ -42,8 +42,13 @@ class Shadow {
       Py_ssize_t position = -1;
       PyObject* keyword = nullptr;
       bool may_be_stored = false;
+      /// For an op's `__torch_function__`, where the position is in `args`. One with no position or
+      /// keyword is in a container there, which has its shadow.
+      bool is_for_handler = false;
       bool has_arrived = false;
     };
+
+    static constexpr Py_ssize_t kWhole = -1;
 
     /// How many slots at the top of the stack it writes, other than by moves that are noted.
     int pushes = 1;
@@ -53,6 +58,11 @@ class Shadow {
     bool takes_offers = true;
     /// What the container that it makes will hold.
     std::vector<std::pair<Accessor, Operand>> items;
+    /// How many of its results lie above that container.
+    int items_depth = 0;
+    /// The ints that native code will make anew, by their positions in the result, or as the
+    /// `kWhole` of it.
+    std::vector<std::pair<Py_ssize_t, ValueId>> ints;
     /// The objects that native code only takes items from, or that an op takes as scalars.
     std::vector<PyObject*> spared;
     /// The call on the tape that it makes.
@@ -62,7 +72,7 @@ class Shadow {
 
     bool is_idle() const {
       return call == kNoValue && !scope && passed.empty() && offers.empty() && items.empty() &&
-             spared.empty();
+             ints.empty() && spared.empty();
     }
   };
 
@@ -106,8 +116,8 @@ class Shadow {
   ValueId store(PyObject* owner, const Accessor& accessor, PyObject* object);
   /// Native code is about to look into the object, or to move its items.
   void release(PyObject* owner);
-  /// Releases the objects that are still in use, unless they are `known`.
-  void release_unless(c10::function_ref<bool(PyObject*)> known);
+  /// Reports the places of the objects that are still in use.
+  void visit_places(c10::function_ref<void(PyObject*, const Accessor&, const Operand&)> report);
   bool is_spared(PyObject* object) const;
 
  private:
@@ -131,6 +141,9 @@ class Shadow {
 
   void receive(const Frame& frame, Flight::Passed& passed);
   void pin_loose_ends(Flight& flight);
+  void pin_ints(Flight& flight);
+  Operand land_ints(Flight& flight, PyObject* result);
+  void land_items(Flight& flight, PyObject* container);
 
   std::function<void(ValueId)> pin_;
   std::deque<Activation> frames_{1};

@@ -22,6 +22,19 @@
 //    given. Code that is not known may read or change anything, so the ops that follow it
 //    may use only what the call has made, and what the function reads after it is read anew.
 // A recording that fits none of these is refused.
+//
+// Note [Sizes in Python]
+// The user's code never sees a `torch.SymInt`. A size that varies is a plain int, and a value of
+// the tape that a shadow follows, in a `torch.Size` as in any tuple.
+//  - Where an instruction asks a tensor for it, the tape knows which size the result is. On any
+//  other
+//    way into Python, it is pinned (snapshot/sym_ints.h).
+//  - Integer arithmetic on sizes gives sizes, and a comparison leaves a guard with the recording,
+//  so
+//    neither costs a replay anything. All else is an ordinary call on the tape, for which a replay
+//    loads the size from its symbols: in the prologue, if the arguments give them.
+//  - An op that takes a `SymInt` is given one in place of the int, for that call alone. Any other
+//    int of the tape becomes a symbol there (guards/size_lending.h).
 
 #include <c10/util/SmallVector.h>
 
@@ -61,6 +74,8 @@ struct Tape {
     kReload,
     /// The number in the program's result `index`, as a `type`.
     kItem,
+    /// (constant) The int that `size` is. The operand is what it was in the recording.
+    kSize,
     /// (callable, arguments...) In the prologue it must give a `type`, and if `entry` is set,
     /// something that the guards from there on accept.
     kCall,
@@ -82,10 +97,15 @@ struct Tape {
     Accessor accessor;
     int32_t index = 0;
     PyTypeObject* type = nullptr;
+    ir::Size size;
     Line line;
     /// The name of the hyperparameter that an argument is, or whose range a guard is on. May be
     /// null.
     PyObject* label = nullptr;
+    /// Whether it cannot fail, and so is left out if nothing needs its value.
+    bool is_total = false;
+    /// Whether it is a size, or has one among its sources.
+    bool mentions_sizes = false;
 
     // For a call.
     Effect effect = Effect::kNone;

@@ -93,6 +93,12 @@ void Variation::note_change(const Snapshot& snapshot, EntryId id) {
   }
 }
 
+void Variation::expect_change(const Snapshot& snapshot, EntryId id) {
+  if (!is_fixed_) {
+    places_.try_emplace(hash_of_path(snapshot, id), Place{.state = Place::State::kVaries});
+  }
+}
+
 void Variation::forbid(const Snapshot& snapshot, EntryId id) {
   if (!is_fixed_) {
     set_state(places_[hash_of_path(snapshot, id)], Place::State::kForbidden);

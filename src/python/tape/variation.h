@@ -21,6 +21,8 @@ class Variation {
   /// Compares what the entry holds with what its place held in the last recording.
   bool varies(const Snapshot& snapshot, EntryId id);
   void note_change(const Snapshot& snapshot, EntryId id);
+  /// The same before it has been seen to, which is no lesson.
+  void expect_change(const Snapshot& snapshot, EntryId id);
   /// From now on the place is guarded as any other.
   void forbid(const Snapshot& snapshot, EntryId id);
   bool is_forbidden(const Snapshot& snapshot, EntryId id) const;

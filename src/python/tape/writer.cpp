@@ -9,6 +9,7 @@
 
 #include "capture/host_work.h"
 #include "capture/recording.h"
+#include "ir/shape_env.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 #include "support/hash.h"
@@ -131,6 +132,15 @@ Operand TapeWriter::operand_at(PyObject* const& slot) {
   return value == kNoValue ? operand_of(slot) : Operand{slot, value};
 }
 
+std::vector<Operand> TapeWriter::items_of(PyObject* sequence) {
+  std::vector<Operand> items;
+  for (PyObject* item : std::span(PySequence_Fast_ITEMS(sequence), Py_SIZE(sequence))) {
+    const ValueId value = shadow_.at(sequence, Accessor::index(std::ssize(items)));
+    items.push_back(value == kNoValue ? operand_of(item) : Operand{item, value});
+  }
+  return items;
+}
+
 /// The entry is new.
 Operand TapeWriter::load_if_varying(EntryId id) {
   Entry& entry = snapshot_[id];
@@ -160,6 +170,11 @@ Operand TapeWriter::load(PyObject* owner, EntryId id, const Accessor& accessor) 
       values_[value].is_lowerable = false;
       return {now, value};
     }
+  }
+  if (has_inherited_ && id != kNoEntry) {
+    // A later forward pass may have put its own sizes there.
+    shadow_.release(owner);
+    shadow_.release(accessor.read(owner));
   }
   if (const ValueId stored = shadow_.at(owner, accessor); stored != kNoValue) {
     return {accessor.read(owner), stored};
@@ -365,7 +380,15 @@ bool TapeWriter::is_late(std::span<const Operand> operands) {
 }
 
 bool TapeWriter::has_static_shape(const Operand& array) const {
-  return values_[array.value].base == array.value && values_[array.value].tensor.defined();
+  const Value& value = values_[array.value];
+  if (value.base != array.value || !value.tensor.defined()) {
+    return false;
+  }
+  // The array is late, and the code may need its shape sooner.
+  for (const c10::SymInt& size : value.tensor.sym_sizes()) {
+    size.guard_int(__FILE__, __LINE__);
+  }
+  return true;
 }
 
 void TapeWriter::expect(Op op, ValueId id, Recipe::PieceId other) {
@@ -378,7 +401,9 @@ void TapeWriter::pin(ValueId id) {  // NOLINT(misc-no-recursion): as long as the
   }
   const Tape::Instruction& instruction = tape_.instructions[id];
   PyObject* object = values_[id].object.ptr();
-  if (instruction.is_late) {
+  if (instruction.op == Op::kSize) {
+    env_->pin(instruction.size);
+  } else if (instruction.is_late) {
     pin_late(id);
   } else if (instruction.op == Op::kLoad && is_constant(object)) {
     snapshot_.pin(instruction.entry);
@@ -420,7 +445,8 @@ void TapeWriter::note_shared_array(PyObject* array) {
 void TapeWriter::store(PyObject* owner, const Accessor& accessor, PyObject* object, EntryId place) {
   const ValueId value = shadow_.store(owner, accessor, object);
   if (place != kNoEntry) {
-    snapshot_[place].holds_value = value != kNoValue || by_identity_.contains(object);
+    snapshot_[place].holds_value =
+        value != kNoValue || by_identity_.contains(object) || holds_sizes(object);
   }
 }
 
@@ -539,7 +565,7 @@ void TapeWriter::list_relied_on(Tape::Instruction& call, int number) {
   call.relied_on = std::move(places);
 }
 
-/// Drops the late values that nothing needs, and has the program deliver the numbers that remain.
+/// Drops the values that nothing needs, and has the program deliver the numbers that remain.
 void TapeWriter::find_needed() {
   std::vector<bool> is_needed(values_.size());
   const auto need = [&](Recipe::PieceId piece) {
@@ -553,7 +579,7 @@ void TapeWriter::find_needed() {
   std::ranges::for_each(tape_.deferred, need);
   for (auto id = static_cast<ValueId>(values_.size()); id-- > 0;) {
     const Tape::Instruction& instruction = tape_.instructions[id];
-    if (!instruction.is_late || instruction.op == Op::kStore ||
+    if (!(instruction.is_late || instruction.is_total) || instruction.op == Op::kStore ||
         instruction.effect != Effect::kNone || is_needed[id]) {
       is_needed[id] = true;
       std::ranges::for_each(instruction.operands, need);
@@ -575,6 +601,16 @@ void TapeWriter::find_needed() {
       instruction.index = -1;
     }
   }
+}
+
+/// It inherits the sizes.
+void TapeWriter::pin_what_backward_may_see() {
+  shadow_.visit_places([this](PyObject* owner, const Accessor& /*place*/, const Operand& held) {
+    if (!is_lasting(owner) && !escaping_.has_written(owner) &&
+        tape_.instructions[held.value].op != Op::kSize) {
+      pin(held.value);
+    }
+  });
 }
 
 Tape TapeWriter::finish(bool has_backward) {
@@ -600,9 +636,7 @@ Tape TapeWriter::finish(bool has_backward) {
               "Make that call first or last, or outside the function.");
   }
   if (has_backward) {
-    shadow_.release_unless([this](PyObject* owner) {
-      return snapshot_.find(owner) != kNoEntry || escaping_.has_written(owner);
-    });
+    pin_what_backward_may_see();
   }
 
   int unknown_calls = 0;

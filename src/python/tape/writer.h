@@ -16,6 +16,10 @@
 #include "python/tape/shadow.h"
 #include "python/tape/variation.h"
 
+namespace stoker::ir {
+class ShapeEnv;
+}
+
 namespace stoker::python {
 
 /// A call that an instruction is about to make, and that replays are to make too.
@@ -56,6 +60,18 @@ struct TapedCall {
   bool is_in_try = false;
 };
 
+/// A size that a forward pass has left in an object of its own, as on a `ctx`.
+struct HeldSize {
+  /// A cell that holds the object, so that it can be let go.
+  PyObject* holder;
+  Accessor accessor;
+  PyObject* number;
+  ir::Size size;
+};
+
+/// Lets go of the objects that nothing else refers to.
+void drop_unused(std::vector<HeldSize>& sizes);
+
 /// Writes the tape of one run of the user's code. See Note [The tape].
 class TapeWriter {
  public:
@@ -92,6 +108,8 @@ class TapeWriter {
   /// `operand_at` for an object that no shadow is known for.
   Operand operand_of(PyObject* object);
   Operand operand_at(PyObject* const& slot);
+  /// Of a tuple or a list.
+  std::vector<Operand> items_of(PyObject* sequence);
   /// The code reads one place, and `id` is the entry of `owner`, if it has one.
   Operand load(PyObject* owner, EntryId id, const Accessor& accessor);
   /// The same for a number that is expected to vary, whatever has been seen of it. The result
@@ -126,8 +144,27 @@ class TapeWriter {
   bool needs_shadow(const Operand& operand) {
     return operand.is_value() && operand_of(operand.object).value != operand.value;
   }
-  /// Whether an array's shape and dtype are those of a tensor, which the driver guards.
+  /// Whether an array's shape and dtype are those of a tensor, which the driver then guards.
   bool has_static_shape(const Operand& array) const;
+
+  // Sizes. See Note [Sizes in Python].
+
+  /// `kNoValue` for a constant.
+  ValueId add_size(ir::Size size);
+  /// Whether it is a value, and arithmetic on it gives sizes.
+  bool is_size(const Operand& operand) const;
+  bool holds_sizes(PyObject* container) const;
+  /// For such a value, and for an int that is no value.
+  std::optional<ir::Size> size_in(const Operand& operand) const;
+  /// If the call is arithmetic on sizes, what it gives. It then stays off the tape.
+  std::optional<Operand> fold(const TapedCall& call);
+  /// The int as a size, with new symbols if need be. If it cannot be one, it is pinned.
+  std::optional<ir::Size> make_size(ValueId id, int depth = 0);
+  /// What a slice that is a value was made of, if that is known.
+  std::optional<std::vector<Operand>> bounds_of(const Operand& slice) const;
+  /// After a forward pass, and for its backward pass. `keep` gets all that they refer to.
+  std::vector<HeldSize> held_sizes(KeepAlive& keep);
+  void inherit(std::span<const HeldSize> sizes);
 
   // Calls. See Note [Host calls].
 
@@ -200,6 +237,8 @@ class TapeWriter {
     std::vector<ValueId> inputs;
     /// For a number, what `tensor_of` gave. For an array, the tensor whose memory it has.
     at::Tensor tensor;
+    /// For an int: what it is, or what `make_size` gave.
+    std::optional<ir::Size> size;
     bool is_pinned = false;
     bool has_known_type = true;
     /// For the result of a late call: whether the program can compute it too.
@@ -249,6 +288,7 @@ class TapeWriter {
   Recipe::PieceId write_escaping(const Operand& operand);
   uint64_t fingerprint(PyObject* object);
   void find_needed();
+  void pin_what_backward_may_see();
   void list_relied_on(Tape::Instruction& call, int number);
 
   void write_operands(const TapedCall& call, std::vector<at::Tensor>& tensors);
@@ -278,6 +318,9 @@ class TapeWriter {
   void check_for_errors(ValueId id);
   at::Tensor lower(ValueId id);
 
+  bool is_early(ir::Size size) const;
+  std::optional<ir::Size> derive_size(ValueId id, int depth);
+
   Snapshot& snapshot_;
   Reporter reporter_;
   Options options_;
@@ -288,6 +331,9 @@ class TapeWriter {
   std::deque<Value> values_;
   std::unordered_map<PyObject*, ValueId> by_identity_;
   std::unordered_map<EntryId, ValueId> loads_;
+  std::unordered_map<const ir::Polynomial*, ValueId> sizes_;
+  /// That of the sizes, which may be pinned while the recording is paused.
+  ir::ShapeEnv* env_ = nullptr;
   /// For what outlives the instruction: stored, appended, returned or given to unknown code.
   Recipe::Writer escaping_;
   std::vector<Escape> escapes_;
@@ -304,6 +350,7 @@ class TapeWriter {
   size_t arguments_ = 0;
 
   bool has_used_forbidden_ = false;
+  bool has_inherited_ = false;
   /// Whether it has read a lasting array or container, which a later effect could change.
   bool has_read_state_ = false;
   bool has_speculated_ = false;

@@ -42,6 +42,7 @@ void TapeWriter::write_operands(const TapedCall& call, std::vector<at::Tensor>& 
       }
       running_.inputs.push_back(leaf.index);
       instruction.is_late |= tape_.instructions[leaf.index].is_late;
+      instruction.mentions_sizes |= tape_.instructions[leaf.index].mentions_sizes;
       if (PyObject* object = values_[leaf.index].object.ptr(); is_tensor(object)) {
         tensors.push_back(THPVariable_Unpack(object));
         instruction.is_late |= call.effect == Effect::kNone;
@@ -67,7 +68,7 @@ bool TapeWriter::has_pending_writes() {
 
 /// In a rerun, the replay's next call with an effect. Otherwise null.
 const Tape::Instruction* TapeWriter::as_replayed() const {
-  return options_.log == nullptr ? nullptr : options_.log->next_instruction();
+  return options_.log == nullptr ? nullptr : options_.log->next_instruction(reporter_.line);
 }
 
 bool TapeWriter::was_taped() const {
@@ -302,6 +303,7 @@ const HostLog::Call* TapeWriter::begin_call(const TapedCall& call) {
   running_ = {
       .call = call,
       .instruction = {.op = Tape::Op::kCall,
+                      .is_total = call.is_total,
                       .effect = call.effect,
                       .scalar = call.scalar,
                       .keywords = keep_(call.keywords)},
@@ -338,6 +340,9 @@ const HostLog::Call* TapeWriter::begin_call(const TapedCall& call) {
   const ValueId id = add(instruction);
   values_[id].inputs = running_.inputs;
   if (effect != Effect::kNone) {
+    if (options_.log != nullptr) {
+      operands_of_calls_.resize(operands_of_calls_.size() + options_.log->skip_to(reporter_.line));
+    }
     py::tuple operands(options_.given ? call.operands.size() : 0);
     for (size_t i = 0; i < operands.size(); ++i) {
       operands[i] = py::handle(call.operands[i].object);
@@ -484,6 +489,9 @@ void TapeWriter::fail_call(ValueId id) {
 }
 
 Operand TapeWriter::compute(const TapedCall& call) {
+  if (const std::optional<Operand> folded = fold(call)) {
+    return *folded;
+  }
   const HostLog::Call* logged = begin_call(call);
   const ValueId id = shadow_.flight().call;
   std::vector<PyObject*> arguments;

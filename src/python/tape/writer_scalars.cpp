@@ -6,6 +6,7 @@
 
 #include "capture/host_work.h"
 #include "capture/recording.h"
+#include "capture/sizes.h"
 #include "python/tape/writer.h"
 #include "runtime/aten_types.h"
 #include "support/check.h"
@@ -60,7 +61,7 @@ bool TapeWriter::can_lower(ValueId id) const {
   if (!fits_program(value.object.ptr())) {
     return false;
   }
-  if (!instruction.is_late || value.tensor.defined()) {
+  if (!instruction.is_late || value.tensor.defined() || instruction.op == Tape::Op::kSize) {
     return true;
   }
   if (instruction.op == Tape::Op::kItem) {
@@ -168,6 +169,9 @@ at::Tensor TapeWriter::lower(ValueId id) {
 at::Tensor TapeWriter::tensor_of(ValueId id) {
   if (values_[id].tensor.defined()) {
     return values_[id].tensor;
+  }
+  if (tape_.instructions[id].op == Tape::Op::kSize) {
+    return values_[id].tensor = capture::tensor_of(tape_.instructions[id].size);
   }
   if (tape_.instructions[id].is_late) {
     return values_[id].tensor = lower(id);

@@ -24,6 +24,7 @@ Continuation tests_attribute(const NativeCall& call) {
     note_unseen_result(call.reader, continuation);
   }
   call.reader.tape().shadow().flight().offers.clear();
+  call.reader.tape().shadow().flight().ints.clear();
   return continuation.kind == Continuation::Kind::kDirect ? kDirect : kNative;
 }
 

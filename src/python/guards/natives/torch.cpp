@@ -11,6 +11,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include "capture/recording.h"
 #include "python/guards/native_rule.h"
+#include "python/guards/size_reads.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 
@@ -59,6 +60,23 @@ Continuation wraps_array(const NativeCall& call) {
     }
   }
   return kNative;
+}
+
+template <Measure measure>
+Continuation measures(const NativeCall& call) {
+  reads<Depth::kDeep>(call);
+  if (!call.is_open && call.size() <= 2) {
+    read_sizes(call.reader.tape(), call[0], measure, call.size() == 2 ? call[1] : Py_None);
+  }
+  return call.is_open ? kNative : kDirect;
+}
+
+Continuation counts_elements(const NativeCall& call) {
+  reads<Depth::kDeep>(call);
+  if (!call.is_open) {
+    read_element_count(call.reader.tape(), call[0]);
+  }
+  return call.is_open ? kNative : kDirect;
 }
 
 constexpr const char* kOffset = "storage_offset";
@@ -303,7 +321,7 @@ constexpr Row kTorchFunctions[] = {
     {kReadsAll, "torch._C.TensorBase",
      "__div__ __idiv__ __long__ __nonzero__ _fix_weakref _make_subclass _rev_view_func_unsafe "
      "_view_func _view_func_unsafe as_subclass bfloat16 bool byte cdouble cfloat char cpu double "
-     "element_size float half int long ndimension nelement new_tensor short type"},
+     "element_size float half int long ndimension new_tensor short type"},
     {kReadsAll, "torch", "tensor"},
     {kReadsAll, kTop, "_LegacyVariableBase _has_storage _is_functional_tensor"},
     {kReadsAll, "torch._C._nn", "_parse_to"},
@@ -311,6 +329,10 @@ constexpr Row kTorchFunctions[] = {
      "BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor IntTensor "
      "LongTensor ShortTensor _C.TensorBase _C.TensorBase.new as_tensor asarray from_numpy"},
     {{reads_number}, "torch._C.TensorBase", "__float__ __int__"},
+    {{measures<Measure::kShape>, 1}, "torch._C.TensorBase", "size"},
+    {{measures<Measure::kStrides>, 1}, "torch._C.TensorBase", "stride"},
+    {{counts_elements, 1}, "torch._C.TensorBase", "nelement numel"},
+    {{counts_elements, 1}, "torch torch._C._VariableFunctionsClass", "numel"},
     {{makes_list, 1}, "torch._C.TensorBase", "tolist"},
     {{reads_position<kIsView>, 1}, "torch._C.TensorBase", "_is_view"},
     {kReadsAll, "torch", "Size Size.count Size.index Size.numel device dtype.to_complex dtype.to_real finfo iinfo"},
@@ -465,6 +487,10 @@ constexpr const char* kStatelessTorchClasses =
 
 Library torch_library() { return {kTorchFunctions, kStatelessTorchClasses}; }
 
+bool is_op_binding(std::string_view name) {
+  return std::ranges::count(kBindings, name.substr(0, name.rfind('.'))) != 0;
+}
+
 const Rule* rule_for_op(std::string_view name) {
   static constexpr Rule kChangesSetting{changes_setting, 1};
   constexpr std::string_view kOps = "torch._ops.";
@@ -474,7 +500,7 @@ const Rule* rule_for_op(std::string_view name) {
       std::ranges::count(kSetters, op, [](const auto& pair) { return pair.first; }) != 0) {
     return &kChangesSetting;
   }
-  const bool is_binding = std::ranges::count(kBindings, owner) != 0;
+  const bool is_binding = is_op_binding(name);
   if (!is_binding && !owner.starts_with(kOps)) {
     return nullptr;
   }
