@@ -29,8 +29,8 @@ Followed test_identity(const Instruction& it) {
   for (const int depth : {1, 2}) {
     const Operand operand = take_at(it, depth);
     // Arrays are values by their identity, and the guards know which are the same.
-    const bool asks_for_class = it.slot(3 - depth) == Py_None || !is_constant(it.slot(3 - depth)) ||
-                                !is_constant(operand.object);
+    const bool asks_for_class = Py_TYPE(it.slot(3 - depth)) != Py_TYPE(operand.object) ||
+                                it.slot(3 - depth) == Py_None || !is_constant(operand.object);
     asks_for_class ? it.reader.tape().use_class(operand) : shadow_of(it).pin(operand);
   }
   return std::nullopt;
@@ -435,6 +435,7 @@ void lend_subscript(const Instruction& it, bool stores) {
     pass_to_handler(it.reader, {&subscript, 1});
   } else {
     lend_sizes(it.reader, it.slot(1));
+    select_ahead(it.reader, it.slot(2), it.slot(1));
   }
 }
 

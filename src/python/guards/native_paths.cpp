@@ -9,6 +9,8 @@ py::object take_step(Reader& reader, PyObject* object, py::handle step, bool is_
   const bool is_attribute = PyTuple_GET_ITEM(step.ptr(), 0) == Py_True;
   const Continuation continuation =
       is_attribute ? reader.get_attribute(object, key) : reader.get_item(object, key);
+  Shadow& shadow = reader.tape().shadow();
+  shadow.pin_ints(shadow.flight());
   if (continuation.concerns_result() ||
       (continuation.kind != Continuation::Kind::kDirect && !is_last)) {
     reader.refuse("it reads a chain of attributes in native code, by way of other native code",

@@ -103,7 +103,7 @@ constexpr auto kRules = std::to_array<PlatformRule>({
      .function = "OpOverload.__call__",
      .note = note_overload,
      .is_followed = true},
-    // An op that takes a plain int asks its stand-in for one, which pins the size.
+    // Where torch needs a plain int, it asks the stand-in of a size for one, which pins it.
     {"torch", "__index__"},
     {"torch", "__int__"},
     // Dynamo stamps each new module with a count of its own calls, until the module dies.

@@ -1,6 +1,7 @@
 #include "python/guards/size_lending.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/python_arg_parser.h>
 
 #include <algorithm>
@@ -8,7 +9,6 @@
 
 #include "capture/runtime_scalars.h"
 #include "capture/sizes.h"
-#include "python/guards/lending.h"
 #include "python/snapshot/sym_ints.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
@@ -88,6 +88,50 @@ IntUse use_of(const Callee& callee, size_t index) {
                  torch::should_allow_numbers_as_tensors(std::string(callee.method()))
              ? IntUse::kOther
              : use;
+}
+
+/// How many axes an item of a subscript uses up. None for an ellipsis, and where it is hard to
+/// tell.
+std::optional<int64_t> axes_indexed_by(PyObject* item) {
+  if (is_tensor(item)) {
+    const at::Tensor& index = THPVariable_Unpack(item);
+    return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte ? index.dim() : 1;
+  }
+  if (item == Py_None) {
+    return 0;
+  }
+  return PyLong_CheckExact(item) || PySlice_Check(item) || is_sym_int(item) ? std::optional(1)
+                                                                            : std::nullopt;
+}
+
+/// The first axis for each item. Empty unless the subscript is known to fit the rank.
+std::vector<int64_t> axes_of(const py::list& items, int64_t rank) {
+  int64_t left_out = rank;
+  int ellipses = 0;
+  for (const py::handle item : items) {
+    const std::optional<int64_t> count = axes_indexed_by(item.ptr());
+    left_out -= count.value_or(0);
+    if (left_out < 0 || (!count && (item.ptr() != Py_Ellipsis || ++ellipses > 1))) {
+      return {};
+    }
+  }
+  std::vector<int64_t> axes{0};
+  for (const py::handle item : items) {
+    axes.push_back(axes.back() + axes_indexed_by(item.ptr()).value_or(left_out));
+  }
+  return axes;
+}
+
+/// Whether torch would raise an error for the item. This leaves no guard.
+bool is_out_of_range(py::handle item, const at::Tensor& tensor, int64_t axis) {
+  if (!PyLong_CheckExact(item.ptr()) && !is_sym_int(item.ptr())) {
+    return false;
+  }
+  const capture::PlainSizes plain;
+  const int64_t index = is_sym_int(item.ptr())
+                            ? item.cast<c10::SymInt>().guard_int(__FILE__, __LINE__)
+                            : PyNumber_AsSsize_t(item.ptr(), nullptr);
+  return index < -tensor.size(axis) || index >= tensor.size(axis);
 }
 
 /// Makes the stand-ins for one instruction.
@@ -192,6 +236,30 @@ void lend_sizes(Reader& reader, PyObject*& subscript) {
       capture::shape_env() != nullptr && !PyList_Check(subscript) && loan.varies(operand)) {
     loan.replace(subscript, operand);
   }
+}
+
+void select_ahead(Reader& reader, PyObject*& tensor, PyObject*& subscript) {
+  const py::list items = members_of(
+      PyTuple_CheckExact(subscript) ? subscript : py::make_tuple(py::handle(subscript)).ptr());
+  const auto is_stand_in = [&](py::handle item) {
+    return is_sym_int(item.ptr()) && reader.tape().shadow().is_spared(item.ptr());
+  };
+  if (std::ranges::none_of(items, is_stand_in) || !THPVariable_CheckExact(tensor)) {
+    return;
+  }
+  at::Tensor selected = THPVariable_Unpack(tensor);
+  const std::vector<int64_t> axes = axes_of(items, selected.dim());
+  for (Py_ssize_t index = std::ssize(axes) - 2; index >= 0; --index) {
+    if (is_out_of_range(items[index], selected, axes[index])) {
+      return;
+    }
+    if (is_stand_in(items[index])) {
+      selected = selected.select_symint(axes[index], items[index].cast<c10::SymInt>());
+      check(PySequence_DelItem(items.ptr(), index));
+    }
+  }
+  Py_DECREF(reader.keep(std::exchange(subscript, py::tuple(items).release().ptr())));
+  Py_DECREF(std::exchange(tensor, checked(THPVariable_Wrap(selected)).release().ptr()));
 }
 
 }  // namespace stoker::python

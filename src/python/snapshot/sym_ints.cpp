@@ -1,14 +1,13 @@
 #include "python/snapshot/sym_ints.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/utils/disable_torch_function.h>
 #include <torch/csrc/utils/python_symnode.h>
 
 #include <string_view>
 #include <typeinfo>
 
-#include "capture/facts.h"
 #include "capture/sizes.h"
 #include "python/snapshot/tensors.h"
 
@@ -94,9 +93,14 @@ bool has_symbols() {
 
 bool diverts_ops(PyObject* object) {
   static PyObject* const hook = intern("__torch_function__");
-  // Asking any other object could run its `__getattr__`.
-  return torch::check_has_torch_function(
-      _PyType_Lookup(Py_TYPE(object), hook) != nullptr ? object : Py_None);
+  static PyObject* const no_hook = imported_already("torch._C", "_disabled_torch_function_impl");
+  if (at::impl::torch_function_mode_enabled()) {
+    return true;
+  }
+  PyObject* handler =
+      THPVariable_CheckExact(object) ? nullptr : _PyType_Lookup(Py_TYPE(object), hook);
+  return handler != nullptr && handler != no_hook &&
+         at::impl::PythonTorchFunctionTLS::get_disabled_state() == at::impl::ENABLED;
 }
 
 std::optional<ir::Sizes> varying_sizes(PyObject* tensor, Measure measure) {

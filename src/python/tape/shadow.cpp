@@ -90,7 +90,6 @@ void Shadow::enter(const Frame& frame, bool is_followed) {
     return;
   }
   // What the callee does may depend on these, so their guards come first.
-  caller.scope.reset();
   pin_ints(caller);
   for (const Operand& offer : std::exchange(caller.offers, {})) {
     pin(offer);
@@ -116,13 +115,13 @@ void Shadow::hand_back(const Operand& result) {
 }
 
 void Shadow::pin_ints(Flight& flight) {
+  flight.scope.reset();
   for (const auto& [position, value] : std::exchange(flight.ints, {})) {
     pin({.value = value});
   }
 }
 
 void Shadow::pin_loose_ends(Flight& flight) {
-  flight.scope.reset();
   pin_ints(flight);
   for (const Flight::Passed& passed : flight.passed) {
     pin(passed.has_arrived ? Operand() : passed.operand);

@@ -95,6 +95,8 @@ class Shadow {
 
   /// It has raised an error. The handler, if any, may drop any part of the stack.
   void abandon();
+  /// The ints that it was to give may go elsewhere. This ends its scope.
+  void pin_ints(Flight& flight);
   /// Native code is about to read the frame's variables.
   void pin_variables();
 
@@ -141,7 +143,6 @@ class Shadow {
 
   void receive(const Frame& frame, Flight::Passed& passed);
   void pin_loose_ends(Flight& flight);
-  void pin_ints(Flight& flight);
   Operand land_ints(Flight& flight, PyObject* result);
   void land_items(Flight& flight, PyObject* container);
 
