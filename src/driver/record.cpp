@@ -172,10 +172,14 @@ std::shared_ptr<Capture> accept_recording(const std::shared_ptr<ProgramCache>& p
     return refuse(*loss, Severity::Lasting);
   }
   std::shared_ptr<Capture> capture;
+  const capture::Symbols symbols = trace.symbols;
   try {
     capture = recording.functionalize();
   } catch (const capture::Inexpressible& error) {
     return refuse(seen.replayability.refusal.value_or(error.refusal), Severity::Transient);
+  } catch (const InternalError& error) {
+    programs->note_fault(symbols, error);
+    return nullptr;
   } catch (const std::exception& error) {
     return refuse(compiler_fault(error), Severity::Lasting);
   }

@@ -9,7 +9,7 @@ import pytest
 DOCS = Path(__file__).parents[2] / "docs"
 SAMPLES = {
     f"{page}-{number}": sample
-    for page in ("../README", "custom-ops", "descent", "forward", "python", "replay")
+    for page in ("../README", "custom-ops", "descent", "forward", "python", "replay", "sizes")
     for number, sample in enumerate(
         re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
     )

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <new>
+#include <numeric>
 #include <stdexcept>
 #include <unordered_set>
 
@@ -244,6 +245,22 @@ void ProgramCache::invalidate(const capture::Refusal& finding) {
   has_warned_ = false;
 }
 
+void ProgramCache::keep_constant(const capture::Symbols& symbols, std::span<const int> which,
+                                 const InternalError& cause) {
+  for (const int symbol : which) {
+    sizes_.keep_constant(symbols.sites[symbol], redacted(cause.what()));
+  }
+  note(concat("  its sizes stay constants, because ", redacted(cause.what())));
+  note_learning();
+}
+
+void ProgramCache::note_fault(const capture::Symbols& symbols, const InternalError& error) {
+  std::vector<int> all(symbols.size());
+  std::iota(all.begin(), all.end(), 0);
+  all.empty() ? note_refusal(compiler_fault(error), Severity::Lasting)
+              : keep_constant(symbols, all, error);
+}
+
 bool ProgramCache::try_compile(const capture::Symbols& symbols, c10::function_ref<void()> work) {
   const Stopwatch stopwatch;
   const auto account =
@@ -254,11 +271,9 @@ bool ProgramCache::try_compile(const capture::Symbols& symbols, c10::function_re
   } catch (const capture::Inexpressible& error) {
     note_refusal(error.refusal, Severity::Lasting);
   } catch (const ir::NeedsConstant& error) {
-    for (const int symbol : ir::symbols_in(error.size)) {
-      sizes_.keep_constant(symbols.sites[symbol]);
-      note(concat("  the compiler needs a constant for ", to_text(symbols.sites[symbol])));
-    }
-    note_learning();
+    keep_constant(symbols, ir::symbols_in(error.size), error);
+  } catch (const InternalError& error) {
+    note_fault(symbols, error);
   } catch (const std::exception& error) {
     note_refusal(compiler_fault(error), Severity::Lasting);
   }

@@ -107,10 +107,15 @@ class ProgramCache {
   /// false. `symbols` are those of the recording.
   bool try_compile(const capture::Symbols& symbols, c10::function_ref<void()> work);
 
+  /// For a fault in the compiler. Where a recording has symbols, constants are tried first.
+  void note_fault(const capture::Symbols& symbols, const InternalError& error);
+
   void note(std::string event);
   std::vector<std::string> history() const;
 
  private:
+  void keep_constant(const capture::Symbols& symbols, std::span<const int> which,
+                     const InternalError& cause);
   /// Builds the next list of variants from the present one.
   void edit(c10::function_ref<void(Variants&)> change);
 

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "support/check.h"
+
 namespace stoker::driver {
 namespace {
 
@@ -11,7 +13,7 @@ constexpr size_t kPinsByChance = 2;
 
 }  // namespace
 
-bool SizeHistory::keeps_pinning() const { return has_constant_ || pinned_.size() > kPinsByChance; }
+bool SizeHistory::keeps_pinning() const { return !constants_.empty() || pinned_.size() > kPinsByChance; }
 
 bool SizeHistory::note_call(uint64_t shapes) {
   const std::scoped_lock lock(mutex_);
@@ -66,14 +68,20 @@ void SizeHistory::expect(const capture::SizeSite& site) {
   sites_[site].is_expected = generalizes_ = true;
 }
 
-void SizeHistory::keep_constant(const capture::SizeSite& site) {
+void SizeHistory::keep_constant(const capture::SizeSite& site, std::string_view cause) {
   const std::scoped_lock lock(mutex_);
-  sites_[site].is_constant = has_constant_ = true;
+  if (!std::exchange(sites_[site].is_constant, true)) {
+    constants_.push_back(concat("the compiler pins ", to_text(site), ": ", cause));
+  }
 }
 
 std::vector<std::string> SizeHistory::pins() const {
   const std::scoped_lock lock(mutex_);
-  return pinned_.empty() ? std::vector<std::string>() : pins_;
+  std::vector<std::string> all = constants_;
+  if (!pinned_.empty()) {
+    all.insert(all.end(), pins_.begin(), pins_.end());
+  }
+  return all;
 }
 
 }  // namespace stoker::driver

@@ -26,7 +26,7 @@ class SizeHistory {
   bool note_recording(const capture::Symbols& symbols);
 
   void expect(const capture::SizeSite& site);
-  void keep_constant(const capture::SizeSite& site);
+  void keep_constant(const capture::SizeSite& site, std::string_view cause);
 
   /// What keeps pinning the sizes that vary, in words.
   std::vector<std::string> pins() const;
@@ -47,7 +47,8 @@ class SizeHistory {
   /// The first few.
   std::set<uint64_t> shapes_;
   bool generalizes_ = false;
-  bool has_constant_ = false;
+  /// The sites that the compiler could not take as symbols, in words.
+  std::vector<std::string> constants_;
   /// Since the last recording that pinned nothing: hashes of the values that the others pinned.
   std::set<uint64_t> pinned_;
   std::vector<std::string> pins_;
