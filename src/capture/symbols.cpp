@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "support/check.h"
-#include "support/redact.h"
 
 namespace stoker::capture {
 
@@ -43,12 +42,12 @@ std::string to_text(const SizeSite& site) {
   return "a size that depends on values";
 }
 
-std::string to_text(const Symbols::Pin& pin, const Symbols& symbols) {
-  const std::optional<int> symbol = ir::as_symbol(pin.size);
-  return concat(pin.op.empty() ? "the code" : pin.op, cite_line(pin.where.file, pin.where.line),
-                " pins ", pin.size,
-                symbol ? concat(", ", to_text(symbols.sites[*symbol]), ",") : "", " to ",
-                pin.value);
+Refusal as_refusal(const Symbols::Pin& pin, const Symbols& symbols) {
+  const SizeSite& site = symbols.sites[ir::symbols_in(pin.size).front()];
+  // The call that holds the op is not to blame: it can be served for each value.
+  return {.where = {pin.where.file, pin.where.line},
+          .cause = concat(pin.op.empty() ? "its code" : pin.op, " pins ", to_text(site)),
+          .remedy = "Pad that size to fewer values."};
 }
 
 }  // namespace stoker::capture

@@ -73,7 +73,7 @@ struct Symbols {
 
 /// Such as "size 1 of tensor argument 0".
 std::string to_text(const SizeSite& site);
-/// Such as "aten::lstm (model.py:4) pins s0, size 1 of tensor argument 0, to 40".
-std::string to_text(const Symbols::Pin& pin, const Symbols& symbols);
+/// With a cause such as "aten::lstm pins size 1 of tensor argument 0".
+Refusal as_refusal(const Symbols::Pin& pin, const Symbols& symbols);
 
 }  // namespace stoker::capture

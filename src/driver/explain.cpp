@@ -230,7 +230,7 @@ std::string explain(ProgramCache& programs, const ExplainOptions& options) {
                [&](const VariantRef& variant) { print_program(out, *variant); });
   }
   print_list(out, "Sizes that cannot vary", programs.sizes().pins(), room.obstacles,
-             [&](const std::string& pin) { out << pin; });
+             [&](const capture::Refusal& pin) { out << to_text(pin); });
   print_history(out, programs.history(), room.history);
   return std::move(out).str();
 }

@@ -156,6 +156,10 @@ Size floor_of_quotient(Size a, Size b) {
   if (always_at_most(-b, remainder) && always_at_most(remainder, -1)) {
     return quotient - 1;
   }
+  // With its dividend positive, a quotient has bounds.
+  if (b.is_constant() && monomials_of(remainder).front().coefficient < 0) {
+    return quotient - floor_divide(b - 1 - remainder, b);
+  }
   const Size common = common_divisor(remainder, b);
   remainder = divide_polynomials(remainder, common).first;
   b = divide_polynomials(b, common).first;
@@ -381,9 +385,10 @@ Size common_divisor(Size a, Size b) {
   // The content of a sum of two monomials is what they share. A new symbol keeps them apart.
   const Size apart = Size::symbol(std::numeric_limits<int>::max() - 1);
   const Size shared = size_of(content_of((size_of(of_a) * apart) + size_of(of_b)));
-  return shared * (divides(rest_of_a, rest_of_b)   ? rest_of_a
-                   : divides(rest_of_b, rest_of_a) ? rest_of_b
-                                                   : Size(1));
+  const Size rest = divides(rest_of_a, rest_of_b)   ? rest_of_a
+                    : divides(rest_of_b, rest_of_a) ? rest_of_b
+                                                    : Size(1);
+  return shared * (monomials_of(rest).front().coefficient < 0 ? -rest : rest);
 }
 
 std::optional<int64_t> lower_bound(Size size) {

@@ -216,6 +216,13 @@ def test_special_sizes_give_eagers_answer():
     assert compiled.stats().replays >= 15
 
 
+def test_padding_to_a_multiple():
+    def f(x):
+        return F.pad(x, (0, -x.size(1) % 8)).view(3, -1, 8).mean(1)
+
+    serves_every_size(calling(f, lambda n: (torch.randn(3, n + 80),)), sizes=(24, 57, 301))
+
+
 def test_sizes_that_were_equal_by_chance_may_part():
     def f(a, b):
         return a.sum(0) * b.mean(0), torch.cat([a, b]), a @ b.T

@@ -361,6 +361,9 @@ capture::Refusal RecordingPolicy::churn() const {
   if (has_steady_shapes && last_obstacle_) {
     return *last_obstacle_;
   }
+  if (pin_) {
+    return *pin_;
+  }
   if (has_steady_shapes && !has_compiled_) {
     return {.cause = "it has not been called often enough to pay for a program",
             .remedy = "A longer run will compile it."};

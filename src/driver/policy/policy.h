@@ -130,6 +130,8 @@ class RecordingPolicy {
   /// Set if replays of this recording would cost more than they save.
   std::optional<capture::Refusal> loss(const Progress& progress, bool is_exact) const;
   void note_compiled();
+  /// What keeps one program from serving all sizes, if anything is known to.
+  void note_pin(std::optional<capture::Refusal> pin) { pin_ = std::move(pin); }
   /// The host has found more that varies, so the recordings so far say little about the next.
   void note_learning();
   void add_awaited_backwards(int more) { awaited_backwards_ += more; }
@@ -190,6 +192,7 @@ class RecordingPolicy {
   /// Why the latest recording was made, and why it was refused.
   std::string last_cause_;
   std::optional<capture::Refusal> last_obstacle_;
+  std::optional<capture::Refusal> pin_;
   BackOff back_off_;
   Attempt attempt_;
   Drought drought_;

@@ -205,8 +205,12 @@ void ProgramCache::learn_sizes(const capture::Symbols& symbols) {
     note_learning();
   }
   for (const capture::Symbols::Pin& pin : symbols.pins) {
-    note("  " + to_text(pin, symbols));
+    const capture::Refusal text = as_refusal(pin, symbols);
+    note(concat("  ", text.cause, cite_line(text.where.file, text.where.line), ": ", pin.size, " is ", pin.value));
   }
+  const std::vector<capture::Refusal> pins = sizes_.pins();
+  const std::scoped_lock lock(mutex_);
+  policy_.note_pin(pins.empty() ? std::nullopt : std::optional(pins.front()));
 }
 
 std::shared_ptr<HookRecord> ProgramCache::hook_record(const HookIdentity& hooks) {

@@ -1,5 +1,6 @@
 #include "driver/variants/size_history.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "support/check.h"
@@ -8,12 +9,14 @@ namespace stoker::driver {
 namespace {
 
 constexpr size_t kShapesBeforeSymbols = 3;
-/// A size equals some constant by chance in about one recording of seven.
+/// An op pins a size that equals one of its constants by chance, and few ops have more than two.
 constexpr size_t kPinsByChance = 2;
 
 }  // namespace
 
-bool SizeHistory::keeps_pinning() const { return !constants_.empty() || pinned_.size() > kPinsByChance; }
+bool SizeHistory::keeps_pinning() const {
+  return !constants_.empty() || std::ranges::any_of(pinners_, [](const auto& entry) { return entry.second.values.size() > kPinsByChance; });
+}
 
 bool SizeHistory::note_call(uint64_t shapes) {
   const std::scoped_lock lock(mutex_);
@@ -44,18 +47,18 @@ bool SizeHistory::note_recording(const capture::Symbols& symbols) {
   for (const capture::SizeSite& site : symbols.sites) {
     has_new_symbol |= !std::exchange(sites_[site].has_been_a_symbol, true);
   }
-  if (!symbols.pins.empty()) {
-    Hasher values;
-    pins_.clear();
-    for (const capture::Symbols::Pin& pin : symbols.pins) {
-      values.add(pin.value);
-      pins_.push_back(to_text(pin, symbols));
+  std::set<std::string> seen;
+  for (const capture::Symbols::Pin& pin : symbols.pins) {
+    if (const auto [name, is_new] = seen.insert(concat(pin.op, pin.where.file, pin.where.line)); is_new) {
+      Pinner& pinner = pinners_[*name];
+      pinner.latest = as_refusal(pin, symbols);
+      if (pinner.values.size() <= kPinsByChance) {
+        pinner.values.insert(pin.value);
+      }
     }
-    if (pinned_.size() <= kPinsByChance) {
-      pinned_.insert(values.finish().low);
-    }
-  } else if (!symbols.empty() && (symbols.inherited > 0 || !backward_pins_)) {
-    pinned_.clear();
+  }
+  if (symbols.pins.empty() && !symbols.empty() && (symbols.inherited > 0 || !backward_pins_)) {
+    pinners_.clear();
   }
   if (symbols.inherited > 0) {
     backward_pins_ = !symbols.pins.empty();
@@ -71,15 +74,19 @@ void SizeHistory::expect(const capture::SizeSite& site) {
 void SizeHistory::keep_constant(const capture::SizeSite& site, std::string_view cause) {
   const std::scoped_lock lock(mutex_);
   if (!std::exchange(sites_[site].is_constant, true)) {
-    constants_.push_back(concat("the compiler pins ", to_text(site), ": ", cause));
+    constants_.push_back({.cause = concat("the compiler pins ", to_text(site), ": ", cause), .remedy = "Pad to fewer shapes, and please report this."});
   }
 }
 
-std::vector<std::string> SizeHistory::pins() const {
+std::vector<capture::Refusal> SizeHistory::pins() const {
   const std::scoped_lock lock(mutex_);
-  std::vector<std::string> all = constants_;
-  if (!pinned_.empty()) {
-    all.insert(all.end(), pins_.begin(), pins_.end());
+  std::vector<capture::Refusal> all = constants_;
+  for (size_t values = kPinsByChance + 1; values > 1; --values) {
+    for (const auto& [name, pinner] : pinners_) {
+      if (pinner.values.size() == values) {
+        all.push_back(pinner.latest);
+      }
+    }
   }
   return all;
 }

@@ -28,8 +28,8 @@ class SizeHistory {
   void expect(const capture::SizeSite& site);
   void keep_constant(const capture::SizeSite& site, std::string_view cause);
 
-  /// What keeps pinning the sizes that vary, in words.
-  std::vector<std::string> pins() const;
+  /// What keeps pinning the sizes that vary, the worst first.
+  std::vector<capture::Refusal> pins() const;
 
  private:
   struct Site {
@@ -40,6 +40,12 @@ class SizeHistory {
     bool has_been_a_symbol = false;
   };
 
+  struct Pinner {
+    capture::Refusal latest;
+    /// The first few.
+    std::set<int64_t> values;
+  };
+
   bool keeps_pinning() const;
 
   mutable std::mutex mutex_;
@@ -47,11 +53,10 @@ class SizeHistory {
   /// The first few.
   std::set<uint64_t> shapes_;
   bool generalizes_ = false;
-  /// The sites that the compiler could not take as symbols, in words.
-  std::vector<std::string> constants_;
-  /// Since the last recording that pinned nothing: hashes of the values that the others pinned.
-  std::set<uint64_t> pinned_;
-  std::vector<std::string> pins_;
+  /// For the sites that the compiler could not take as symbols.
+  std::vector<capture::Refusal> constants_;
+  /// By op and line, since the last recording that pinned nothing.
+  std::map<std::string, Pinner> pinners_;
   /// Whether the last backward pass pinned anything. Its forward then says nothing by pinning none.
   bool backward_pins_ = false;
 };
