@@ -160,7 +160,8 @@ void SizeTracker::eliminate_with(Size zero) {
 /// The front end and the compiler's own helpers leave guards too, so they are looked for.
 void SizeTracker::absorb_equalities() {
   // A new guard always comes last.
-  if (env().guards().empty() || std::exchange(last_guard_, env().guards().back()) == env().guards().back()) {
+  if (env().guards().empty() ||
+      std::exchange(last_guard_, env().guards().back()) == env().guards().back()) {
     return;
   }
   for (const ir::Guard& guard : env().guards()) {

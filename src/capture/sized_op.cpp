@@ -134,7 +134,8 @@ void SizedOp::give_up(std::span<const at::Tensor> results) {
   pin_arguments(tracker_, arguments_);
   const auto set_real = [&](const at::Tensor& tensor) {
     if (tracker_.metadata_of(*tensor.unsafeGetTensorImpl()) != nullptr) {
-      tracker_.set_layout(tensor, {ir::Dims(tensor.sizes()), ir::Dims(tensor.strides()), tensor.storage_offset()});
+      tracker_.set_layout(
+          tensor, {ir::Dims(tensor.sizes()), ir::Dims(tensor.strides()), tensor.storage_offset()});
     }
   };
   std::ranges::for_each(results, set_real);

@@ -23,10 +23,15 @@ Guard reduced(Guard guard) {
   }
   const bool flips = guard.kind != Kind::NonNegative && monomials.front().coefficient < 0;
   guard.size = floor_divide(guard.size, flips ? -divisor : divisor);
-  // A symbol is positive, so one that divides every term makes no difference.
+  // A symbol is positive, so one that divides every term makes no difference, even to `> 0`.
   for (const int symbol : symbols_in(guard.size)) {
-    while (const std::optional<Size> rest = exact_quotient(guard.size, Size::symbol(symbol))) {
-      guard.size = *rest;
+    for (const int strict : {0, guard.kind == Kind::NonNegative ? 1 : 0}) {
+      while (const auto rest = exact_quotient(guard.size + strict, Size::symbol(symbol))) {
+        guard.size = *rest - strict;
+        if (guard.size.is_constant()) {
+          return guard;
+        }
+      }
     }
   }
   return guard;
@@ -70,7 +75,8 @@ std::string to_text(const Guard& guard) {
 }
 
 const Guard* first_failing(const Guards& guards, SymbolValues values) {
-  const auto found = std::ranges::find_if(guards, [&](Guard guard) { return !guard.holds(values); });
+  const auto found =
+      std::ranges::find_if(guards, [&](Guard guard) { return !guard.holds(values); });
   return found == guards.end() ? nullptr : &*found;
 }
 
@@ -185,7 +191,8 @@ Dims Sizes::at(SymbolValues values) const {
 Dims Sizes::hints() const { return at(SizeScope::values()); }
 
 Sizes::operator c10::IntArrayRef() const {
-  if (const auto* symbolic = std::ranges::find(*this, false, &ir::Size::is_constant); symbolic != end()) {
+  if (const auto* symbolic = std::ranges::find(*this, false, &ir::Size::is_constant);
+      symbolic != end()) {
     throw NeedsConstant(*symbolic);
   }
   // A constant is stored as its value.

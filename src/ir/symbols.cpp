@@ -43,7 +43,8 @@ void map_sizes(CallSpec& call, SizeMap map) {
   for (Type& result : call.results) {
     map_sizes(result, map);
   }
-  std::erase_if(call.defines, [&](int symbol) { return as_symbol(map(Size::symbol(symbol))) != symbol; });
+  std::erase_if(call.defines,
+                [&](int symbol) { return as_symbol(map(Size::symbol(symbol))) != symbol; });
 }
 
 void map_sizes(Node& node, SizeMap map) {

@@ -206,7 +206,8 @@ void ProgramCache::learn_sizes(const capture::Symbols& symbols) {
   }
   for (const capture::Symbols::Pin& pin : symbols.pins) {
     const capture::Refusal text = as_refusal(pin, symbols);
-    note(concat("  ", text.cause, cite_line(text.where.file, text.where.line), ": ", pin.size, " is ", pin.value));
+    note(concat("  ", text.cause, cite_line(text.where.file, text.where.line), ": ", pin.size,
+                " is ", pin.value));
   }
   const std::vector<capture::Refusal> pins = sizes_.pins();
   const std::scoped_lock lock(mutex_);

@@ -15,7 +15,9 @@ constexpr size_t kPinsByChance = 2;
 }  // namespace
 
 bool SizeHistory::keeps_pinning() const {
-  return !constants_.empty() || std::ranges::any_of(pinners_, [](const auto& entry) { return entry.second.values.size() > kPinsByChance; });
+  return !constants_.empty() || std::ranges::any_of(pinners_, [](const auto& entry) {
+    return entry.second.values.size() > kPinsByChance;
+  });
 }
 
 bool SizeHistory::note_call(uint64_t shapes) {
@@ -49,7 +51,8 @@ bool SizeHistory::note_recording(const capture::Symbols& symbols) {
   }
   std::set<std::string> seen;
   for (const capture::Symbols::Pin& pin : symbols.pins) {
-    if (const auto [name, is_new] = seen.insert(concat(pin.op, pin.where.file, pin.where.line)); is_new) {
+    if (const auto [name, is_new] = seen.insert(concat(pin.op, pin.where.file, pin.where.line));
+        is_new) {
       Pinner& pinner = pinners_[*name];
       pinner.latest = as_refusal(pin, symbols);
       if (pinner.values.size() <= kPinsByChance) {
@@ -74,7 +77,8 @@ void SizeHistory::expect(const capture::SizeSite& site) {
 void SizeHistory::keep_constant(const capture::SizeSite& site, std::string_view cause) {
   const std::scoped_lock lock(mutex_);
   if (!std::exchange(sites_[site].is_constant, true)) {
-    constants_.push_back({.cause = concat("the compiler pins ", to_text(site), ": ", cause), .remedy = "Pad to fewer shapes, and please report this."});
+    constants_.push_back({.cause = concat("the compiler pins ", to_text(site), ": ", cause),
+                          .remedy = "Pad to fewer shapes, and please report this."});
   }
 }
 

@@ -63,7 +63,8 @@ RandomSize random_size(std::mt19937& random, int depth) {
   const RandomSize a = random_size(random, depth - 1);
   const RandomSize b = random_size(random, below(depth));
   const int kind = below(4);
-  const Size divisor = below(4) == 0 ? kColumns + below(3) : Size((below(8) + 1) * (below(4) == 0 ? -1 : 1));
+  const Size divisor =
+      below(4) == 0 ? kColumns + below(3) : Size((below(8) + 1) * (below(4) == 0 ? -1 : 1));
   return {kind == 0   ? a.size + b.size
           : kind == 1 ? a.size - b.size
           : kind == 2 ? a.size * b.size
@@ -82,7 +83,8 @@ TEST(Size, AgreesWithIntegersAtEveryValue) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 3000; ++trial) {
     const auto [size, plain] = random_size(random, 4);
-    const Dims hints{2 + static_cast<int64_t>(random() % 9), 2 + static_cast<int64_t>(random() % 9)};
+    const Dims hints{2 + static_cast<int64_t>(random() % 9),
+                     2 + static_cast<int64_t>(random() % 9)};
     ShapeEnv env(hints);
     const SizeScope scope(env);
     const bool is_small = size < 3;
