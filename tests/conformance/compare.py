@@ -31,6 +31,13 @@ def describe(leaf) -> tuple:
     return leaf.device, leaf.dtype, tuple(leaf.shape), strides, leaf.requires_grad
 
 
+def aliasing(leaves: list) -> list[int]:
+    """For each tensor, the first one that shares its storage. Empty ones share nothing."""
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    storages = [x.untyped_storage()._cdata for x in tensors if x.numel() > 0]
+    return [storages.index(storage) for storage in storages]
+
+
 def value_fault(actual, expected, **tolerances) -> str | None:
     if not isinstance(expected, torch.Tensor | float):
         return None if repr(actual) == repr(expected) else f"{actual!r} is not {expected!r}"

@@ -18,7 +18,7 @@ import torch
 
 import stoker
 
-from .compare import describe, snapshot, value_fault
+from .compare import aliasing, describe, snapshot, value_fault
 
 # In a template, {a}, {b} and {c} are variables, and {i} and {j} are axes of {a}.
 VIEWS = """
@@ -62,6 +62,15 @@ MUTATIONS = """
     {a}[0].fill_(3) | {a}[..., -1:].sub_(1) | {a}.transpose({i}, {j}).add_(1) | {a}[1:].copy_({b})
     {a}.index_fill_({i}, rows({a}, {i}), 2)
     torch.add({b}, 1, out={a}) if {a}.shape == {b}.shape else 0
+"""
+# For programs whose sizes vary. All are exact, and none is a view.
+SIZED = """
+    {a} * len({b}) | {a} + {b}.numel() | {a}[: len({a}) // 2] + 0 | {a}[-len({b}) :] + 0
+    {a}.narrow({i}, 1, {a}.size({i}) - 1) + 0 | F.pad({a}, (0, -{a}.shape[-1] % 4))
+    {a}.reshape(len({a}), -1) + 0 | {a}.repeat(len({b}), 1) | {a}.triu({a}.size(-1) - {a}.size(0))
+    ({a} + 1 if len({a}) > len({b}) else {a} * 2) | ({a} * 3 if len({a}) % 2 else {a} - 1)
+    {a}.split(len({a}) // 2 + 1)[-1] + 0 | {a}[..., None] * torch.ones({b}.shape[-1])
+    {a}[torch.arange(len({a})) % 3 > 0] | {a}.repeat_interleave(torch.arange(len({a})) % 3, 0)
 """
 
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 8, 9, 17, 33)
@@ -137,7 +146,8 @@ def make_arguments(inputs: tuple[str, ...], call: Call) -> dict[str, torch.Tenso
 
 
 class Generator:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, varying: bool) -> None:
+        self.varying = varying
         self.random = random.Random(seed)
         self.body: list[str] = []
         # Variables that may share memory have the same owner.
@@ -161,11 +171,12 @@ class Generator:
         names = list(self.owner)
         results = {names[-1], *pick.sample(names, min(len(names), pick.randint(1, 4)))}
         inexact = frozenset(name for name in names if not self.is_exact(name))
-        return Program(
-            inputs, tuple(self.body), tuple(sorted(results)), inexact, backward, self.calls(first)
-        )
+        calls = self.varying_calls(first) if self.varying else self.calls(first)
+        return Program(inputs, tuple(self.body), tuple(sorted(results)), inexact, backward, calls)
 
-    def sizes(self) -> tuple[int, ...]:
+    def sizes(self, ordinary: bool = True) -> tuple[int, ...]:
+        if self.varying and ordinary:
+            return tuple(self.random.sample(range(4, 24), k=3))
         return tuple(self.random.choices(SIZES[self.random.random() < 0.8 :], k=3))
 
     def calls(self, first: Call) -> tuple[Call, ...]:
@@ -175,6 +186,13 @@ class Generator:
         changed = dataclasses.replace(first, **self.random.choice(changes))
         kinds = [first] * 3 + [changed] * self.random.choice((1, 1, 3)) + [first]
         return tuple(dataclasses.replace(kind, seed=first.seed + i) for i, kind in enumerate(kinds))
+
+    def varying_calls(self, first: Call) -> tuple[Call, ...]:
+        """Enough sizes to replay at a new one, and then small, equal and empty ones among them."""
+        sizes = [first.sizes] + [self.sizes(ordinary=i < 6 or i % 3 == 0) for i in range(13)]
+        return tuple(
+            dataclasses.replace(first, seed=first.seed + i, sizes=each) for i, each in enumerate(sizes)
+        )
 
     def input(self, name: str, backward: bool) -> str:
         pick = self.random
@@ -195,7 +213,7 @@ class Generator:
 
     def try_statement(self) -> None:
         pick = self.random
-        table = pick.choice((VIEWS, EXACT, EXACT, JUMPING, ROUNDING, MUTATIONS))
+        table = pick.choice((VIEWS, EXACT, EXACT, JUMPING, ROUNDING, MUTATIONS, *[SIZED] * self.varying))
         template = pick.choice(templates(table))
         names = [name for name in self.owner if table is not JUMPING or self.is_exact(name)]
         if not names:
@@ -239,16 +257,10 @@ class Generator:
         return True
 
 
-def generate(seed: int) -> Program:
+def generate(seed: int, varying: bool = False) -> Program:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return Generator(seed).program()
-
-
-def aliasing(tensors: list[torch.Tensor]) -> list[int]:
-    """For each tensor, the first one that shares its storage. Empty ones share nothing."""
-    storages = [x.untyped_storage()._cdata for x in tensors if x.numel() > 0]
-    return [storages.index(storage) for storage in storages]
+        return Generator(seed, varying).program()
 
 
 def observe(program: Program, scope: dict, call: Call) -> dict[str, object]:

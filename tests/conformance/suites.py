@@ -210,6 +210,3 @@ def optimizer_entries() -> list[Entry]:
     from torch.testing._internal.common_optimizers import optim_db
 
     return [Entry(info.name, functools.partial(optimizer_samples, info)) for info in optim_db]
-
-
-SUITES = {"ops": op_entries, "modules": module_entries, "optimizers": optimizer_entries}

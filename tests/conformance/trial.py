@@ -12,6 +12,7 @@ import torch
 import stoker
 
 from .compare import duplicate, first_fault, snapshot
+from .resizing import Variable
 
 # State that first calls create, as an optimizer's does, delays the two recordings that must agree.
 MOST_CALLS = 6
@@ -23,6 +24,9 @@ class Status(enum.IntEnum):
     SKIPPED = enum.auto()
     GENERATED = enum.auto()
     ATEN = enum.auto()
+    GUARDED = enum.auto()
+    """It replays at some new sizes."""
+    PINNED = enum.auto()
     EAGER = enum.auto()
     WRONG = enum.auto()
     CRASHED = enum.auto()
@@ -32,6 +36,8 @@ class Status(enum.IntEnum):
 class Verdict:
     status: Status
     detail: str = ""
+    ops: frozenset[str] = frozenset()
+    """Those that have replayed at new sizes."""
 
 
 @dataclass
@@ -54,6 +60,8 @@ class Sample:
     replays: int = 1
     has_values: bool = True
     device: str = "cpu"
+    variables: tuple[Variable, ...] = ()
+    """For the sweep over sizes, which otherwise finds them by trial."""
 
 
 def in_float64(tensor: torch.Tensor) -> torch.Tensor:
