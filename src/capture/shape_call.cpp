@@ -23,17 +23,6 @@ std::vector<int> tensors_in(const Argument& argument) {
   return found;
 }
 
-bool may_be_a_size(const c10::Argument& parameter) {
-  c10::TypePtr type = parameter.real_type();
-  while (type->kind() == c10::TypeKind::OptionalType || type->kind() == c10::TypeKind::ListType) {
-    type = type->containedType(0);
-  }
-  const std::string& name = parameter.name();
-  return (type->kind() == c10::TypeKind::IntType || type->kind() == c10::TypeKind::SymIntType) &&
-         !name.starts_with("dim") && name != "reduction" && name != "ignore_index" &&
-         name != "padding_idx" && name != "diagonal";
-}
-
 }  // namespace
 
 const Argument* ShapeCall::find(std::string_view name) const {
@@ -74,10 +63,11 @@ std::vector<ir::Sizes*> ShapeCall::sizes_of_inputs() {
   return found;
 }
 
-std::vector<ir::DType> ShapeCall::dtypes(std::string_view name) const {
-  std::vector<ir::DType> found;
-  for (const int operand : tensors_in(get(name))) {
-    found.push_back(operands_[operand].type.dtype);
+std::vector<Region*> ShapeCall::items(std::string_view name) {
+  std::vector<Region*> found;
+  for (const Argument& item : std::get<Argument::List>(get(name).value)) {
+    const auto* operand = std::get_if<Argument::Operand>(&item.value);
+    found.push_back(operand != nullptr ? &operands_[operand->index] : nullptr);
   }
   return found;
 }
@@ -106,14 +96,19 @@ int64_t ShapeCall::axis(std::string_view name, int64_t rank) const {
   return c10::maybe_wrap_dim(static_cast<int64_t>(size(name)), rank);
 }
 
-ir::Sizes ShapeCall::size_arguments() const {
-  ir::Sizes found;
-  for (const c10::Argument& parameter : schema_.arguments()) {
-    if (may_be_a_size(parameter) && has(parameter.name())) {
-      found.append(list(parameter.name()));
-    }
+bool ShapeCall::gives(size_t position) const {
+  return position < returns.size() &&
+         (returns[position].kind == ir::Return::Kind::Fresh || schema_.arguments().back().is_out());
+}
+
+bool ShapeCall::unify(ir::Sizes& a, ir::Sizes& b) {
+  if (a.hints() != b.hints()) {
+    return false;
   }
-  return found;
+  for (size_t axis = 0; axis < a.size(); ++axis) {
+    unify(a[axis], b[axis]);
+  }
+  return true;
 }
 
 ir::Size ShapeCall::count(int64_t value) {

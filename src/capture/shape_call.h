@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "capture/size_tracker.h"
+#include "ir/traits.h"
 
 namespace stoker::capture {
 
@@ -26,6 +27,7 @@ class ShapeCall {
         tracker_(tracker),
         origin_(origin) {}
 
+  std::string_view name() const { return ir::short_name(schema_.name()); }
   /// Whether the schema has such an argument, and it is not None.
   bool has(std::string_view name) const;
   Region& region(std::string_view name);
@@ -34,8 +36,8 @@ class ShapeCall {
   std::vector<ir::Sizes*> sizes_in(std::string_view name);
   /// The same for all tensor arguments but `out=` ones.
   std::vector<ir::Sizes*> sizes_of_inputs();
-  /// Of the tensor, or of each in the list.
-  std::vector<ir::DType> dtypes(std::string_view name) const;
+  /// Of a list of optional tensors. None is null.
+  std::vector<Region*> items(std::string_view name);
 
   /// Empty for a float. A run-time scalar is a size only if it was made from one.
   std::optional<ir::Size> integral(std::string_view name) const;
@@ -45,16 +47,18 @@ class ShapeCall {
   bool flag(std::string_view name) const;
   /// Counts from the end if it is negative.
   int64_t axis(std::string_view name, int64_t rank) const;
-  /// Every integer argument that could be a size.
-  ir::Sizes size_arguments() const;
 
   size_t results() const { return results_.size(); }
+  /// Whether this one of the op's returns is among the results, and not undefined.
+  bool gives(size_t position) const;
   /// As the kernel made it.
   ir::Dims real_sizes(size_t result) const { return ir::Dims(results_[result].sizes()); }
   const at::Tensor& real_result(size_t result) const { return results_[result]; }
 
   /// The op needs the two to be equal.
   void unify(ir::Size& a, ir::Size& b) { tracker_.unify(a, b); }
+  /// Returns false, and leaves no guard, if their hints differ.
+  bool unify(ir::Sizes& a, ir::Sizes& b);
   /// A size that the op found in its operands' values.
   ir::Size count(int64_t value);
   /// The symbols that `count` has made.
@@ -64,6 +68,7 @@ class ShapeCall {
 
   /// By operand: the sizes that run-time scalars were made from.
   std::vector<std::pair<int, ir::Size>> scalars;
+  std::span<const ir::Return> returns;
 
  private:
   const ir::Argument* find(std::string_view name) const;

@@ -5,318 +5,260 @@
 #include <unordered_set>
 
 #include "capture/schema.h"
+#include "capture/shape_formulas.h"
+#include "capture/shape_signature.h"
 
 namespace stoker::capture {
 namespace {
 
-using ir::Size;
-using ir::Sizes;
+/// What an op needs of its sizes besides the equalities of its signature.
+using ShapeCondition = bool (*)(ShapeCall&);
 
-Shapes one(Sizes sizes) { return std::vector{std::move(sizes)}; }
-
-/// The operands broadcast to each other, and every result has those sizes.
-Shapes broadcast(ShapeCall& call) {
-  const std::vector<Sizes*> operands = call.sizes_of_inputs();
-  Sizes common;
-  // The second round gives the early operands what the later ones have settled.
-  for (int round = 0; round < 2; ++round) {
-    for (Sizes* sizes : operands) {
-      common.insert(common.begin(), sizes->size() - std::min(sizes->size(), common.size()), 1);
-      for (size_t i = 0; i < sizes->size(); ++i) {
-        Size& known = common[common.size() - sizes->size() + i];
-        Size& size = (*sizes)[i];
-        if (known == 1 || size == 1) {
-          known *= size;
-        } else if (known.hint() == size.hint()) {
-          call.unify(known, size);
-        } else {
-          return std::nullopt;
-        }
-      }
-    }
-  }
-  return std::vector(call.results(), common);
+/// See Note [Shape signatures].
+ShapeRule signature(std::string_view text, ShapeCondition condition = nullptr) {
+  return [=](ShapeCall& call) {
+    return condition == nullptr || condition(call) ? apply_signature(text, call) : std::nullopt;
+  };
 }
 
-/// Each size of a result is 0, 1, a size of an operand or an integer argument, and the op needs no
-/// more than that some of those are equal. All that have one hint are taken to be equal, so it does
-/// not matter which is which. One that has it by chance costs a guard.
-Shapes matched(ShapeCall& call) {
-  Sizes arguments = call.size_arguments();
-  std::vector<Sizes*> sources = call.sizes_of_inputs();
-  sources.push_back(&arguments);
-  std::unordered_map<int64_t, Size> by_hint{{0, 0}, {1, 1}};
-  for (int round = 0; round < 2; ++round) {
-    for (Sizes* sizes : sources) {
-      for (Size& size : *sizes) {
-        call.unify(by_hint.try_emplace(size.hint(), size).first->second, size);
-      }
-    }
-  }
-  std::vector<Sizes> results(call.results());
-  for (size_t i = 0; i < results.size(); ++i) {
-    for (const int64_t real : call.real_sizes(i)) {
-      if (!by_hint.contains(real)) {
-        return std::nullopt;
-      }
-      results[i].push_back(by_hint[real]);
-    }
-  }
-  return results;
+ShapeRule backward_of(ShapeRule forward) {
+  return [forward = std::move(forward)](ShapeCall& call) {
+    return formulas::gradient_of(call, forward(call));
+  };
 }
 
-/// With a mask, the sizes would depend on values. The recorder has replaced those that matter.
-Shapes indexed(ShapeCall& call) {
-  const auto is_mask = [](ir::DType t) { return t == ir::DType::Bool || t == ir::DType::U8; };
-  const bool fills = call.has("values") && call.region("values").type.numel() == 1;
-  return fills || std::ranges::none_of(call.dtypes("indices"), is_mask) ? matched(call)
-                                                                        : std::nullopt;
+ShapeRule pooled_over(size_t axes) {
+  return [axes](ShapeCall& call) { return formulas::pooled(call, axes); };
 }
 
-/// `index` may be shorter than the other operands, on every axis but that of `self` which it picks.
-Shapes gathered(ShapeCall& call) {
-  Shapes results = matched(call);
-  const Sizes& index = call.sizes("index");
-  for (const char* name : {"self", "src"}) {
-    for (const Sizes* other : call.has(name) ? call.sizes_in(name) : std::vector<Sizes*>()) {
-      for (int64_t axis = 0; axis < std::ssize(*other) && axis < std::ssize(index); ++axis) {
-        const bool is_free =
-            other == &call.sizes("self") && axis == call.axis("dim", std::ssize(index));
-        if (!is_free && index[axis] > (*other)[axis]) {
-          return std::nullopt;
-        }
-      }
-    }
-  }
-  return results;
+/// For an op with two forms, of which the first has this argument.
+ShapeRule either(std::string_view argument, ShapeRule with, ShapeRule without) {
+  return [argument, with = std::move(with), without = std::move(without)](ShapeCall& call) {
+    return call.has(argument) ? with(call) : without(call);
+  };
 }
 
-Shapes ranked(ShapeCall& call) {
-  Sizes sizes = call.sizes("self");
-  if (sizes.empty()) {
-    return matched(call);
-  }
-  Size& length = sizes[call.axis("dim", std::ssize(sizes))];
-  if (call.size("k") > length) {
-    return std::nullopt;
-  }
-  length = call.size("k");
-  return std::vector(call.results(), sizes);
+bool has_k_elements(ShapeCall& call) {
+  const ir::Sizes& self = call.sizes("self");
+  return self.empty() || call.size("k") <= self[call.axis("dim", std::ssize(self))];
 }
 
-Shapes strided(ShapeCall& call) {
-  const Sizes sizes = call.list("size");
-  const Sizes dense =
-      ir::Type::dense_like({}, {.sizes = sizes, .strides = call.list("stride")}).strides;
-  return dense == call.list("stride") ? one(sizes) : std::nullopt;
-}
-
-Shapes range(ShapeCall& call) {
-  const auto start = call.has("start") ? call.integral("start") : Size(0);
-  const auto step = call.has("step") ? call.integral("step") : Size(1);
-  const auto end = call.integral("end");
-  if (!start || !step || !end) {
-    return std::nullopt;
-  }
-  return one({-ir::floor_divide(*start - *end, *step)});
-}
-
-/// Returns the common sizes, with `axis` left out of the comparison.
-Sizes joined(ShapeCall& call, const std::vector<Sizes*>& parts, int64_t axis) {
-  Sizes common = *parts.front();
-  for (int round = 0; round < 2; ++round) {
-    for (Sizes* part : parts) {
-      for (int64_t i = 0; i < std::ssize(common); ++i) {
-        if (i != axis) {
-          call.unify(common[i], (*part)[i]);
-        }
-      }
-    }
-  }
-  return common;
-}
-
-Shapes concatenated(ShapeCall& call) {
-  std::vector<Sizes*> parts = call.sizes_in("tensors");
-  std::erase_if(parts, [](const Sizes* part) { return *part == Sizes{0}; });
-  if (parts.empty()) {
-    return std::nullopt;
-  }
-  const int64_t axis = call.axis("dim", std::ssize(*parts.front()));
-  Sizes sizes = joined(call, parts, axis);
-  sizes[axis] = 0;
-  for (const Sizes* part : parts) {
-    sizes[axis] += (*part)[axis];
-  }
-  return one(sizes);
-}
-
-Shapes stacked(ShapeCall& call) {
-  const std::vector<Sizes*> parts = call.sizes_in("tensors");
-  Sizes sizes = joined(call, parts, -1);
-  sizes.insert(sizes.begin() + call.axis("dim", std::ssize(sizes) + 1), parts.size());
-  return one(sizes);
-}
-
-Shapes repeated(ShapeCall& call) {
-  Sizes sizes = call.list("repeats");
-  const Sizes& self = call.sizes("self");
-  for (size_t i = 0; i < self.size(); ++i) {
-    sizes[sizes.size() - self.size() + i] *= self[i];
-  }
-  return one(sizes);
-}
-
-Shapes padded(ShapeCall& call) {
-  Sizes sizes = call.sizes("self");
-  const Sizes counts = call.list("pad");
-  for (size_t i = 0; i < counts.size(); i += 2) {
-    Size& size = sizes[sizes.size() - 1 - (i / 2)];
-    // A negative count cuts, and must not cut more than there is.
-    if (size + std::min(counts[i], Size(0)) + std::min(counts[i + 1], Size(0)) < 0) {
-      return std::nullopt;
-    }
-    size += counts[i] + counts[i + 1];
-  }
-  return one(sizes);
-}
-
-Shapes convolved(ShapeCall& call) {
-  Sizes& input = call.sizes("input");
-  Sizes& weight = call.sizes("weight");
-  const size_t axes = weight.size() - 2;
-  const bool is_transposed = call.flag("transposed");
-  const Size groups = call.size("groups");
-  Size channels = is_transposed ? weight[0] : weight[1] * groups;
-  call.unify(input[1], channels);
-  Sizes sizes{input[0], is_transposed ? weight[1] * groups : weight[0]};
-  if (call.has("bias")) {
-    call.unify(sizes[1], call.sizes("bias")[0]);
-  }
-  for (size_t i = 0; i < axes; ++i) {
-    const Size stride = call.list("stride", axes)[i];
-    const Size shrinkage = (call.list("dilation", axes)[i] * (weight[2 + i] - 1)) + 1 -
-                           (2 * call.list("padding", axes)[i]);
-    sizes.push_back(is_transposed ? ((input[2 + i] - 1) * stride) + shrinkage +
-                                        call.list("output_padding", axes)[i]
-                                  : ir::floor_divide(input[2 + i] - shrinkage, stride) + 1);
-  }
-  return one(sizes);
-}
-
-template <size_t kAxes>
-Shapes pooled(ShapeCall& call) {
-  Sizes sizes = call.sizes("self");
-  const Sizes kernel = call.list("kernel_size", kAxes);
-  const Sizes stride = call.list("stride").empty() ? kernel : call.list("stride", kAxes);
-  const Sizes padding = call.list("padding", kAxes);
-  const Sizes dilation = call.has("dilation") ? call.list("dilation", kAxes) : Sizes(kAxes, 1);
-  for (size_t i = 0; i < kAxes; ++i) {
-    Size& size = sizes[sizes.size() - kAxes + i];
-    Size room = size + (2 * padding[i]) - (dilation[i] * (kernel[i] - 1)) - 1;
-    if (call.flag("ceil_mode")) {
-      // A last window may hang over the end, but must not start in the padding.
-      room = std::min(room + stride[i] - 1, size + padding[i] - 1);
-    }
-    size = ir::floor_divide(room, stride[i]) + 1;
-  }
-  return std::vector(call.results(), sizes);
-}
-
-// Sizes that depend on values.
-
-Shapes nonzero(ShapeCall& call) {
-  const ir::Dims real = call.real_sizes(0);
-  return one({call.count(real[0]), real[1]});
-}
-
-Shapes counted(ShapeCall& call) { return one({call.count(call.real_sizes(0)[0])}); }
-
-Shapes selected(ShapeCall& call) { return broadcast(call) ? counted(call) : std::nullopt; }
-
-Shapes interleaved(ShapeCall& call) {
-  return call.has("output_size") ? one({call.size("output_size")}) : counted(call);
-}
-
-/// The values, the inverse and the counts, of which the last two are empty unless asked for.
-Shapes unique(ShapeCall& call) {
-  const Sizes& self = call.sizes("self");
-  const int64_t axis = call.has("dim") ? call.axis("dim", std::ssize(self)) : 0;
-  if (call.real_sizes(0).empty()) {
-    return std::nullopt;
-  }
-  Sizes values = call.has("dim") ? self : Sizes{0};
-  values[axis] = call.count(call.real_sizes(0)[axis]);
-  std::vector<Sizes> results{values, call.has("dim") ? Sizes{self[axis]} : self, {values[axis]}};
-  results.resize(call.results());
-  for (size_t i = 1; i < results.size(); ++i) {
-    results[i] = call.real_result(i).numel() == 0 ? Sizes(call.real_sizes(i)) : results[i];
-  }
-  return results;
+bool has_whole_groups(ShapeCall& call) {
+  const ir::Type& images = call.region(call.has("input") ? "input" : "self").type;
+  return ir::guard_equal(images.sizes[1] % call.size(call.has("group") ? "group" : "groups"), 0) &&
+         (!call.has("HxW") ||
+          ir::guard_equal(images.numel(), images.sizes[0] * images.sizes[1] * call.size("HxW")));
 }
 
 struct ShapeRuleRow {
-  ShapeRule rule;
   std::vector<std::string_view> ops;
+  ShapeRule rule;
 };
 
 // clang-format off
 /// An op with the tag `pointwise` needs no row.
-const std::vector<ShapeRuleRow>& shape_rule_rows() {
-  static const auto* const rows = new std::vector<ShapeRuleRow>{
-      {broadcast, {
-          "copy", "_to_copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like",
-          "rand_like", "randn_like", "randint_like", "bernoulli", "uniform", "normal", "exponential",
-          "native_dropout", "native_dropout_backward", "masked_fill", "floor_divide", "rsub",
-          "gelu", "gelu_backward", "silu_backward", "elu", "elu_backward", "leaky_relu",
-          "leaky_relu_backward", "hardtanh_backward", "hardsigmoid_backward", "hardswish",
-          "hardswish_backward", "mish_backward", "softplus_backward", "log_sigmoid_forward",
-          "log_sigmoid_backward", "_prelu_kernel", "_prelu_kernel_backward",
-          "_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data",
-          "_log_softmax_backward_data", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp",
-          "flip", "roll", "tril", "triu", "sort",
-          "_local_scalar_dense", "_is_all_true", "_is_any_true", "_assert_async"}},
-      {matched, {
-          "empty", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "eye",
-          "scalar_tensor", "new_empty", "new_zeros", "new_ones", "new_full",
-          "sum", "nansum", "mean", "prod", "max", "min", "amax", "amin", "aminmax", "argmax",
-          "argmin", "all", "any", "var", "std", "var_mean", "std_mean", "logsumexp",
-          "linalg_vector_norm", "norm", "count_nonzero", "equal",
-          "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot",
-          "native_layer_norm", "native_layer_norm_backward", "native_batch_norm",
-          "native_batch_norm_backward", "_native_batch_norm_legit", "native_group_norm",
-          "native_group_norm_backward",
-          "nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward",
-          "mse_loss", "mse_loss_backward", "huber_loss", "huber_loss_backward", "smooth_l1_loss",
-          "smooth_l1_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward",
-          "binary_cross_entropy_with_logits",
-          "embedding", "embedding_dense_backward", "index_select", "index_add", "index_copy",
-          "index_fill", "slice_backward", "select_backward", "masked_scatter",
-          "_scaled_dot_product_flash_attention_for_cpu",
-          "_scaled_dot_product_flash_attention_for_cpu_backward",
-          "convolution_backward", "max_pool2d_with_indices_backward", "avg_pool2d_backward",
-          "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward",
-          "_foreach_norm", "_foreach_mul", "_foreach_add"}},
-      {indexed, {"index", "index_put", "_index_put_impl"}},
-      {gathered, {"gather", "scatter", "scatter_add", "scatter_reduce"}},
-      {ranked, {"topk"}},
-      {strided, {"empty_strided", "new_empty_strided"}},
-      {range, {"arange"}},
-      {concatenated, {"cat"}},
-      {stacked, {"stack"}},
-      {repeated, {"repeat"}},
-      {padded, {"constant_pad_nd"}},
-      {convolved, {"convolution"}},
-      {pooled<2>, {"max_pool2d_with_indices", "avg_pool2d"}},
-      {nonzero, {"nonzero"}},
-      {selected, {"masked_select"}},
-      {counted, {"bincount"}},
-      {interleaved, {"repeat_interleave"}},
-      {unique, {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"}},
+std::vector<ShapeRuleRow> shape_rule_rows() {
+  using namespace formulas;  // NOLINT(google-build-using-namespace)
+  return {
+      // Element by element.
+      {{"copy", "_to_copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like",
+        "masked_fill", "floor_divide", "rsub", "gelu", "gelu_backward", "silu_backward", "elu",
+        "elu_backward", "leaky_relu", "leaky_relu_backward", "hardtanh_backward",
+        "hardsigmoid_backward", "hardswish", "hardswish_backward", "mish_backward",
+        "softplus_backward", "log_sigmoid_forward", "log_sigmoid_backward", "_prelu_kernel",
+        "_prelu_kernel_backward", "hardshrink_backward", "softshrink_backward"},
+       broadcast},
+      {{"_foreach_add", "_foreach_mul"}, broadcast_items},
+      {{"glu"}, halved},
+      {{"glu_backward"}, backward_of(halved)},
+
+      // Factories and draws.
+      {{"empty", "zeros", "ones", "full", "rand", "randn", "randint", "new_empty", "new_zeros",
+        "new_ones", "new_full"},
+       signature("size: S -> S")},
+      {{"empty_strided", "new_empty_strided"}, strided},
+      {{"arange"}, range},
+      {{"randperm"}, signature("n: n -> n")},
+      {{"eye"}, either("m", signature("n: n, m: m -> n m"), signature("n: n -> n n"))},
+      {{"rand_like", "randn_like", "randint_like", "bernoulli", "uniform", "exponential", "cauchy",
+        "geometric", "log_normal", "poisson", "_standard_gamma", "_standard_gamma_grad",
+        "_sample_dirichlet", "_dirichlet_grad", "native_dropout_backward"},
+       broadcast},
+      {{"normal"}, either("size", signature("size: S -> S"), broadcast)},
+      {{"multinomial"}, signature("self: B n, num_samples: k -> B k")},
+
+      // Along axes.
+      {{"sum", "nansum", "mean", "prod", "max", "min", "amax", "amin", "aminmax", "argmax",
+        "argmin", "all", "any", "var", "std", "var_mean", "std_mean", "logsumexp", "median",
+        "nanmedian", "mode", "kthvalue", "linalg_vector_norm", "norm", "count_nonzero", "trace"},
+       reduced},
+      {{"_softmax", "_safe_softmax", "_log_softmax", "cumsum", "cumprod", "cummax", "cummin",
+        "logcumsumexp", "flip", "roll", "tril", "triu", "sort", "renorm"},
+       signature("self: S -> S, S")},
+      {{"_softmax_backward_data", "_log_softmax_backward_data"},
+       signature("grad_output: S, output: S -> S")},
+      {{"topk"}, signature("self: L n T, k: k -> L k T, L k T", has_k_elements)},
+      {{"scalar_tensor", "_local_scalar_dense", "_is_all_true", "_is_any_true", "_assert_async",
+        "equal", "_linalg_check_errors"},
+       signature("->")},
+      {{"_foreach_norm"}, [](ShapeCall& call) { return std::vector<ir::Sizes>(call.results()); }},
+
+      // Products.
+      {{"dot", "vdot"}, signature("self: k, tensor: k, other: k ->")},
+      {{"mv"}, signature("self: m k, vec: k -> m")},
+      {{"mm", "bmm"}, signature("self: B m k, mat2: B k n -> B m n")},
+      {{"addmv"}, signature("mat: m k, vec: k, self: ~ m -> m")},
+      {{"addr"}, signature("vec1: m, vec2: n, self: ~ m n -> m n")},
+      {{"addmm"}, signature("mat1: m k, mat2: k n, self: ~ m n -> m n")},
+      {{"addbmm"}, signature("batch1: b m k, batch2: b k n, self: ~ m n -> m n")},
+      {{"baddbmm"}, signature("batch1: b m k, batch2: b k n, self: ~ b m n -> b m n")},
+      {{"_cdist_forward"}, signature("x1: B m k, x2: B n k -> B m n")},
+      {{"_cdist_backward"}, signature("x1: B m k, x2: B n k, grad: B m n, cdist: B m n -> B m k")},
+      {{"linalg_cholesky_ex"}, signature("self: B n n -> B n n, B")},
+      {{"linalg_inv_ex"}, signature("A: B n n -> B n n, B")},
+      {{"linalg_solve_triangular"}, signature("B: C m n, self: C k k -> C m n")},
+
+      // Normalisation.
+      {{"native_layer_norm"},
+       signature("normalized_shape: N, input: R N, weight: N, bias: N -> R N, R N1, R N1")},
+      {{"native_layer_norm_backward"},
+       signature("normalized_shape: N, input: R N, grad_out: R N, mean: R N1, rstd: R N1,"
+                 "weight: N, bias: N -> R N, N, N")},
+      {{"native_batch_norm", "_native_batch_norm_legit"},
+       signature("input: n c S, weight: c, bias: c, running_mean: c, running_var: c"
+                 "-> n c S, c, c")},
+      {{"native_batch_norm_backward"},
+       signature("input: n c S, grad_out: n c S, weight: c, running_mean: c, running_var: c,"
+                 "save_mean: c, save_invstd: c -> n c S, c, c |"
+                 "input: n c S, grad_out: n c S, weight: c, running_mean: c, running_var: c,"
+                 "save_mean: 0, save_invstd: 0 -> n c S, c, c")},
+      {{"native_group_norm"},
+       signature("input: n c S, N: n, C: c, group: g, weight: c, bias: c -> n c S, n g, n g",
+                 has_whole_groups)},
+      {{"native_group_norm_backward"},
+       signature("input: n c S, grad_out: n c S, N: n, C: c, group: g, mean: n g, rstd: n g,"
+                 "weight: c -> n c S, c, c",
+                 has_whole_groups)},
+
+      // Losses.
+      {{"mse_loss", "mse_loss_backward", "huber_loss", "huber_loss_backward", "smooth_l1_loss",
+        "smooth_l1_loss_backward", "soft_margin_loss", "soft_margin_loss_backward"},
+       broadcast},
+      {{"binary_cross_entropy", "binary_cross_entropy_backward", "binary_cross_entropy_with_logits"},
+       signature("self: S, target: S, weight: ~ S, pos_weight: ~ S, grad_output: ~ S -> S")},
+      {{"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"},
+       signature("self: n c S, target: n S, weight: c -> n S, | self: c, target: ~, weight: c -> ,")},
+      {{"nll_loss_backward", "nll_loss2d_backward", "multi_margin_loss_backward"},
+       signature("self: n c S, target: n S, weight: c, grad_output: ~ n S -> n c S |"
+                 "self: c, target: ~, weight: c, grad_output: ~ -> c")},
+      {{"_ctc_loss"}, signature("log_probs: t n c -> n, n t ?")},
+      {{"_ctc_loss_backward"}, signature("log_probs: S -> S")},
+
+      // Attention and recurrences.
+      {{"_scaled_dot_product_flash_attention_for_cpu"},
+       signature("query: b h l e, key: b g s e, value: b g s e, attn_mask: ~ b h l s"
+                 "-> b h l e, b h l")},
+      {{"_scaled_dot_product_flash_attention_for_cpu_backward"},
+       signature("query: b h l e, key: b g s e, value: b g s e, attn_mask: ~ b h l s,"
+                 "grad_out: b h l e, out: b h l e, logsumexp: b h l -> b h l e, b g s e, b g s e")},
+      {{"_transformer_encoder_layer_fwd"}, signature("src: S -> S")},
+      {{"_native_multi_head_attention"},
+       signature("query: b l e, key: b l e, value: b l e -> b l e, b l l")},
+      {{"mkldnn_rnn_layer"}, signature("input: t b i, hx_: b h, cx_: b h -> t b h, b h, b h, ?")},
+      {{"mkldnn_rnn_layer_backward"},
+       signature("input: t b i, weight1: g i, weight2: g h, hx_: b h, cx_tmp: b h,"
+                 "grad_output: t b h, grad_hy: b h, grad_cy: b h -> t b i, g i, g h, g, g, b h, b h")},
+
+      // Indexing.
+      {{"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"}, indexed},
+      {{"gather", "scatter", "scatter_add", "scatter_reduce"}, gathered},
+      {{"index_select"}, signature("self: L n T, index: i -> L i T | self: L n T, index: -> L 1 T")},
+      {{"index_add", "index_copy", "index_reduce"},
+       signature("self: L n T, index: i, source: L i T -> L n T")},
+      {{"index_fill"}, signature("self: S -> S")},
+      {{"take"}, signature("index: I -> I")},
+      {{"put"}, signature("self: S, index: I, source: I -> S")},
+      {{"masked_scatter"}, signature("self: S, mask: ~ S -> S")},
+      {{"searchsorted", "bucketize"}, signature("self: S -> S")},
+      {{"isin"}, signature("elements: S -> S")},
+      {{"embedding"}, signature("weight: v d, indices: I -> I d")},
+      {{"embedding_dense_backward"}, signature("indices: I, grad_output: I d, num_weights: v -> v d")},
+      {{"_embedding_bag", "_embedding_bag_forward_only"}, bagged},
+      {{"_embedding_bag_backward"},
+       signature("grad: b d, indices: n, per_sample_weights: n, num_weights: v -> v d")},
+      {{"_embedding_bag_per_sample_weights_backward"}, signature("indices: n -> n")},
+
+      // Copies.
+      {{"cat"}, concatenated},
+      {{"stack"}, stacked},
+      {{"repeat"}, repeated},
+      {{"diag_embed"}, diagonal_embedded},
+      {{"slice_backward", "select_backward", "diagonal_backward", "unfold_backward",
+        "slice_scatter", "select_scatter", "diagonal_scatter"},
+       embedded},
+
+      // Images.
+      {{"constant_pad_nd", "replication_pad1d", "replication_pad2d", "replication_pad3d"}, padded},
+      {{"replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward"},
+       backward_of(padded)},
+      {{"reflection_pad1d", "reflection_pad2d", "reflection_pad3d"}, reflected},
+      {{"reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward"},
+       backward_of(reflected)},
+      {{"convolution"}, convolved},
+      {{"convolution_backward"}, convolved_backward},
+      {{"max_pool2d_with_indices", "avg_pool2d"}, pooled_over(2)},
+      {{"max_pool3d_with_indices", "avg_pool3d"}, pooled_over(3)},
+      {{"max_pool2d_with_indices_backward", "avg_pool2d_backward"}, backward_of(pooled_over(2))},
+      {{"max_pool3d_with_indices_backward", "avg_pool3d_backward"}, backward_of(pooled_over(3))},
+      {{"_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d"},
+       signature("output_size: h w, self: B y x -> B h w, B h w |"
+                 "output_size: d h w, self: B z y x -> B d h w, B d h w")},
+      {{"_adaptive_avg_pool2d_backward", "adaptive_max_pool2d_backward"},
+       signature("self: B y x, grad_output: B h w, indices: B h w -> B y x")},
+      {{"_adaptive_avg_pool3d_backward", "adaptive_max_pool3d_backward"},
+       signature("self: B z y x, grad_output: B d h w, indices: B d h w -> B z y x")},
+      {{"max_unpool2d"}, signature("self: B y x, indices: B y x, output_size: h w -> B h w")},
+      {{"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d",
+        "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
+        "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d",
+        "_upsample_bilinear2d_aa"},
+       signature("self: n c S, output_size: O -> n c O")},
+      {{"upsample_nearest1d_backward", "upsample_nearest2d_backward", "upsample_nearest3d_backward",
+        "upsample_linear1d_backward", "upsample_bilinear2d_backward",
+        "upsample_trilinear3d_backward", "upsample_bicubic2d_backward",
+        "_upsample_nearest_exact1d_backward", "_upsample_nearest_exact2d_backward",
+        "_upsample_nearest_exact3d_backward", "_upsample_bilinear2d_aa_backward"},
+       signature("input_size: n c S, output_size: O, grad_output: n c O -> n c S")},
+      {{"grid_sampler_2d"}, signature("input: n c y x, grid: n h w 2 -> n c h w")},
+      {{"grid_sampler_2d_backward"},
+       signature("input: n c y x, grid: n h w 2, grad_output: n c h w -> n c y x, n h w 2")},
+      {{"affine_grid_generator"}, signature("size: n c h w, theta: n 2 3 -> n h w 2")},
+      {{"im2col"}, to_columns},
+      {{"col2im"}, from_columns},
+      {{"pixel_shuffle"}, shuffled},
+      {{"pixel_unshuffle"}, unshuffled},
+      {{"channel_shuffle"}, signature("self: S -> S", has_whole_groups)},
+
+      // Sizes that depend on values.
+      {{"nonzero"}, nonzero},
+      {{"masked_select"}, selected},
+      {{"bincount"}, signature("-> ?")},
+      {{"repeat_interleave"}, either("output_size", signature("output_size: n -> n"), signature("-> ?"))},
+      {{"_unique", "_unique2", "unique_dim", "unique_consecutive"}, unique},
   };
-  return *rows;
 }
 // clang-format on
+
+/// A result may be a scalar or a placeholder whatever the sizes are, as a reduced loss is, or the
+/// counts that nobody has asked `unique` for.
+Shapes with_constant_results(const ShapeCall& call, Shapes shapes) {
+  for (size_t i = 0; shapes && i < std::min(shapes->size(), call.results()); ++i) {
+    if (const ir::Dims real = call.real_sizes(i); real.empty() || real == ir::Dims{0}) {
+      (*shapes)[i] = (*shapes)[i].hints() == real ? (*shapes)[i] : ir::Sizes(real);
+    }
+  }
+  return shapes;
+}
 
 }  // namespace
 
@@ -332,17 +274,20 @@ std::string_view base_name(const c10::OperatorHandle& op) {
 ShapeRule find_shape_rule(const c10::OperatorHandle& op) {
   static const auto* const rules = [] {
     auto* by_name = new std::unordered_map<std::string_view, ShapeRule>;
-    for (const auto& [rule, ops] : shape_rule_rows()) {
+    for (const auto& [ops, rule] : shape_rule_rows()) {
       for (const std::string_view name : ops) {
         by_name->emplace(name, rule);
       }
     }
     return by_name;
   }();
-  const auto found = rules->find(base_name(op));
-  return found != rules->end()                                         ? found->second
-         : has_trait(op, Trait::Aten) && op.hasTag(at::Tag::pointwise) ? broadcast
-                                                                       : nullptr;
+  if (const auto found = rules->find(base_name(op)); found != rules->end()) {
+    return [&rule = found->second](ShapeCall& call) {
+      return with_constant_results(call, rule(call));
+    };
+  }
+  return has_trait(op, Trait::Aten) && op.hasTag(at::Tag::pointwise) ? formulas::broadcast
+                                                                     : nullptr;
 }
 
 bool takes_symbolic_scalar(const c10::OperatorHandle& op, const c10::Argument& parameter) {

@@ -210,6 +210,7 @@ bool SizedOp::infer(std::span<const at::Tensor> fresh, Event& event, ir::CallSpe
       call.scalars.emplace_back(operand->index, call.to_size(arguments_[i].toSymInt()));
     }
   }
+  call.returns = spec.returns;
   Shapes shapes = rule(call);
   spec.defines = call.defined();
   if (!shapes || (!results.empty() && shapes->size() != results.size())) {

@@ -142,8 +142,7 @@ Layouts unsqueezed(ShapeCall& call) {
   return only(layout);
 }
 
-Layouts picked(ShapeCall& call) {
-  Layout layout = self_of(call);
+Layouts picked(ShapeCall& call, Layout layout) {
   const int64_t axis = call.axis("dim", rank_of(layout));
   const Size index = call.size("index") + (call.size("index") < 0 ? layout.sizes[axis] : Size(0));
   if (index < 0 || index >= layout.sizes[axis]) {
@@ -154,8 +153,7 @@ Layouts picked(ShapeCall& call) {
   return only(layout);
 }
 
-Layouts sliced(ShapeCall& call) {
-  Layout layout = self_of(call);
+Layouts sliced(ShapeCall& call, Layout layout) {
   const int64_t axis = call.axis("dim", rank_of(layout));
   const Size length = layout.sizes[axis];
   const auto bound = [&](const char* name, Size otherwise, Size least) {
@@ -207,8 +205,7 @@ Layouts unbound(ShapeCall& call) {
   return parts;
 }
 
-Layouts diagonal(ShapeCall& call) {
-  Layout layout = self_of(call);
+Layouts diagonal(ShapeCall& call, Layout layout) {
   const int64_t rows = call.axis("dim1", rank_of(layout));
   const int64_t columns = call.axis("dim2", rank_of(layout));
   const Size shift = call.size("offset");
@@ -223,12 +220,11 @@ Layouts diagonal(ShapeCall& call) {
   return only(layout);
 }
 
-Layouts unfolded(ShapeCall& call) {
-  Layout layout = self_of(call);
+Layouts unfolded(ShapeCall& call, Layout layout) {
   if (rank_of(layout) == 0) {
     return std::nullopt;
   }
-  const int64_t axis = call.axis("dimension", rank_of(layout));
+  const int64_t axis = call.axis(call.has("dim") ? "dim" : "dimension", rank_of(layout));
   layout.sizes.push_back(call.size("size"));
   layout.strides.push_back(Size(layout.strides[axis]));
   layout.sizes[axis] =
@@ -247,7 +243,22 @@ Layouts restrided(ShapeCall& call) {
   return is_inside ? only(result) : std::nullopt;
 }
 
+template <Layouts (*kView)(ShapeCall&, Layout)>
+Layouts of_self(ShapeCall& call) {
+  return kView(call, self_of(call));
+}
+
 }  // namespace
+
+std::optional<Sizes> viewed_sizes(ShapeCall& call, const Sizes& whole) {
+  const std::string_view name = call.name();
+  const auto view = name.starts_with("slice")      ? sliced
+                    : name.starts_with("select")   ? picked
+                    : name.starts_with("diagonal") ? diagonal
+                                                   : unfolded;
+  const Layouts layouts = view(call, {whole, Sizes(whole.size(), 0), 0});
+  return layouts ? std::optional(layouts->front().sizes) : std::nullopt;
+}
 
 ViewRule find_view_rule(const c10::OperatorHandle& op) {
   static const auto* const rules = new std::unordered_map<std::string_view, ViewRule>{
@@ -263,15 +274,15 @@ ViewRule find_view_rule(const c10::OperatorHandle& op) {
       {"transpose", transposed},
       {"squeeze", squeezed},
       {"unsqueeze", unsqueezed},
-      {"select", picked},
-      {"slice", sliced},
+      {"select", of_self<picked>},
+      {"slice", of_self<sliced>},
       {"split", split},
       {"unsafe_split", split},
       {"split_with_sizes", split},
       {"unsafe_split_with_sizes", split},
       {"unbind", unbound},
-      {"diagonal", diagonal},
-      {"unfold", unfolded},
+      {"diagonal", of_self<diagonal>},
+      {"unfold", of_self<unfolded>},
       {"as_strided", restrided},
   };
   const auto found = rules->find(base_name(op));

@@ -8,7 +8,6 @@
 #include "ir/symbols.h"
 #include "passes/partition/choice.h"
 #include "passes/partition/costs.h"
-#include "passes/pipeline.h"
 #include "support/check.h"
 
 namespace stoker::passes {
@@ -75,8 +74,9 @@ struct Half {
 
 class Splitter {
  public:
-  explicit Splitter(const Joint& joint)
-      : graph_(optimize(with_boundary_input(joint))),
+  /// `graph` is the joint one, optimised, with its boundary marked.
+  Splitter(const Joint& joint, ir::Graph graph)
+      : graph_(std::move(graph)),
         boundary_(graph_.inputs().back()),
         forward_(half({0, joint.forward_inputs}, {0, joint.forward_outputs}, {0, boundary_})),
         backward_(half({joint.forward_inputs, std::ssize(joint.graph.inputs())},
@@ -270,11 +270,12 @@ class Splitter {
 
 }  // namespace
 
-Partition partition(const Joint& captured, double memory_budget) {
+Partition partition(const Joint& captured, double memory_budget,
+                    c10::function_ref<ir::Graph(const ir::Graph&)> optimizer) {
   STOKER_ASSERT(std::ssize(captured.input_is_kept) == captured.forward_inputs &&
                 std::ssize(captured.output_is_kept) == captured.forward_outputs &&
                 captured.first_backward_node <= captured.graph.size());
-  return Splitter(captured).split(memory_budget);
+  return Splitter(captured, optimizer(with_boundary_input(captured))).split(memory_budget);
 }
 
 }  // namespace stoker::passes

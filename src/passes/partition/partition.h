@@ -1,8 +1,11 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <stoker/ir/graph.h>
 
 #include <vector>
+
+#include "passes/pipeline.h"
 
 namespace stoker::passes {
 
@@ -44,6 +47,7 @@ struct Partition {
 /// first. Both graphs are ready for a backend. Costs come from the hints of symbolic sizes. A call
 /// that defines a symbol runs once, on its own side, and the backward may mention any symbol of the
 /// forward.
-Partition partition(const Joint& captured, double memory_budget);
+Partition partition(const Joint& captured, double memory_budget,
+                    c10::function_ref<ir::Graph(const ir::Graph&)> optimizer = optimize);
 
 }  // namespace stoker::passes
