@@ -38,6 +38,11 @@ ShapeRule either(std::string_view argument, ShapeRule with, ShapeRule without) {
   };
 }
 
+Shapes copied_view(ShapeCall& call) {
+  const std::optional<ir::Sizes> sizes = viewed_sizes(call, call.sizes("self"));
+  return sizes ? formulas::one(*sizes) : std::nullopt;
+}
+
 bool has_k_elements(ShapeCall& call) {
   const ir::Sizes& self = call.sizes("self");
   return self.empty() || call.size("k") <= self[call.axis("dim", std::ssize(self))];
@@ -112,6 +117,7 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"addmm"}, signature("mat1: m k, mat2: k n, self: ~ m n -> m n")},
       {{"addbmm"}, signature("batch1: b m k, batch2: b k n, self: ~ m n -> m n")},
       {{"baddbmm"}, signature("batch1: b m k, batch2: b k n, self: ~ b m n -> b m n")},
+      {{"linalg_cross"}, signature("self: L 3 T, other: ~ L 3 T -> L 3 T")},
       {{"_cdist_forward"}, signature("x1: B m k, x2: B n k -> B m n")},
       {{"_cdist_backward"}, signature("x1: B m k, x2: B n k, grad: B m n, cdist: B m n -> B m k")},
       {{"linalg_cholesky_ex"}, signature("self: B n n -> B n n, B")},
@@ -164,7 +170,9 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"_transformer_encoder_layer_fwd"}, signature("src: S -> S")},
       {{"_native_multi_head_attention"},
        signature("query: b l e, key: b l e, value: b l e -> b l e, b l l")},
-      {{"mkldnn_rnn_layer"}, signature("input: t b i, hx_: b h, cx_: b h -> t b h, b h, b h, ?")},
+      {{"mkldnn_rnn_layer"},
+       signature("input: t b i, weight0: g i, weight1: g h, hx_: b h, cx_: b h"
+                 "-> t b h, b h, b h, ?")},
       {{"mkldnn_rnn_layer_backward"},
        signature("input: t b i, weight1: g i, weight2: g h, hx_: b h, cx_tmp: b h,"
                  "grad_output: t b h, grad_hy: b h, grad_cy: b h -> t b i, g i, g h, g, g, b h, b h")},
@@ -179,6 +187,8 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"take"}, signature("index: I -> I")},
       {{"put"}, signature("self: S, index: I, source: I -> S")},
       {{"masked_scatter"}, signature("self: S, mask: ~ S -> S")},
+      {{"masked_scatter_backward"}, signature("sizes: S -> S")},
+      {{"histc"}, signature("bins: n -> n")},
       {{"searchsorted", "bucketize"}, signature("self: S -> S")},
       {{"isin"}, signature("elements: S -> S")},
       {{"embedding"}, signature("weight: v d, indices: I -> I d")},
@@ -192,6 +202,7 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"cat"}, concatenated},
       {{"stack"}, stacked},
       {{"repeat"}, repeated},
+      {{"diagonal_copy"}, copied_view},
       {{"diag_embed"}, diagonal_embedded},
       {{"slice_backward", "select_backward", "diagonal_backward", "unfold_backward",
         "slice_scatter", "select_scatter", "diagonal_scatter"},

@@ -7,13 +7,17 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "capture/dispatch.h"
 #include "capture/schema.h"
 #include "capture/size_tracker.h"
+#include "capture/sizes.h"
+#include "capture/sym_nodes.h"
 
 namespace stoker::capture {
 namespace {
@@ -21,26 +25,53 @@ namespace {
 using at::Tensor;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-/// Gives an undefined tensor for a call that is left to ATen, such as one that is about to fail.
-using Composite = Tensor (*)(Arguments);
+/// Does the op on the stack. Returns false for a call that is left to ATen, such as one that is
+/// about to fail.
+using Substitute = bool (*)(const c10::OperatorHandle&, torch::jit::Stack&);
 
-template <Composite kComposite>
+template <Substitute kSubstitute>
 void with_symbols(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
   const SymbolicSizes symbolic;
   SizeTracker* const tracker = SizeTracker::active();
-  const std::vector<Tensor> operands = operands_among(arguments_of(op, *stack));
+  const Arguments arguments = arguments_of(op, *stack);
+  const std::vector<Tensor> operands = operands_among(arguments);
   const auto is_symbolic = [&](const Tensor& operand) { return tracker->is_symbolic(operand); };
   const auto is_foreign = [](const Tensor& operand) { return foreign_kind(operand).has_value(); };
   if (tracker != nullptr && !keys.has(c10::DispatchKey::Python) &&
-      std::ranges::any_of(operands, is_symbolic) && std::ranges::none_of(operands, is_foreign)) {
+      (std::ranges::any_of(operands, is_symbolic) ||
+       std::ranges::any_of(arguments, is_symbolic_number)) &&
+      std::ranges::none_of(operands, is_foreign)) {
     const SizeTracker::Blame blame(*tracker, op.operator_name().name);
-    if (Tensor result = kComposite(arguments_of(op, *stack)); result.defined()) {
-      torch::jit::drop(*stack, op.schema().arguments().size());
-      return torch::jit::push(*stack, std::move(result));
+    if (kSubstitute(op, *stack)) {
+      return;
     }
   }
   pass_down(op, keys, stack);
+}
+
+/// For a composite with one result. An undefined one leaves the call to ATen.
+template <Tensor (*kComposite)(Arguments)>
+bool returning(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  Tensor result = kComposite(arguments_of(op, stack));
+  if (!result.defined()) {
+    return false;
+  }
+  torch::jit::drop(stack, op.schema().arguments().size());
+  torch::jit::push(stack, std::move(result));
+  return true;
+}
+
+/// ATen's own code, with no size pinned. That is right where `kApplies` only if the code passes no
+/// size on, and checks nothing that the rules of the ops that it calls do not guard.
+template <bool (*kApplies)(Arguments)>
+bool unpinned(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  if (!kApplies(arguments_of(op, stack))) {
+    return false;
+  }
+  const PlainSizes plain;
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+  return true;
 }
 
 c10::SymInt product_of(c10::SymIntArrayRef sizes) { return c10::multiply_integers(sizes); }
@@ -125,11 +156,94 @@ Tensor matmul(Arguments arguments) {
   return a.dim() == 2 ? folded_product(b.mT(), a.t()).mT().contiguous() : folded_product(b.mT(), a);
 }
 
+/// Whether an LSTM goes to oneDNN, a layer at a time.
+bool is_layered(Arguments arguments) {
+  const std::vector<Tensor> state = arguments[1].toTensorVector();
+  return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn() && state.size() == 2 &&
+         arguments[0].toTensor().is_cpu() && arguments[0].toTensor().scalar_type() == at::kFloat &&
+         arguments[0].toTensor().sym_numel() != 0 && state[0].sym_sizes() == state[1].sym_sizes();
+}
+
+/// `floor(size * factor)`. Empty unless a short binary fraction makes that product exact.
+std::optional<c10::SymInt> scaled_size(const c10::SymInt& size, double factor) {
+  constexpr int64_t kDenominator = 1024;
+  const double numerator = factor * kDenominator;
+  return factor > 0 && factor < kDenominator && numerator == std::trunc(numerator)
+             ? std::optional(size * static_cast<int64_t>(numerator) / kDenominator)
+             : std::nullopt;
+}
+
+/// From the overload that takes sizes or factors, to the one that takes both.
+bool upsample(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  torch::jit::Stack inner = arguments_of(op, stack).vec();
+  const c10::IValue factors = torch::jit::pop(inner);
+  const Tensor input = inner[0].toTensor();
+  const bool has_sizes = !inner[1].isNone();
+  if (has_sizes == !factors.isNone() ||
+      std::ssize((has_sizes ? inner[1] : factors).toListRef()) != input.dim() - 2) {
+    return false;
+  }
+  std::vector<c10::SymInt> sizes;
+  for (int64_t axis = 2; axis < input.dim(); ++axis) {
+    inner.push_back(has_sizes ? c10::IValue() : factors.toListRef()[axis - 2]);
+    const std::optional<c10::SymInt> size =
+        has_sizes ? inner[1].toListRef()[axis - 2].toSymInt()
+                  : scaled_size(input.sym_size(axis), inner.back().toDouble());
+    if (!size) {
+      return false;
+    }
+    sizes.push_back(*size);
+  }
+  const c10::OperatorHandle plain =
+      c10::Dispatcher::singleton().findSchemaOrThrow(op.operator_name().name.c_str(), "");
+  if (inner.size() != plain.schema().arguments().size()) {
+    return false;
+  }
+  inner[1] = c10::SymIntArrayRef(sizes);
+  plain.callBoxed(inner);
+  torch::jit::drop(stack, op.schema().arguments().size());
+  stack.push_back(std::move(inner.front()));
+  return true;
+}
+
+Tensor masked_select_backward(Arguments arguments) {
+  const Tensor& input = arguments[1].toTensor();
+  const Tensor& mask = arguments[2].toTensor();
+  return at::zeros_like(
+             input.expand_symint(at::infer_size_symint(input.sym_sizes(), mask.sym_sizes())))
+      .masked_scatter_(mask, arguments[0].toTensor());
+}
+
+Tensor fill_diagonal(Arguments arguments) {
+  const Tensor& matrix = arguments[0].toTensor();
+  if (matrix.dim() != 2 || arguments[2].toBool()) {
+    return {};
+  }
+  matrix.diagonal().fill_(arguments[1].toScalar());
+  return matrix;
+}
+
+template <Substitute kSubstitute>
+void add_substitute(torch::Library& library, std::initializer_list<const char*> ops) {
+  for (const char* op : ops) {
+    library.impl(op, torch::CppFunction::makeFromBoxedFunction<with_symbols<kSubstitute>>());
+  }
+}
+
 }  // namespace
 
 static_assert(kRecordingKey == c10::DispatchKey::TESTING_ONLY_GenericMode);
 TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
-  library.impl("aten::matmul", torch::CppFunction::makeFromBoxedFunction<with_symbols<matmul>>());
+  add_substitute<returning<matmul>>(library, {"matmul"});
+  add_substitute<returning<masked_select_backward>>(library, {"masked_select_backward"});
+  add_substitute<returning<fill_diagonal>>(library, {"fill_diagonal_"});
+  add_substitute<unpinned<is_layered>>(library, {"lstm.input"});
+  add_substitute<upsample>(
+      library,
+      {"upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec",
+       "_upsample_nearest_exact1d.vec", "_upsample_nearest_exact2d.vec",
+       "_upsample_nearest_exact3d.vec", "upsample_linear1d.vec", "upsample_bilinear2d.vec",
+       "upsample_trilinear3d.vec", "upsample_bicubic2d.vec", "_upsample_bilinear2d_aa.vec"});
 }
 
 }  // namespace stoker::capture

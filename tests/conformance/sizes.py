@@ -153,7 +153,7 @@ def judge_sizes(sample: Sample, backend: str | None = None) -> Verdict:
     if internal := [message for message in said if "compiler" in message]:
         return Verdict(Status.WRONG, internal[0])
     if verdict.status == Status.PINNED and not verdict.detail and said:
-        return Verdict(Status.EAGER, said[0])
+        return Verdict(Status.EAGER, said[0].partition(" because ")[2] or said[0])
     return verdict
 
 
