@@ -24,6 +24,7 @@ Shapes gathered(ShapeCall& call);
 Shapes embedded(ShapeCall& call);
 Shapes diagonal_embedded(ShapeCall& call);
 Shapes bagged(ShapeCall& call);
+Shapes recurrent(ShapeCall& call);
 Shapes strided(ShapeCall& call);
 Shapes range(ShapeCall& call);
 Shapes concatenated(ShapeCall& call);

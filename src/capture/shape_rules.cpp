@@ -170,9 +170,7 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"_transformer_encoder_layer_fwd"}, signature("src: S -> S")},
       {{"_native_multi_head_attention"},
        signature("query: b l e, key: b l e, value: b l e -> b l e, b l l")},
-      {{"mkldnn_rnn_layer"},
-       signature("input: t b i, weight0: g i, weight1: g h, hx_: b h, cx_: b h"
-                 "-> t b h, b h, b h, ?")},
+      {{"mkldnn_rnn_layer"}, recurrent},
       {{"mkldnn_rnn_layer_backward"},
        signature("input: t b i, weight1: g i, weight2: g h, hx_: b h, cx_tmp: b h,"
                  "grad_output: t b h, grad_hy: b h, grad_cy: b h -> t b i, g i, g h, g, g, b h, b h")},

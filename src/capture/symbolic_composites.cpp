@@ -164,6 +164,17 @@ bool is_layered(Arguments arguments) {
          arguments[0].toTensor().sym_numel() != 0 && state[0].sym_sizes() == state[1].sym_sizes();
 }
 
+/// Whether the arguments of `rms_norm` pass its checks, which print the sizes even then.
+bool has_normalized_sizes(Arguments arguments) {
+  if (is_symbolic_number(arguments[1])) {
+    return false;
+  }
+  const std::vector<c10::SymInt> row = arguments[1].toSymIntVector();
+  const c10::SymIntArrayRef sizes = arguments[0].toTensor().sym_sizes();
+  return sizes.size() >= row.size() && sizes.slice(sizes.size() - row.size()).equals(row) &&
+         (!is_operand(arguments[2]) || arguments[2].toTensor().sym_sizes().equals(row));
+}
+
 /// `floor(size * factor)`. Empty unless a short binary fraction makes that product exact.
 std::optional<c10::SymInt> scaled_size(const c10::SymInt& size, double factor) {
   constexpr int64_t kDenominator = 1024;
@@ -238,6 +249,7 @@ TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
   add_substitute<returning<masked_select_backward>>(library, {"masked_select_backward"});
   add_substitute<returning<fill_diagonal>>(library, {"fill_diagonal_"});
   add_substitute<unpinned<is_layered>>(library, {"lstm.input"});
+  add_substitute<unpinned<has_normalized_sizes>>(library, {"rms_norm"});
   add_substitute<upsample>(
       library,
       {"upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec",

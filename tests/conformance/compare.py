@@ -48,8 +48,9 @@ def value_fault(actual, expected, **tolerances) -> str | None:
     return None
 
 
-def accuracy_fault(actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor) -> str | None:
-    """PyTorch's own rule for compilers: a small multiple of eager's error against float64."""
+def accuracy_fault(actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor, share: float = 0) -> str | None:
+    """PyTorch's own rule for compilers: a small multiple of eager's error against float64. An error
+    within this `share` of the norm passes too."""
     if not expected.is_floating_point() or truth.shape != expected.shape:
         return "no float64 run to compare with"
     finite = expected.isfinite() & truth.isfinite()
@@ -58,12 +59,12 @@ def accuracy_fault(actual: torch.Tensor, expected: torch.Tensor, truth: torch.Te
         return "other infinities or NaNs"
     ours, eagers = (torch.dist(x[finite].double(), truth[finite]) for x in (actual, expected))
     lenient = expected.numel() < 1000 or expected.element_size() == 2
-    if ours <= eagers * (3 if lenient else 2):
+    if ours <= eagers * (3 if lenient else 2) or ours < share * truth[finite].norm():
         return None
     return f"error {ours:.2e} against eager's {eagers:.2e}, on a norm of {truth[finite].norm():.2e}"
 
 
-def first_fault(actual: list, expected: list, in_float64: Callable[[], list] | None) -> str | None:
+def first_fault(actual: list, expected: list, in_float64: Callable[[], list] | None, share: float = 0) -> str | None:
     """Compares two snapshots. Without `in_float64`, values are unspecified and left alone."""
     if len(actual) != len(expected):
         return f"{len(actual)} results, not {len(expected)}"
@@ -74,6 +75,6 @@ def first_fault(actual: list, expected: list, in_float64: Callable[[], list] | N
             truth = in_float64()
             if len(truth) != len(expected) or not isinstance(eagers, torch.Tensor):
                 return f"result {i}: {fault}"
-            if worse := accuracy_fault(ours.detach(), eagers.detach(), truth[i].detach()):
+            if worse := accuracy_fault(ours.detach(), eagers.detach(), truth[i].detach(), share):
                 return f"result {i}: {worse}. {fault}"
     return None

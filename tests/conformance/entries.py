@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from .exclusions import is_excluded
+from .exclusions import NOT_RESIZED, is_excluded
 from .idioms import idiom_entries
 from .sizes import judge_sizes
 from .suites import Choice, Entry, module_entries, op_entries, optimizer_entries
@@ -35,6 +35,8 @@ def entries_of(suite: str) -> list[Entry]:
 
 def judge_entry(index: int, suite: str, choice: Choice, backend: str | None) -> Verdict:
     entry = entries_of(suite)[index]
+    if suite in SWEEPS and entry.name in NOT_RESIZED:
+        return Verdict(Status.SKIPPED, "eager is unsafe at other sizes")
     worst = Verdict(Status.SKIPPED, "no sample in these dtypes")
     faults = []
     ops: frozenset[str] = frozenset()

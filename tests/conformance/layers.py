@@ -2,10 +2,12 @@
 
 A seed gives a layer, with sizes around the kernels' tiles, odd layouts and thread counts. It runs
 on each instruction set that the machine has. Exits with 1 unless all replay and are right.
+With --varying it is recorded at some sizes and replayed at others, unless it pins them.
 """
 
 import argparse
 import collections
+import functools
 import math
 import os
 import random
@@ -26,6 +28,10 @@ from .isolation import Crash, isolated
 
 RECORDINGS = 2
 REPLAYS = 3
+# Of a layer whose sizes vary: the most calls before it replays, and the new sizes after that.
+MOST_VARIATIONS = 8
+NEW_VARIATIONS = 2
+PINNED = "pinned"
 THREAD_COUNTS = (1, 2, 3, 4, 7)
 # Vectors, register tiles, and blocks for the caches.
 BLOCK_SIZES = (4, 6, 8, 16, 32, 48, 64, 128, 192, 256, 1056)
@@ -68,8 +74,10 @@ class Operand:
 class Layer(random.Random):
     """An expression over named operands, and the random choices that make one."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, variation: int = 0) -> None:
+        """The variations of one seed differ only in the sizes that pass through `varying`."""
         super().__init__(seed)
+        self.growth = random.Random(f"{seed} {variation}") if variation else None
         self.kind = KINDS[seed % len(KINDS)]
         self.dtype = self.choices(list(SHARE_AND_AMOUNT), weights=(2, 12, 1, 1))[0]
         self.thread_counts = self.choices(THREAD_COUNTS, k=REPLAYS)
@@ -93,6 +101,11 @@ class Layer(random.Random):
         while math.prod(sizes := [self.size(each) for each in most]) > product:
             pass
         return sizes
+
+    def varying(self, *sizes: int) -> list[int]:
+        if self.growth is None:
+            return list(sizes)
+        return [max(n + self.growth.randint(-n // 2, min(n // 2, 40) + 6), 2) for n in sizes]
 
     def layout(self, sizes: Sequence[int]) -> tuple[tuple[int, ...], int]:
         """Strides and an offset: contiguous, channels-last or permuted, and perhaps with gaps."""
@@ -139,6 +152,7 @@ class Layer(random.Random):
 
 def linear(g: Layer) -> str:
     rows, features, width = g.sizes(3000, 1500, 1500, product=MOST_MULTIPLY_ADDS)
+    [rows] = g.varying(rows)
     batch = [rows] if g.chance() else [3, -(-rows // 3)]
     x, weight = g.tensor(*batch, features), g.tensor(width, features, fan_in=features)
     y = f"F.linear({g.activated(x)}, {weight}, {g.optional(width)})"
@@ -148,7 +162,7 @@ def linear(g: Layer) -> str:
 def perceptron(g: Layer) -> str:
     """Several products, which the threads take through in tiles of rows."""
     rows, features = g.sizes(3000, 200, product=MOST_ELEMENTS // 3)
-    y = g.tensor(rows, features)
+    y = g.tensor(*g.varying(rows), features)
     for _ in range(g.randint(2, 4)):
         width = g.size(200)
         weight = g.tensor(width, features, fan_in=features)
@@ -158,6 +172,7 @@ def perceptron(g: Layer) -> str:
 
 def matmul(g: Layer) -> str:
     outer, inner, m, n, k = g.sizes(3, 9, 500, 500, 5000, product=MOST_MULTIPLY_ADDS)
+    inner, m, k = g.varying(inner, m, k)
     batches = [[], [inner], [outer, inner], [outer, 1]]
     if g.chance(0.25):
         addend = g.tensor(*g.choice([[inner, m, n], [n], [m, 1]]))
@@ -179,6 +194,7 @@ def convolve(
     padding = [g.randint(0, (r - 1) // 2 if transposed else r // 2 + g.chance(0.1)) for r in reach]
     each = groups * max(inputs * outputs * math.prod(kernel), 50 * max(inputs, outputs))
     batch, *more = g.sizes(5, *[40] * rank, product=max(MOST_MULTIPLY_ADDS // each, 8))
+    batch, *more = g.varying(batch, *more)
     image = [max(r - 2 * p, 1) + m - 1 for r, p, m in zip(reach, padding, more, strict=True)]
     x = g.tensor(batch, groups * inputs, *image)
     channels = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
@@ -218,7 +234,8 @@ def transposed_convolution(g: Layer) -> str:
 def winograd_convolution(g: Layer) -> str:
     """3 x 3 with stride 1, whole vectors of channels, and enough pixels for the method to pay."""
     inputs, outputs = 16 * g.randint(2, 6), 16 * g.randint(2, 6)
-    x = g.tensor(g.randint(1, 3), inputs, g.randint(8, 21), g.randint(8, 21))
+    batch, *image = g.varying(g.randint(1, 3), g.randint(8, 21), g.randint(8, 21))
+    x = g.tensor(batch, inputs, *image)
     transposed = g.chance(0.25)
     channels = (inputs, outputs) if transposed else (outputs, inputs)
     weight, bias = g.tensor(*channels, 3, 3, fan_in=9 * inputs), g.optional(outputs)
@@ -230,6 +247,7 @@ def attention(g: Layer) -> str:
     batch, heads, group, queries, keys, width = g.sizes(
         3, 4, 3, 300, 600, 130, product=MOST_MULTIPLY_ADDS // 2
     )
+    batch, queries, keys = g.varying(batch, queries, keys)
     operands = [g.tensor(batch, heads * group, queries, width)]
     operands += [g.tensor(batch, heads, keys, width) for _ in range(2)]
     mask_sizes = g.choice(
@@ -249,7 +267,7 @@ def row_norm(g: Layer) -> str:
     sizes = g.sizes(9, 300, 3000)
     sizes[-1] += 2  # A shorter row's gradient is all cancellation.
     row = sizes[-g.randint(1, 2) :]
-    x = g.tensor(*sizes)
+    x = g.tensor(*g.varying(sizes[0]), *sizes[1:])
     name = g.choice(["layer_norm", "layer_norm", "rms_norm", "softmax", "log_softmax"])
     if "softmax" in name:
         return f"F.{name}({x} * 3, {g.randrange(3)})"
@@ -259,6 +277,7 @@ def row_norm(g: Layer) -> str:
 
 def channel_norm(g: Layer) -> str:
     batch, groups, members, *image = g.sizes(20, 8, 20, *[40] * g.randint(1, 3))
+    batch, *image = g.varying(batch, *image)
     image[0] += 3
     channels = groups * members
     x = g.tensor(batch, channels, *image)
@@ -275,7 +294,8 @@ def pooling(g: Layer) -> str:
     batch, channels, *more = g.sizes(4, 70, *[30] * len(kernel), product=MOST_ELEMENTS // 8)
     dilation = [g.choice([1, 1, 2]) for _ in kernel]
     image = [(k - 1) * d + m for k, d, m in zip(kernel, dilation, more, strict=True)]
-    x, suffix = g.tensor(batch, channels, *image), f"pool{len(kernel)}d"
+    grown = [n + max(new - m, 0) for n, m, new in zip(image, more, g.varying(*more), strict=True)]
+    x, suffix = g.tensor(*g.varying(batch), channels, *grown), f"pool{len(kernel)}d"
     stride = [g.choice([1, 2, 3, k]) for k in kernel]
     window = f"{kernel}, {stride}, {[g.randint(0, k // 2) for k in kernel]}"
     if g.chance(0.2):
@@ -290,6 +310,7 @@ def pooling(g: Layer) -> str:
 
 def embedding(g: Layer) -> str:
     rows, width, batch, length = g.size(2000), *g.sizes(300, 200, 40)
+    batch, length = g.varying(batch, length)
     table, index = g.tensor(rows, width), g.indices(rows, batch, length)
     padding = f"padding_idx={g.choice([None, g.randrange(rows)])}"
     if g.chance():
@@ -304,6 +325,7 @@ def embedding(g: Layer) -> str:
 def recurrent(g: Layer) -> str:
     name, gates = g.choice([("lstm", 4), ("lstm", 4), ("gru", 3), ("rnn_tanh", 1)])
     steps, batch, features, width = g.sizes(9, 70, 70, 100)
+    [batch] = g.varying(batch)
     depth, directions, has_bias, batch_first = g.size(2), g.size(2), g.chance(0.8), g.chance()
     x = g.tensor(*([batch, steps] if batch_first else [steps, batch]), features)
     state = [g.tensor(depth * directions, batch, width) for _ in range(2 if name == "lstm" else 1)]
@@ -317,14 +339,15 @@ def recurrent(g: Layer) -> str:
 
 def loss(g: Layer) -> str:
     batch, classes, *more = g.sizes(1000, 3000, *[20] * g.choice([0, 0, 1, 2]))
-    sizes = [batch, classes, *more]
+    places = g.varying(batch, *more)
+    sizes = [places[0], classes, *places[1:]]
     x, reduction = g.tensor(*sizes), f"reduction={g.choice(['mean', 'sum', 'none'])!r}"
     if g.chance():
         weight = g.positive(classes) if g.chance() else None
         # Weights, smoothing and ignored targets together make a size depend on the targets.
         smoothing = 0.0 if weight and batch > 20 else g.choice([0.0, 0.1])
         options = f"ignore_index={classes}, label_smoothing={smoothing}, {reduction}"
-        target = g.indices(classes + (batch > 20), batch, *more)
+        target = g.indices(classes + (batch > 20), *places)
         return f"F.cross_entropy({x}, {target}, {weight}, {options})"
     call = g.choice(
         [
@@ -341,7 +364,7 @@ def loss(g: Layer) -> str:
 
 def reduction(g: Layer) -> str:
     rank = g.randint(1, 4)
-    x = g.tensor(*[n + 1 for n in g.sizes(*g.shuffled([100_000, 300, 30, 5][:rank]))])
+    x = g.tensor(*[n + 1 for n in g.varying(*g.sizes(*g.shuffled([100_000, 300, 30, 5][:rank])))])
     if g.chance():
         x = f"({x} + 1)"  # Terms of one sign, whose rounding errors add up.
     axes = g.sample(range(rank), g.randint(1, rank))
@@ -390,15 +413,18 @@ class Trial:
     """Calls one layer in eager, compiled and in float64, on the same values."""
 
     def __init__(self, layer: Layer) -> None:
-        self.layer = layer
         source = f"lambda {', '.join(layer.operands)}: {layer.expression}"
-        forward = eval(source, {"torch": torch, "F": F})
-        results = tree_leaves(forward(**self.operands()))
+        self.forward = eval(source, {"torch": torch, "F": F})
+        self.eager = with_backward(self.forward)
+        self.compiled = stoker.compile(self.eager, fullgraph=layer.growth is None)
+        self.take_sizes_of(layer)
+
+    def take_sizes_of(self, layer: Layer) -> None:
+        self.layer = layer
+        results = tree_leaves(self.forward(**self.operands()))
         self.upstream = [
             layer.operand(y.shape, "torch.randn(sizes)") for y in results if y.requires_grad
         ]
-        self.eager = with_backward(forward)
-        self.compiled = stoker.compile(self.eager, fullgraph=True)
 
     def operands(self) -> Tensors:
         return {name: each.make(self.layer.dtype) for name, each in self.layer.operands.items()}
@@ -414,17 +440,39 @@ class Trial:
         return step(operands, upstream) | {name: x.detach() for name, x in operands.items()}
 
     def fault(self) -> str | None:
-        calls = range(RECORDINGS, RECORDINGS + REPLAYS)
         for call in range(RECORDINGS):
             self.observe(self.compiled, call)
+        if fault := self.fault_of_calls():
+            return fault
+        if (replays := self.compiled.stats().replays) != REPLAYS:
+            return f"{replays} replays, not {REPLAYS}\n{self.compiled.explain()}"
+        return None
+
+    def varying_fault(self, seed: int) -> str | None:
+        """PINNED if it is right, but no new size replays."""
+        for variation in range(1, MOST_VARIATIONS + 1):
+            self.take_sizes_of(Layer(seed, variation))
+            self.observe(self.compiled, 0)
+            if self.compiled.stats().replays > 0:
+                break
+        verdict = PINNED
+        for variation in range(MOST_VARIATIONS + 1, MOST_VARIATIONS + 1 + NEW_VARIATIONS):
+            self.take_sizes_of(Layer(seed, variation))
+            replays = self.compiled.stats().replays
+            if fault := self.fault_of_calls():
+                return f"{fault}, as\n{self.layer}\nfrom"
+            verdict = None if self.compiled.stats().replays == replays + REPLAYS else verdict
+        return verdict
+
+    def fault_of_calls(self) -> str | None:
+        calls = range(RECORDINGS, RECORDINGS + REPLAYS)
+        torch.set_num_threads(1)
         expected = [self.observe(self.eager, call) for call in calls]
         truth = [self.observe(self.eager, call, in_float64=True) for call in calls]
         actual = []
         for call, threads in zip(calls, self.layer.thread_counts, strict=True):
             torch.set_num_threads(threads)
             actual.append(self.observe(self.compiled, call))
-        if (replays := self.compiled.stats().replays) != REPLAYS:
-            return f"{replays} replays, not {REPLAYS}\n{self.compiled.explain()}"
         for name in expected[0]:
             runs = ([seen[name] for seen in run] for run in (actual, expected, truth))
             if fault := tensor_fault(*runs):
@@ -461,10 +509,10 @@ def distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a - b).abs().nan_to_num(math.inf, math.inf).where(~same, 0)
 
 
-def fault_of(seed: int) -> str | None:
+def fault_of(seed: int, varying: bool = False) -> str | None:
     torch.set_num_threads(1)
     try:
-        return Trial(Layer(seed)).fault()
+        return Trial(Layer(seed, 1)).varying_fault(seed) if varying else Trial(Layer(seed)).fault()
     except Exception as error:
         return f"raises {error!r}"
 
@@ -480,18 +528,24 @@ def instruction_sets() -> list[str]:
     return re.findall(r"runs only: ([\w ]+)", message)[0].split()
 
 
-def run(seeds: Sequence[int], isa: str, jobs: int) -> bool:
+def run(seeds: Sequence[int], isa: str, jobs: int, varying: bool) -> bool:
     """A process keeps its first instruction set, so only forked workers may compile."""
     os.environ["STOKER_ISA"] = isa
     faults: collections.Counter[str] = collections.Counter()
-    for seed, result in isolated(fault_of, seeds, jobs):
-        if result is not None:
+    pinned = []
+    for seed, result in isolated(functools.partial(fault_of, varying=varying), seeds, jobs):
+        if result == PINNED:
+            pinned.append(seed)
+        elif result is not None:
             layer = Layer(seed)
             faults[layer.kind.__name__] += 1
             print(f"seed {seed}: {result.cause if isinstance(result, Crash) else result}\n{layer}")
-            print(f"  python -m {__spec__.name} --seed {seed} --count 1 --isa {isa}\n", flush=True)
+            again = f"--seed {seed} --count 1 --isa {isa}{' --varying' * varying}"
+            print(f"  python -m {__spec__.name} {again}\n", flush=True)
     kinds = "".join(f", {count} of them {kind}" for kind, count in faults.items())
     print(f"{isa}: {len(seeds)} layers, {faults.total()} wrong{kinds}", flush=True)
+    if varying:
+        print(f"{len(seeds) - len(pinned)} replayed at new sizes, but not the seeds {pinned}")
     return not faults
 
 
@@ -500,6 +554,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the first layer")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--match", default="", help="a pattern for the kinds to keep")
+    parser.add_argument("--varying", action="store_true", help="replay at sizes never recorded")
     parser.add_argument("--isa", nargs="+", help="instruction sets (default: all that run here)")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
@@ -508,7 +563,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     seeds = range(options.seed, options.seed + options.count)
     kept = [seed for seed in seeds if re.search(options.match, Layer(seed).kind.__name__)]
-    passed = [run(kept, isa, options.jobs) for isa in options.isa or instruction_sets()]
+    passed = [run(kept, isa, options.jobs, options.varying) for isa in options.isa or instruction_sets()]
     return 0 if all(passed) else 1
 
 

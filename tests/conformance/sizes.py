@@ -22,6 +22,8 @@ SHAPE_RULES = pathlib.Path(__file__).parents[2] / "src/capture/shape_rules.cpp"
 MOST_WARMUP_CALLS = 9
 NEW_SIZES = 3
 MOST_ELEMENTS = 60_000
+# Of a norm. The reference backend adds long sums in order, and a wrong size is off by far more.
+ROUNDING = 1e-5
 
 Sizes = dict[Axis, int]
 
@@ -73,7 +75,7 @@ class Sweep:
             fault = None if type(actual) is type(expected) else f"{actual!r:.200}, {expected!r:.200}"
         else:
             truth = functools.cache(self.truth) if self.sample.has_values else None
-            fault = first_fault(actual, expected, truth)
+            fault = first_fault(actual, expected, truth, ROUNDING)
         replayed = self.step.stats().replays > before
         how = "replayed" if replayed else "called"
         assert fault is None, f"{how} at {self.shapes(sizes)}: {fault}"
