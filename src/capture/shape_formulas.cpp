@@ -103,7 +103,9 @@ bool is_within(ShapeCall& call, Sizes& index, Sizes& operand, int64_t spared) {
 /// The bytes that oneDNN 3 was found to keep for the backward pass of an LSTM in float32: arrays of
 /// gates and states, each on its own pages, with rows that avoid multiples of 1 KiB.
 Size lstm_workspace(Size steps, Size batch, int64_t inputs, int64_t width) {
-  const auto row = [](int64_t floats) { return round_up(floats, 16) + (round_up(floats, 16) % 256 == 0 ? 16 : 0); };
+  const auto row = [](int64_t floats) {
+    return round_up(floats, 16) + (round_up(floats, 16) % 256 == 0 ? 16 : 0);
+  };
   const auto array = [&](Size floats) { return round_up(floats * batch * 4, 4096); };
   const Size states = 2 * (steps + 1);
   return array(steps * row(4 * width)) + array(steps * row(width)) +
@@ -212,10 +214,12 @@ Shapes bagged(ShapeCall& call) {
 /// A workspace whose size is a symbol of its own would keep the layer from being lowered. A formula
 /// that fails at other sizes only fails that run, since each call's results are checked.
 Shapes recurrent(ShapeCall& call) {
-  Shapes results = apply_signature("input: t b i, weight0: g i, weight1: g h, hx_: b h, cx_: b h -> t b h, b h, b h", call);
+  Shapes results = apply_signature(
+      "input: t b i, weight0: g i, weight1: g h, hx_: b h, cx_: b h -> t b h, b h, b h", call);
   if (results && call.results() > results->size()) {
     const Sizes& input = call.sizes("input");
-    const Size bytes = lstm_workspace(input[0], input[1], input[2].hint(), call.sizes("hx_")[1].hint());
+    const Size bytes =
+        lstm_workspace(input[0], input[1], input[2].hint(), call.sizes("hx_")[1].hint());
     const int64_t real = call.real_sizes(3)[0];
     results->push_back({bytes.hint() == real ? bytes : call.count(real)});
   }

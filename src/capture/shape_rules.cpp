@@ -121,7 +121,6 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"_cdist_forward"}, signature("x1: B m k, x2: B n k -> B m n")},
       {{"_cdist_backward"}, signature("x1: B m k, x2: B n k, grad: B m n, cdist: B m n -> B m k")},
       {{"linalg_cholesky_ex"}, signature("self: B n n -> B n n, B")},
-      {{"linalg_inv_ex"}, signature("A: B n n -> B n n, B")},
       {{"linalg_solve_triangular"}, signature("B: C m n, self: C k k -> C m n")},
 
       // Normalisation.

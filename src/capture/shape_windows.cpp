@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "capture/shape_formulas.h"
+#include "ir/layout.h"
 
 namespace stoker::capture::formulas {
 namespace {
@@ -43,7 +44,7 @@ Shapes padded(ShapeCall& call) {
   for (size_t i = 0; i < counts.size(); i += 2) {
     Size& size = sizes[sizes.size() - 1 - (i / 2)];
     // A negative count cuts, and must not cut more than there is.
-    if (size + std::min(counts[i], Size(0)) + std::min(counts[i + 1], Size(0)) < 0) {
+    if (size + ir::lesser(0, counts[i]) + ir::lesser(0, counts[i + 1]) < 0) {
       return std::nullopt;
     }
     size += counts[i] + counts[i + 1];

@@ -213,7 +213,7 @@ Layouts diagonal(ShapeCall& call, Layout layout) {
   const Size first_column = std::max(shift, Size(0));
   layout.offset += (first_row * layout.strides[rows]) + (first_column * layout.strides[columns]);
   layout.sizes.push_back(
-      std::min(layout.sizes[rows] - first_row, layout.sizes[columns] - first_column));
+      ir::lesser(layout.sizes[rows] - first_row, layout.sizes[columns] - first_column));
   layout.strides.push_back(layout.strides[rows] + layout.strides[columns]);
   drop_axis(layout, std::max(rows, columns));
   drop_axis(layout, std::min(rows, columns));

@@ -88,6 +88,13 @@ bool are_not_negative(const Sizes& sizes, Grounds grounds) {
 
 }  // namespace
 
+Size lesser(Size a, Size b) {
+  if (a.is_constant() && b.is_constant()) {
+    return std::min(a, b);
+  }
+  return always_at_most(a, b) || (!always_at_most(b, a) && a <= b) ? a : b;
+}
+
 Size whole_steps(Size distance, Size stride) {
   if (distance.is_constant() && stride.is_constant()) {
     return distance / stride;

@@ -14,6 +14,11 @@ inline Size at_least_one(Size size) { return size.is_constant() && size < 1 ? Si
 /// Whether an axis may have more than one element.
 inline bool is_long(Size size) { return !size.is_constant() || size > 1; }
 
+/// Unlike `std::min` and `std::max`, these leave no guard if one of the two never exceeds the
+/// other.
+Size lesser(Size a, Size b);
+inline Size greater(Size a, Size b) { return lesser(a, b) == a ? b : a; }
+
 /// `distance / stride` for constants. Symbolic sizes are divided term by term, so that what is left
 /// over is no more intricate than they are. It may then exceed the stride. Leaves no guard.
 Size whole_steps(Size distance, Size stride);

@@ -48,7 +48,9 @@ def run_suite(suite: str, options: argparse.Namespace, swept: set[str]) -> bool:
         if time.monotonic() > options.deadline:
             print(f"{suite}: out of time, with {len(chosen) - tally.total()} entries left")
             break
-    counts = ", ".join(f"{tally[status]} {status.name.lower()}" for status in Status if tally[status])
+    counts = ", ".join(
+        f"{tally[status]} {status.name.lower()}" for status in Status if tally[status]
+    )
     print(f"{suite}: {tally.total()} entries: {counts}", flush=True)
     return tally[Status.WRONG] + tally[Status.CRASHED] == 0
 
@@ -71,7 +73,9 @@ def fuzz_one(seed: int, backend: str, varying: bool) -> fuzz.Outcome:
 def run_fuzzer(part: str, options: argparse.Namespace) -> bool:
     seeds = range(options.seed, options.seed + (options.programs or FUZZERS[part]))
     faults = replayed = 0
-    job = functools.partial(fuzz_one, backend=options.backend or "cpu", varying=part == "sized-fuzz")
+    job = functools.partial(
+        fuzz_one, backend=options.backend or "cpu", varying=part == "sized-fuzz"
+    )
     for seed, result in isolated(job, seeds, options.jobs):
         outcome = fuzz.Outcome(result.cause, 0) if isinstance(result, Crash) else result
         replayed += outcome.replays > 0
@@ -89,7 +93,9 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--match", default="", help="a pattern for the names of entries")
     parser.add_argument("--every", type=int, default=1, help="take one entry in so many")
-    parser.add_argument("--samples", type=int, help="for each entry and dtype (default: all, or 12 in a sweep)")
+    parser.add_argument(
+        "--samples", type=int, help="for each entry and dtype (default: all, or 12 in a sweep)"
+    )
     parser.add_argument("--dtypes", nargs="+", choices=[*dtypes, "float16", "bool"])
     parser.add_argument("--programs", type=int, help="for each fuzzer")
     parser.add_argument("--seed", type=int, default=0)

@@ -48,7 +48,9 @@ def value_fault(actual, expected, **tolerances) -> str | None:
     return None
 
 
-def accuracy_fault(actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor, share: float = 0) -> str | None:
+def accuracy_fault(
+    actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor, share: float = 0
+) -> str | None:
     """PyTorch's own rule for compilers: a small multiple of eager's error against float64. An error
     within this `share` of the norm passes too."""
     if not expected.is_floating_point() or truth.shape != expected.shape:
@@ -64,7 +66,9 @@ def accuracy_fault(actual: torch.Tensor, expected: torch.Tensor, truth: torch.Te
     return f"error {ours:.2e} against eager's {eagers:.2e}, on a norm of {truth[finite].norm():.2e}"
 
 
-def first_fault(actual: list, expected: list, in_float64: Callable[[], list] | None, share: float = 0) -> str | None:
+def first_fault(
+    actual: list, expected: list, in_float64: Callable[[], list] | None, share: float = 0
+) -> str | None:
     """Compares two snapshots. Without `in_float64`, values are unspecified and left alone."""
     if len(actual) != len(expected):
         return f"{len(actual)} results, not {len(expected)}"

@@ -37,7 +37,13 @@ EXCLUSIONS = [
 ]
 
 # Eager trusts these operands, and reads or leaves stray memory where they do not fit each other.
-NOT_RESIZED = {"_segment_reduce.lengths", "_segment_reduce.offsets", "lu_unpack", "resize_", "resize_as_"}
+NOT_RESIZED = {
+    "_segment_reduce.lengths",
+    "_segment_reduce.offsets",
+    "lu_unpack",
+    "resize_",
+    "resize_as_",
+}
 
 
 def is_excluded(entry: str, label: str) -> bool:

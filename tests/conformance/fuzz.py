@@ -191,7 +191,8 @@ class Generator:
         """Enough sizes to replay at a new one, and then small, equal and empty ones among them."""
         sizes = [first.sizes] + [self.sizes(ordinary=i < 6 or i % 3 == 0) for i in range(13)]
         return tuple(
-            dataclasses.replace(first, seed=first.seed + i, sizes=each) for i, each in enumerate(sizes)
+            dataclasses.replace(first, seed=first.seed + i, sizes=each)
+            for i, each in enumerate(sizes)
         )
 
     def input(self, name: str, backward: bool) -> str:
@@ -213,7 +214,9 @@ class Generator:
 
     def try_statement(self) -> None:
         pick = self.random
-        table = pick.choice((VIEWS, EXACT, EXACT, JUMPING, ROUNDING, MUTATIONS, *[SIZED] * self.varying))
+        table = pick.choice(
+            (VIEWS, EXACT, EXACT, JUMPING, ROUNDING, MUTATIONS, *[SIZED] * self.varying)
+        )
         template = pick.choice(templates(table))
         names = [name for name in self.owner if table is not JUMPING or self.is_exact(name)]
         if not names:

@@ -20,13 +20,19 @@ def argument(words: list[str], dtype: torch.dtype) -> torch.Tensor:
     sizes = [FIRST_SIZES.get(word) or int(word) for word in words if word not in ("int", "bool")]
     if words[-1] == "int":
         return torch.randint(4, sizes)
-    return torch.rand(sizes) < 0.7 if words[-1] == "bool" else torch.randn(sizes, dtype=dtype).requires_grad_()
+    return (
+        torch.rand(sizes) < 0.7
+        if words[-1] == "bool"
+        else torch.randn(sizes, dtype=dtype).requires_grad_()
+    )
 
 
 def idiom_program(expression: str, layer: str, tensors: list, copy_of: Copy) -> Program:
     seed(0, "cpu")
     module = eval(layer, NAMES)._apply(copy_of)
-    function = eval(f"lambda {', '.join('xyzw'[: len(tensors)])}: ({expression})", NAMES | {"f": module})
+    function = eval(
+        f"lambda {', '.join('xyzw'[: len(tensors)])}: ({expression})", NAMES | {"f": module}
+    )
     program = calling(function, tensors, {}, list(module.parameters()), copy_of)
     program.state = lambda: list(module.buffers())
     return program
@@ -35,7 +41,9 @@ def idiom_program(expression: str, layer: str, tensors: list, copy_of: Copy) -> 
 def idiom_samples(line: str, choice: Choice) -> Iterator[Sample]:
     arguments, expression, layer, *_ = *line.split(" | "), "nn.Identity()"
     shapes = [each.split() for each in arguments.split(", ")]
-    places = [((i, axis), word) for i, words in enumerate(shapes) for axis, word in enumerate(words)]
+    places = [
+        ((i, axis), word) for i, words in enumerate(shapes) for axis, word in enumerate(words)
+    ]
     variables = tuple(
         Variable(axes, size)
         for letter, size in FIRST_SIZES.items()

@@ -563,7 +563,9 @@ def main() -> int:
     warnings.simplefilter("ignore")
     seeds = range(options.seed, options.seed + options.count)
     kept = [seed for seed in seeds if re.search(options.match, Layer(seed).kind.__name__)]
-    passed = [run(kept, isa, options.jobs, options.varying) for isa in options.isa or instruction_sets()]
+    passed = [
+        run(kept, isa, options.jobs, options.varying) for isa in options.isa or instruction_sets()
+    ]
     return 0 if all(passed) else 1
 
 

@@ -46,7 +46,7 @@ def resized(tensors: list[torch.Tensor], sizes: dict[Axis, int]) -> list[torch.T
             results.append(tensor)
             continue
         strides = [0] * len(shape)
-        order = sorted(reversed(range(len(shape))), key=tensor.stride)
+        order = sorted(range(len(shape)), key=lambda axis: (tensor.stride(axis), -axis))
         stride = max(tensor.stride(order[0]), 1)
         for axis in order:
             strides[axis] = stride

@@ -72,7 +72,9 @@ class Sweep:
         before = self.step.stats().replays
         expected, actual = self.outcome(self.eager), self.outcome(self.compiled)
         if isinstance(expected, Exception) or isinstance(actual, Exception):
-            fault = None if type(actual) is type(expected) else f"{actual!r:.200}, {expected!r:.200}"
+            fault = (
+                None if type(actual) is type(expected) else f"{actual!r:.200}, {expected!r:.200}"
+            )
         else:
             truth = functools.cache(self.truth) if self.sample.has_values else None
             fault = first_fault(actual, expected, truth, ROUNDING)
@@ -162,4 +164,6 @@ def judge_sizes(sample: Sample, backend: str | None = None) -> Verdict:
 def ops_with_shape_rules() -> set[str]:
     table = SHAPE_RULES.read_text().partition("// clang-format off")[2]
     names = re.findall(r'"(\w+)"', table.partition("// clang-format on")[0])
-    return {name for name in names if hasattr(torch.ops.aten, name) or name + "_" in dir(torch.Tensor)}
+    return {
+        name for name in names if hasattr(torch.ops.aten, name) or name + "_" in dir(torch.Tensor)
+    }

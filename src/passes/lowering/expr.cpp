@@ -339,7 +339,7 @@ Part& Part::slice(int64_t axis, Size start, Size count, int64_t step) {
 Part& Part::diagonal(int64_t offset, int64_t row_axis, int64_t column_axis) {
   const int64_t row = std::max<int64_t>(-offset, 0);
   const int64_t column = std::max<int64_t>(offset, 0);
-  const Size count = std::min(type_.sizes[row_axis] - row, type_.sizes[column_axis] - column);
+  const Size count = ir::lesser(type_.sizes[row_axis] - row, type_.sizes[column_axis] - column);
   offset_ += row * type_.strides[row_axis] + column * type_.strides[column_axis];
   type_.sizes.push_back(std::max<Size>(count, 0));
   type_.strides.push_back(type_.strides[row_axis] + type_.strides[column_axis]);
@@ -367,9 +367,9 @@ Expr Part::replaced_with(Expr value) const {
 Expr pad(Expr x, const Sizes& before, const Sizes& after, Number fill) {
   Sizes sizes = x.sizes();
   for (const int64_t axis : x.axes()) {
-    const Size cut = std::min(before[axis] < 0 ? -before[axis] : Size(0), sizes[axis]);
-    const Size kept = sizes[axis] - cut + (after[axis] < 0 ? after[axis] : Size(0));
-    x = x.slice(axis, cut, std::max<Size>(kept, 0));
+    const Size cut = ir::lesser(-ir::lesser(0, before[axis]), sizes[axis]);
+    const Size kept = sizes[axis] - cut + ir::lesser(0, after[axis]);
+    x = x.slice(axis, cut, ir::greater(0, kept));
     sizes[axis] += before[axis] + after[axis];
   }
   if (x.sizes() == sizes) {
@@ -379,7 +379,7 @@ Expr pad(Expr x, const Sizes& before, const Sizes& after, Number fill) {
   model.sizes = sizes;
   Part inner(filled(x.builder(), ir::Type::dense_like(x.dtype(), model), fill));
   for (const int64_t axis : x.axes()) {
-    inner.slice(axis, std::max<Size>(before[axis], 0), x.size(axis));
+    inner.slice(axis, ir::greater(0, before[axis]), x.size(axis));
   }
   return inner.replaced_with(x);
 }

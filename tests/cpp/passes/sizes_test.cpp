@@ -64,6 +64,8 @@ TEST(SymbolicLowering, CountsAreRunTimeNumbers) {
 
 TEST(SymbolicLowering, SizesAreArguments) {
   expect_generated({"f32[s0,3]"}, "constant_pad_nd($0, [0, 0, s1, -1], 2)", {"f32[s0+s1-1,3]"});
+  expect_generated({"f32[4*((s0+3)//4)]"}, "constant_pad_nd($0, [0, s0-4*((s0+3)//4)], 0)",
+                   {"f32[s0]"});
   expect_generated({"f32[s0-1,3]"}, "slice_backward($0, [s0, 3], 0, 1, s0, 1)", {"f32[s0,3]"});
   expect_generated({"f32[3]"}, "select_backward($0, [s0, 3], 0, -1)", {"f32[s0,3]"});
   expect_generated({"f32[s0,s1]"}, "triu($0, s1-s0)", {"f32[s0,s1]"});
