@@ -106,7 +106,7 @@ class ExportedCall final : public driver::Call {
                const capture::Location& where)
       : call_(call),
         where_(where),
-        runner_(*call.end, call.numbers),
+        runner_(*call.end, call.numbers, call.symbols),
         listed_(list_parameters(optimizers)),
         named_(list_names(modules, listed_)),
         other_optimizers_(optimizers.size()) {
@@ -123,7 +123,7 @@ class ExportedCall final : public driver::Call {
                                              : at::Tensor());
     }
     for (const auto& [slot, type] : deferral::inputs_of(runner_.path())) {
-      runner_[slot] = tensor_at(call.slots[slot], type);
+      runner_[slot] = tensor_at(call.slots[slot], deferral::evaluated(type, call.symbols));
     }
     for (const auto& [source, type] : call.results) {
       results_.push_back(source.kind != Source::Kind::Made ? tensor_at(source, type)

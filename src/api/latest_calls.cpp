@@ -23,6 +23,9 @@ constexpr const char* kIsSplit =
     "Return tensors instead, or pass .pure = true to have the values that it reads checked.";
 constexpr const char* kIsNew =
     "its latest call ran other ops than the one before. Call it until it replays.";
+constexpr const char* kSizesVary =
+    "its sizes change from call to call, and the code that computes with them would stay behind. "
+    "Pass .pure = true for a file that takes any size, or call it twice with the one to export.";
 constexpr const char* kNumbersVary =
     "it gives its ops numbers that change from call to call, and the code that computes them would "
     "stay behind. Keep them in tensors, and update those in place.";
@@ -140,6 +143,8 @@ const char* renew(WholeCall& call, const Segment& segment, std::span<const at::T
   }
   const bool numbers_vary = !is_new && numbers_differ(end, call.numbers, segment.numbers());
   call.numbers.assign(segment.numbers().begin(), segment.numbers().end());
+  const bool sizes_vary = !std::ranges::equal(call.symbols, segment.symbols());
+  call.symbols.assign(segment.symbols().begin(), segment.symbols().end());
 
   call.arguments.assign(arguments.size(), std::nullopt);
   call.argument_memory.resize(arguments.size());
@@ -168,6 +173,7 @@ const char* renew(WholeCall& call, const Segment& segment, std::span<const at::T
   }
   call.results.resize(count);
   return is_new                ? kIsNew
+         : sizes_vary          ? kSizesVary
          : numbers_vary        ? kNumbersVary
          : finder.is_ambiguous ? kArgumentsOverlap
          : tensors_vary        ? kTensorsVary

@@ -44,6 +44,7 @@ struct WholeCall {
   std::shared_ptr<deferral::OpTree> tree;
   const deferral::Step* end = nullptr;
   std::vector<deferral::Number> numbers;
+  ir::Dims symbols;
   /// None for an undefined tensor.
   std::vector<std::optional<ir::Type>> arguments;
   /// Their memory, in case the caller still has it.

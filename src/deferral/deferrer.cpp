@@ -30,12 +30,19 @@ const Operation& backward_marker() {
   return marker;
 }
 
-int count_shortcuts(const Step& start) {
+/// Enough for batches that are padded to a few dozen lengths.
+constexpr int kMostShortcuts = 32;
+
+/// The segment is at the start of the pass.
+bool is_worth_a_shortcut(const Segment& segment, const BackwardGraph& graph) {
   int count = 0;
-  for (const Shortcut* one = start.first_shortcut.get(); one != nullptr; one = one->next) {
+  int at_these_sizes = 0;
+  for (const Shortcut* one = segment.position().first_shortcut.get(); one != nullptr;
+       one = one->next) {
     ++count;
+    at_these_sizes += one->has_sizes_of(segment, graph) ? 1 : 0;
   }
-  return count;
+  return count < kMostShortcuts && !driver::DeferralPolicy::keeps_changing(at_these_sizes);
 }
 
 std::optional<std::string> foreign_kind_among(c10::ArrayRef<c10::IValue> arguments) {
@@ -411,7 +418,7 @@ bool Deferrer::skip_backward(const Step& start, const BackwardGraph& graph) {
 engine::variable_list Deferrer::walk_backward(const engine::BackwardRequest& request,
                                               const Step& start, const BackwardGraph& graph,
                                               const std::vector<bool>& had_gradient) {
-  if (!driver::DeferralPolicy::keeps_changing(count_shortcuts(start))) {
+  if (is_worth_a_shortcut(segment_, graph)) {
     walked_.emplace();
   }
   const auto stop = c10::make_scope_exit([this] { walked_.reset(); });

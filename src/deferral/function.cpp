@@ -153,8 +153,8 @@ std::shared_ptr<OpTree> Function::admit() {
     return nullptr;
   }
   const std::scoped_lock lock(mutex_);
-  if (driver::DeferralPolicy::holds_too_many(tree_->size())) {
-    tree_ = std::make_shared<OpTree>();
+  if (tree_ == nullptr || driver::DeferralPolicy::holds_too_many(tree_->size())) {
+    tree_ = std::make_shared<OpTree>(compiled_.programs().takes_symbols());
     compiled_.clear();
   }
   return policy_.admits() || compiled_.programs().settings().fullgraph ? tree_ : nullptr;
@@ -179,8 +179,7 @@ void Function::account_for(const Deferrer& call) {
                : capture::Refusal{
                      .cause = departure ? "its calls keep differing: the latest " + *departure
                                         : "few of its ops can be compiled",
-                     .remedy =
-                         "Compile a part of it that repeats, or pad its batches to a few sizes."});
+                     .remedy = "Compile a part of it that repeats."});
   }
 }
 

@@ -55,7 +55,7 @@ class Function : public std::enable_shared_from_this<Function> {
   const std::optional<capture::Refusal> obstacle_;
 
   std::mutex mutex_;
-  std::shared_ptr<OpTree> tree_ = std::make_shared<OpTree>();
+  std::shared_ptr<OpTree> tree_;
   driver::DeferralPolicy policy_;
 };
 

@@ -17,6 +17,7 @@ void NodeHistory::restart() {
   next_node_ = at::sequence_number::peek();
   marks_.assign(1, Mark{next_node_});
   words_.clear();
+  sizes_.clear();
   savers_.clear();
   memory_.clear();
   numbers_.clear();
@@ -33,7 +34,12 @@ void NodeHistory::note_step(const Step& step, const OpKey& key) {
   if (next_node_ != before || may_save ||
       (step.operation->op && std::ranges::any_of(key.tensors, &OpKey::Tensor::is_written) &&
        !step.is_in_backward)) {
-    words_.append({step.hash, (next_node_ - before) << 1 | (may_save ? 1 : 0)});
+    words_.append({step.own_form, (next_node_ - before) << 1 | (may_save ? 1 : 0)});
+    if (step.sizes.is_exact()) {
+      sizes_.push_back(static_cast<int64_t>(step.hash_of_sizes));
+    } else {
+      sizes_.append(key.sizes);
+    }
   }
   if (may_save) {
     savers_.push_back({&step, static_cast<int>(numbers_.size()) + step.first_number(),
@@ -46,6 +52,7 @@ void NodeHistory::note_view(const OpKey& key) {
   words_.push_back(next_node_ - before);
   words_.append(key.words);
   words_.append(key.constants);
+  sizes_.append(key.sizes);
 }
 
 void NodeHistory::note_cut(const Segment& segment) {
@@ -60,7 +67,7 @@ void NodeHistory::note_cut(const Segment& segment) {
          slot.kind == Slot::Kind::Made ? std::nullopt : std::optional(slot.byte_offset)});
   }
   numbers_.insert(numbers_.end(), segment.numbers().begin(), segment.numbers().end());
-  marks_.push_back({next_node_, words_.size(), savers_.size(), memory_.size()});
+  marks_.push_back({next_node_, words_.size(), sizes_.size(), savers_.size(), memory_.size()});
 }
 
 void NodeHistory::note_freed(std::span<torch::autograd::Node* const> nodes) {

@@ -31,6 +31,7 @@ class NodeHistory {
   struct Mark {
     uint64_t node = 0;
     size_t words = 0;
+    size_t sizes = 0;
     size_t savers = 0;
     size_t memory = 0;
   };
@@ -54,6 +55,10 @@ class NodeHistory {
   std::span<const uint64_t> words_since(const Mark& mark) const {
     return std::span(words_).subspan(mark.words);
   }
+  /// The integers that those words leave out.
+  std::span<const int64_t> sizes_since(const Mark& mark) const {
+    return std::span(sizes_).subspan(mark.sizes);
+  }
   std::span<const Saver> savers_since(const Mark& mark) const {
     return std::span(savers_).subspan(mark.savers);
   }
@@ -66,6 +71,7 @@ class NodeHistory {
   c10::SmallVector<Mark, 4> marks_;
   uint64_t next_node_ = 0;
   Words words_;
+  Integers sizes_;
   c10::SmallVector<Saver, 32> savers_;
   std::vector<Memory> memory_;
   /// Its size at each of the latest passes.

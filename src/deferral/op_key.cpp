@@ -5,12 +5,13 @@
 #include "deferral/host_access.h"
 #include "runtime/aten_types.h"
 #include "runtime/devices.h"
+#include "support/hash.h"
 
 namespace stoker::deferral {
 namespace {
 
 /// The first word of each argument. That of a list holds its length too.
-enum class Tag : uint8_t { None, Tensor, Integer, Double, Wrapped, Other, List };
+enum class Tag : uint8_t { None, Tensor, Integer, Size, Double, Wrapped, Other, List };
 
 uint64_t word_of(Tag tag, uint64_t detail = 0) { return static_cast<uint64_t>(tag) | detail << 8; }
 
@@ -44,13 +45,13 @@ int64_t extent_of(const c10::TensorImpl& tensor) {
   return span * static_cast<int64_t>(tensor.itemsize());
 }
 
-void append_layout(Words& words, const c10::TensorImpl& tensor) {
-  const c10::IntArrayRef sizes = tensor.sizes();
+void append_layout(Words& words, Integers& sizes, const c10::TensorImpl& tensor) {
+  const c10::IntArrayRef own = tensor.sizes();
   const c10::IntArrayRef strides = tensor.strides();
   const auto dtype = static_cast<uint64_t>(c10::typeMetaToScalarType(tensor.dtype()));
-  words.push_back(word_of(Tag::Tensor, dtype | word_of(tensor.device()) << 8 | sizes.size() << 24));
-  words.append(sizes.begin(), sizes.end());
-  words.append(strides.begin(), strides.end());
+  words.push_back(word_of(Tag::Tensor, dtype | word_of(tensor.device()) << 8 | own.size() << 24));
+  sizes.append(own.begin(), own.end());
+  sizes.append(strides.begin(), strides.end());
 }
 
 bool is_plain(const c10::TensorImpl& tensor) {
@@ -75,6 +76,8 @@ void OpKey::describe(const Operation& called, c10::ArrayRef<c10::IValue> argumen
                 uint64_t{settings.switches} << 16 | (grad_mode ? 1 << 8 : 0) |
                     static_cast<uint8_t>(settings.default_dtype)});
   constants.clear();
+  sizes.clear();
+  integers.clear();
   tensors.clear();
   scalars.clear();
   device = {};
@@ -96,6 +99,25 @@ void OpKey::describe(const Operation& called, c10::ArrayRef<c10::IValue> argumen
     }
   }
   can_wait = can_wait && !is_hasty;
+  for (const Place place : integers) {
+    sizes.push_back(value_at(arguments, place).toInt());
+  }
+}
+
+void OpKey::freeze_sizes() {
+  auto* const end_of_layouts = sizes.end() - tensors.size() - integers.size();
+  words.append(sizes.begin(), end_of_layouts);
+  constants.append(end_of_layouts, sizes.end());
+  sizes.clear();
+}
+
+uint64_t OpKey::form() const {
+  Hasher hasher;
+  hasher.add(words, constants);
+  for (const int64_t size : sizes) {
+    hasher.add(std::min<int64_t>(size, 2));
+  }
+  return hasher.finish().low;
 }
 
 void OpKey::add(const c10::IValue& value, Place place, bool is_written) {
@@ -146,7 +168,7 @@ void OpKey::add_tensor(const c10::TensorImpl& tensor, Place place, bool is_writt
   can_wait = can_wait && is_plain(tensor);
   needs_gradient = needs_gradient || (grad_mode && tensor.requires_grad());
   note_device(tensor.device());
-  append_layout(words, tensor);
+  append_layout(words, sizes, tensor);
   tensors.push_back(
       {place, &tensor, storage, runtime::byte_offset(tensor), extent_of(tensor), is_written});
 }
@@ -157,6 +179,9 @@ void OpKey::add_number(Number number, Place place, bool is_wrapped) {
   const Operation::Parameter& parameter = operation->parameters[place.position];
   if (parameter.rule != nullptr || parameter.is_fed) {
     scalars.push_back({place, number, is_wrapped});
+  } else if (parameter.takes_sizes && number.is_integer && static_cast<int64_t>(number.bits) >= 0) {
+    words.back() = word_of(Tag::Size);
+    integers.push_back(place);
   } else {
     constants.push_back(number.bits);
   }

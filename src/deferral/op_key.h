@@ -19,6 +19,11 @@ struct Place {
   int item = -1;
 };
 
+inline const c10::IValue& value_at(c10::ArrayRef<c10::IValue> values, Place place) {
+  const c10::IValue& value = values[place.position];
+  return place.item < 0 ? value : value.toListRef()[place.item];
+}
+
 /// A double or an int64. Two are equal if their bits are.
 struct Number {
   static Number of(double value) { return {std::bit_cast<uint64_t>(value), false}; }
@@ -36,10 +41,13 @@ struct Number {
 /// blocks.
 using Words = c10::SmallVector<uint64_t, 384>;
 
+/// Sizes, strides, offsets and the like.
+using Integers = c10::SmallVector<int64_t, 384>;
+
 /// The bytes from its first element to the end of its last.
 int64_t extent_of(const c10::TensorImpl& tensor);
-/// Appends the tensor's dtype, device, sizes and strides.
-void append_layout(Words& words, const c10::TensorImpl& tensor);
+/// Appends the tensor's dtype, device and rank to the one, and its sizes and strides to the other.
+void append_layout(Words& words, Integers& sizes, const c10::TensorImpl& tensor);
 /// Whether a program can take the tensor as it is.
 bool is_plain(const c10::TensorImpl& tensor);
 
@@ -62,15 +70,24 @@ struct OpKey {
   };
 
   void describe(const Operation& called, c10::ArrayRef<c10::IValue> arguments);
+  /// Moves `sizes` to the words and the constants, for a call whose sizes cannot be symbols.
+  void freeze_sizes();
+  /// A hash of all but the integers that could be symbols. See Note [Steps for any size].
+  uint64_t form() const;
 
   const Operation* operation = nullptr;
   capture::KernelSettings settings;
   bool grad_mode = false;
-  /// What kind of call it is: those three, and the layouts of its tensors.
+  /// What kind of call it is: those three, and the kinds of its arguments.
   Words words;
-  /// The other things that a program is made for: where its tensors came from, sizes, axes, options
-  /// and numbers with no rule. If these keep changing, the op runs on its own.
+  /// The other things that a program is made for: where its tensors came from, axes, options and
+  /// numbers with no rule. If these keep changing, the op runs on its own.
   Words constants;
+  /// The sizes and strides of each tensor, then the arguments in `integers`, and then the offset of
+  /// each tensor in its slot, which the segment adds.
+  Integers sizes;
+  /// The arguments that may be sizes.
+  c10::SmallVector<Place, 8> integers;
   /// The operands that have a storage.
   c10::SmallVector<Tensor, 16> tensors;
   /// The numbers that may differ from one call to the next.

@@ -8,6 +8,7 @@
 
 #include "capture/runtime_scalars.h"
 #include "capture/schema.h"
+#include "capture/shape_rules.h"
 #include "deferral/index_checks.h"
 
 namespace stoker::deferral {
@@ -70,6 +71,11 @@ Access access_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
   return capture::may_mutate_unmarked(argument) ? Access::DependsOnArguments : Access::Reads;
 }
 
+bool holds_sym_ints(const c10::Type& type) {
+  return type.kind() == c10::TypeKind::SymIntType ||
+         (type.containedTypeSize() == 1 && holds_sym_ints(*type.containedType(0)));
+}
+
 Operation describe(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
   Operation operation{.name = name, .handling = handling_of(op)};
@@ -88,6 +94,9 @@ Operation describe(const c10::OperatorHandle& op) {
            .rule = capture::is_arithmetic(*argument.type())
                        ? capture::find_scalar_rule(capture::rule_name(name), argument.name())
                        : nullptr,
+           .takes_sizes =
+               holds_sym_ints(*argument.real_type()) ||
+               (capture::is_scalar(argument) && capture::takes_symbolic_scalar(op, argument)),
            .demands_haste = argument.name() == "pin_memory" || argument.name() == "non_blocking"});
     }
   }

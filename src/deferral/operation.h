@@ -35,6 +35,8 @@ struct Operation {
     Access access = Access::Reads;
     /// Set if its numbers may vary without a new recording.
     const capture::ScalarRule* rule = nullptr;
+    /// Whether its integers may be symbols.
+    bool takes_sizes = false;
     /// A number that a routine is given as a 0-dim tensor.
     bool is_fed = false;
     /// If this flag is true, the call has to run at once.

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cstring>
 
+#include "capture/host_work.h"
 #include "capture/interception.h"
 #include "capture/recorder.h"
 #include "capture/runtime_scalars.h"
+#include "capture/sizes.h"
 #include "driver/program/aliases.h"
 #include "runtime/aten_types.h"
 #include "runtime/plain_dispatch.h"
@@ -57,8 +59,41 @@ void call_routine(const Operation& operation, Stack& stack) {
   stack.clear();
 }
 
-Runner::Runner(const Step& end, std::span<const Number> numbers)
-    : path_(end.path()), numbers_(numbers), slots_(end.slots), is_made_(end.slots) {}
+void put_integers(Stack& stack, const Step& step,
+                  c10::function_ref<c10::SymInt(ir::Size)> integer_for) {
+  for (auto next = step.integers.begin(); next != step.integers.end();) {
+    const int position = next->place.position;
+    if (next->place.item < 0) {
+      stack[position] = integer_for(next++->size);
+      continue;
+    }
+    std::vector<c10::SymInt> items = stack[position].toSymIntVector();
+    for (; next != step.integers.end() && next->place.position == position; ++next) {
+      items[next->place.item] = integer_for(next->size);
+    }
+    stack[position] = c10::SymIntArrayRef(items);
+  }
+}
+
+Runner::Runner(const Step& end, std::span<const Number> numbers, ir::SymbolValues symbols)
+    : path_(end.path()),
+      numbers_(numbers),
+      symbols_(symbols),
+      slots_(end.slots),
+      is_made_(end.slots) {}
+
+void Runner::record_with(const driver::HostSymbols& recorded) {
+  recorded_ = symbols_.empty() ? nullptr : &recorded;
+  types_.resize(slots_.size());
+  for (const auto& [slot, type] : inputs_of(path_)) {
+    recorded.show(slots_[slot], type.sizes, type.strides);
+    capture::add_argument(slots_[slot]);
+    types_[slot] = type;
+  }
+  for (const Step* step : path_) {
+    std::ranges::transform(step->made, types_.begin() + step->first_made_slot(), &Step::Made::type);
+  }
+}
 
 std::vector<at::Tensor> Runner::tensors_in(std::span<const int> slots) const {
   std::vector<at::Tensor> tensors;
@@ -108,8 +143,8 @@ void Runner::run(std::span<const int> kept, const Scalars& scalars) {
   for (const Step* step : path_) {
     for (int slot = step->first_made_slot(); step->is_in_backward && slot < step->slots; ++slot) {
       if (!slots_[slot].defined() && last_use[slot] == nullptr) {
-        slots_[slot] =
-            runtime::allocate_tensor(step->made[slot - step->first_made_slot()].type).zero_();
+        const ir::Type& type = step->made[slot - step->first_made_slot()].type;
+        slots_[slot] = runtime::allocate_tensor(evaluated(type, symbols_)).zero_();
       }
     }
   }
@@ -140,6 +175,9 @@ void Runner::run(const Step& step, const Scalars& scalars) {
   for (const Step::Operand& operand : step.operands) {
     put(stack, operand.place, operand_for(operand));
   }
+  put_integers(stack, step, [&](ir::Size size) {
+    return recorded_ != nullptr ? recorded_->to_sym_int(size) : c10::SymInt(size.at(symbols_));
+  });
   std::vector<capture::RuntimeScalar> offered;
   for (int index = step.first_number(); const Step::Scalar& scalar : step.scalars) {
     const auto [position, item] = scalar.place;
@@ -168,11 +206,18 @@ void Runner::run(const Step& step, const Scalars& scalars) {
 }
 
 at::Tensor Runner::operand_for(const Step::Operand& operand) const {
+  const capture::PlainSizes plain;
   const at::Tensor& whole = slots_[operand.slot];
-  if (operand.byte_offset == 0 && runtime::type_of(whole) == operand.type) {
+  const ir::Type type = evaluated(operand.type, symbols_);
+  if (operand.offset == 0 && runtime::type_of(whole) == type &&
+      (recorded_ == nullptr || types_[operand.slot] == operand.type)) {
     return whole;
   }
-  at::Tensor view = driver::alias_of(whole, operand.type, operand.byte_offset);
+  at::Tensor view =
+      driver::alias_of(whole, type, operand.offset.at(symbols_) * ir::byte_size(type.dtype));
+  if (recorded_ != nullptr) {
+    show_view(view, operand);
+  }
   if (capture::Recorder* recorder = capture::Interception::recorder();
       recorder != nullptr && !is_made_[operand.slot]) {
     recorder->roots().derive(view);
@@ -180,17 +225,28 @@ at::Tensor Runner::operand_for(const Step::Operand& operand) const {
   return view;
 }
 
+void Runner::show_view(const at::Tensor& view, const Step::Operand& operand) const {
+  // A reshape's new sizes may have symbols of their own. Fusing it takes their product.
+  if (const ir::Size whole = types_[operand.slot].numel(), part = operand.type.numel();
+      whole.at(symbols_) == part.at(symbols_)) {
+    recorded_->unify(whole, part);
+  }
+  recorded_->show(view, operand.type.sizes, operand.type.strides,
+                  is_made_[operand.slot] ? std::optional(operand.offset) : std::nullopt);
+}
+
 void Runner::take_results(const Step& step, const Stack& results) {
+  const capture::PlainSizes plain;
   for (int slot = step.first_made_slot(); const Step::Made& made : step.made) {
     at::Tensor result = value_at(results, made.place).toTensor();
     const ir::Type type = runtime::type_of(result);
-    TORCH_CHECK(type.sizes == made.type.sizes && type.dtype == made.type.dtype,
+    const ir::Type wanted = evaluated(made.type, symbols_);
+    TORCH_CHECK(type.sizes == wanted.sizes && type.dtype == wanted.dtype,
                 "stoker: ", step.operation->name, " gave a result of sizes ", result.sizes(),
-                ", where it gave ", c10::IntArrayRef(made.type.sizes),
-                " for the same kind of arguments. Please report this.");
-    if (!ir::same_layout(type, made.type) || result.storage_offset() != 0) {
-      result =
-          at::empty_strided(made.type.sizes, made.type.strides, result.options()).copy_(result);
+                ", where its kind of arguments should give ", c10::IntArrayRef(wanted.sizes),
+                ". Please report this.");
+    if (!ir::same_layout(type, wanted) || result.storage_offset() != 0) {
+      result = at::empty_strided(wanted.sizes, wanted.strides, result.options()).copy_(result);
     }
     is_made_[slot] = true;
     slots_[slot++] = std::move(result);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "deferral/op_tree.h"
+#include "driver/host/host_symbols.h"
 
 namespace stoker::deferral {
 
@@ -23,6 +24,10 @@ at::Tensor tensor_of(Number number);
 /// On plain numbers, or on the tensors that a recording has put in their place.
 void call_routine(const Operation& operation, Stack& stack);
 
+/// Replaces the step's arguments that are symbolic sizes.
+void put_integers(Stack& stack, const Step& step,
+                  c10::function_ref<c10::SymInt(ir::Size)> integer_for);
+
 class Runner {
  public:
   /// The numbers that a recording should take as run-time scalars, where it can.
@@ -32,8 +37,12 @@ class Runner {
     std::function<at::Tensor(int number)> take;
   };
 
-  Runner(const Step& end, std::span<const Number> numbers);
+  Runner(const Step& end, std::span<const Number> numbers, ir::SymbolValues symbols);
 
+  ir::SymbolValues symbols() const { return symbols_; }
+  /// Has the ops see symbols, which must last, in place of their values. The inputs become the
+  /// recording's next arguments.
+  void record_with(const driver::HostSymbols& recorded);
   std::span<const Step* const> path() const { return path_; }
   /// Where the inputs are put, and the results are found.
   at::Tensor& operator[](int slot) { return slots_[slot]; }
@@ -49,12 +58,17 @@ class Runner {
 
  private:
   at::Tensor operand_for(const Step::Operand& operand) const;
+  void show_view(const at::Tensor& view, const Step::Operand& operand) const;
   void take_results(const Step& step, const Stack& results);
   void salvage(const Step& step, int first_new_slot);
 
   std::vector<const Step*> path_;
   std::span<const Number> numbers_;
+  ir::SymbolValues symbols_;
+  const driver::HostSymbols* recorded_ = nullptr;
   std::vector<at::Tensor> slots_;
+  /// By slot, in a recording.
+  std::vector<ir::Type> types_;
   std::vector<bool> is_made_;
   std::optional<int> failed_at_;
 };

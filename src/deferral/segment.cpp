@@ -7,9 +7,9 @@
 #include <unordered_map>
 
 #include "deferral/runner.h"
-#include "driver/policy/policy.h"
 #include "driver/program/aliases.h"
 #include "runtime/aten_types.h"
+#include "support/hash.h"
 
 namespace stoker::deferral {
 namespace {
@@ -88,14 +88,19 @@ void Segment::adopt(const capture::KernelSettings& settings,
 
 Segment::Fate Segment::take(OpKey& key, Stack& stack, bool takes_snapshots,
                             c10::function_ref<void()> run, std::unique_lock<std::mutex>& lock) {
-  // Unless the op becomes a step, the inputs that it added go again.
-  const auto roll_back = c10::make_scope_exit([this] { slots_.truncate(position_->slots); });
+  // Unless the op becomes a step, the inputs and symbols that it added go again.
+  const auto roll_back = c10::make_scope_exit([this] {
+    slots_.truncate(position_->slots);
+    symbols_.resize(position_->symbols);
+  });
   if (!slots_.assign(key, takes_snapshots)) {
     return Fate::Declined;
   }
-  const Step* step = position_->child_for(key);
-  if (step != nullptr ? step->runs_alone || *step->has_failed
-                      : driver::DeferralPolicy::keeps_changing(position_->count_near_misses(key))) {
+  if (!tree_->takes_symbols() || !key.device.is_cpu()) {
+    key.freeze_sizes();
+  }
+  const Step* step = position_->child_for(key, symbols_);
+  if (step != nullptr ? step->runs_alone || *step->has_failed : position_->keeps_changing(key)) {
     return Fate::Declined;
   }
   if (step == nullptr || !defers_) {
@@ -130,9 +135,12 @@ void Segment::hold_back(const Step& step, Stack& stack) {
   }
   slots_.skip_to(step.slots);
   for (int slot = step.first_made_slot(); const Step::Made& made : step.made) {
+    c10::Storage storage =
+        slots_.make_placeholder(slot++, made.bytes.at(symbols_), made.type.device);
     put(results, made.place,
-        driver::tensor_on(slots_.make_placeholder(slot++, made.bytes, made.type.device), made.type,
-                          0));
+        step.sizes.is_exact()
+            ? driver::tensor_on(std::move(storage), made.type, 0)
+            : driver::tensor_on(std::move(storage), evaluated(made.type, symbols_), 0));
   }
 }
 
@@ -152,7 +160,10 @@ Segment::Fate Segment::run_and_learn(const OpKey& key, const Step* known, Stack&
   if (known == nullptr && !first_departure_) {
     first_departure_ = position_->departure_of(key);
   }
-  const Step& learnt = tree_->add(*position_, key, std::move(step));
+  if (known == nullptr && !runs_alone && tree_->takes_symbols()) {
+    generalize(step, key, arguments, results);
+  }
+  const Step& learnt = tree_->add(*position_, key, std::move(step), symbols_);
   if (runs_alone || learnt.runs_alone || learnt.made.size() != made.size()) {
     return Fate::RanAlone;
   }
@@ -163,8 +174,26 @@ Segment::Fate Segment::run_and_learn(const OpKey& key, const Step* known, Stack&
   return Fate::Accepted;
 }
 
+void Segment::generalize(Step& step, const OpKey& key, c10::ArrayRef<c10::IValue> arguments,
+                         c10::ArrayRef<c10::IValue> results) {
+  static std::atomic<uint64_t> last_call = 0;
+  call_ = call_ != 0 ? call_ : ++last_call;
+  if (generalizer_ == nullptr) {
+    generalizer_ = std::make_unique<Generalizer>(tree_->samples_of(step.form), call_);
+  }
+  if (!key.sizes.empty()) {
+    generalizer_->generalize(step, key, *position_, symbols_);
+  }
+  if (!step.sizes.is_exact() && step.operation->op) {
+    const Context context(*this);
+    infer_results(step, symbols_, arguments, results);
+  }
+}
+
 Step Segment::describe_arguments(const OpKey& key, c10::ArrayRef<c10::IValue> arguments) const {
-  Step step{.numbers = position_->numbers + static_cast<int>(key.scalars.size()),
+  Step step{.sizes = {.integers = {key.sizes.begin(), key.sizes.end()}},
+            .form = hash_of(position_->form, key.form()),
+            .numbers = position_->numbers + static_cast<int>(key.scalars.size()),
             .operation = key.operation,
             .grad_mode = key.grad_mode,
             .is_in_backward = torch::autograd::get_current_graph_task_id() != -1};
@@ -173,7 +202,7 @@ Step Segment::describe_arguments(const OpKey& key, c10::ArrayRef<c10::IValue> ar
     const bool is_made = slots_[tensor.slot].kind == Slot::Kind::Made;
     step.operands.push_back({tensor.place, tensor.slot,
                              runtime::type_of(value_at(arguments, tensor.place).toTensor()),
-                             is_made ? tensor.byte_offset : 0, tensor.is_written});
+                             is_made ? tensor.tensor->storage_offset() : 0, tensor.is_written});
     put(step.arguments, tensor.place, at::Tensor());
   }
   for (const OpKey::Scalar& scalar : key.scalars) {
@@ -228,8 +257,9 @@ bool Segment::describe_results(Step& step, c10::ArrayRef<c10::IValue> arguments,
   return is_foreseeable;
 }
 
-void Segment::skip_to(const Step& end, std::span<const Number> numbers) {
+void Segment::skip_to(const Step& end, std::span<const Number> numbers, ir::SymbolValues symbols) {
   slots_.skip_to(end.slots);
+  symbols_.assign(symbols.begin(), symbols.end());
   numbers_.append(numbers.begin(), numbers.end());
   position_ = &end;
 }
@@ -259,7 +289,7 @@ at::Tensor Segment::foresee(const at::Tensor& indices) const {
   if (steps.empty()) {
     return {};
   }
-  Runner runner(*steps.back(), numbers_);
+  Runner runner(*steps.back(), numbers_, symbols_);
   try {
     for (const Step* step : steps) {
       for (const Step::Operand& operand : step->operands) {
@@ -284,7 +314,7 @@ void Segment::catch_up() {
   }
   const Context context(*this);
   const std::vector<int> live = live_slots();
-  Runner runner(*position_, numbers_);
+  Runner runner(*position_, numbers_, symbols_);
   lend_inputs(slots_, runner);
   std::exception_ptr error;
   try {
@@ -311,6 +341,10 @@ void Segment::finish(std::span<const int> live, std::span<const at::Tensor> resu
 }
 
 void Segment::reset() {
+  if (std::exchange(generalizer_, nullptr) != nullptr) {
+    tree_->add(Sample{position_->path(), symbols_, call_});
+  }
+  symbols_.clear();
   position_ = &tree_->root();
   slots_.truncate(0);
   numbers_.clear();
@@ -320,7 +354,7 @@ void Segment::reset() {
   draws_ = false;
 }
 
-std::vector<at::Tensor> lend_inputs(const Slots& slots, Runner& runner) {
+void lend_inputs(const Slots& slots, Runner& runner) {
   const std::vector<Input> inputs = inputs_of(runner.path());
   // Asking for mutable data copies a storage that is shared lazily, and so may move it.
   for (const Input& input : inputs) {
@@ -329,7 +363,6 @@ std::vector<at::Tensor> lend_inputs(const Slots& slots, Runner& runner) {
     }
   }
   std::unordered_map<const c10::StorageImpl*, c10::Storage> loans;
-  std::vector<at::Tensor> tensors;
   for (const auto& [index, type] : inputs) {
     const c10::Storage& memory = slots[index].memory;
     c10::Storage& loan = loans[memory.unsafeGetStorageImpl()];
@@ -338,9 +371,9 @@ std::vector<at::Tensor> lend_inputs(const Slots& slots, Runner& runner) {
       loan = c10::Storage(c10::Storage::use_byte_size_t(), memory.nbytes(),
                           c10::DataPtr(const_cast<void*>(memory.data()), memory.device()));
     }
-    runner[index] = tensors.emplace_back(driver::tensor_on(loan, type, slots[index].start()));
+    runner[index] =
+        driver::tensor_on(loan, evaluated(type, runner.symbols()), slots[index].start());
   }
-  return tensors;
 }
 
 }  // namespace stoker::deferral

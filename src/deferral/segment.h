@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "capture/dispatch.h"
+#include "deferral/generalizer.h"
 #include "deferral/op_tree.h"
 #include "deferral/slots.h"
 #include "runtime/plain_dispatch.h"
@@ -61,6 +62,8 @@ class Segment {
   Slots& slots() { return slots_; }
   const Slots& slots() const { return slots_; }
   std::span<const Number> numbers() const { return numbers_; }
+  /// Of the symbols of its path.
+  ir::SymbolValues symbols() const { return symbols_; }
   bool is_empty() const { return position_->depth == 0; }
   /// Whether its ops are held back, and not run as they come.
   bool defers() const { return defers_; }
@@ -77,8 +80,9 @@ class Segment {
   /// Leaves the op's results on the stack, unless it is declined. `run` runs it, with `lock` open.
   Fate take(OpKey& key, Stack& stack, bool takes_snapshots, c10::function_ref<void()> run,
             std::unique_lock<std::mutex>& lock);
-  /// Goes on to a later step of the same path, with these numbers for the steps in between.
-  void skip_to(const Step& end, std::span<const Number> numbers);
+  /// Goes on to a later step of the same path, with these numbers for the steps in between, and
+  /// these values for all symbols.
+  void skip_to(const Step& end, std::span<const Number> numbers, ir::SymbolValues symbols);
   /// `undo` is called if the latest step does not run, because an earlier one fails.
   void on_failure(std::function<void()> undo);
 
@@ -104,12 +108,19 @@ class Segment {
   Step describe_arguments(const OpKey& key, c10::ArrayRef<c10::IValue> arguments) const;
   bool describe_results(Step& step, c10::ArrayRef<c10::IValue> arguments,
                         c10::ArrayRef<c10::IValue> results) const;
+  void generalize(Step& step, const OpKey& key, c10::ArrayRef<c10::IValue> arguments,
+                  c10::ArrayRef<c10::IValue> results);
   void advance(const Step& step, const OpKey& key);
 
   std::shared_ptr<OpTree> tree_;
   const Step* position_;
   Slots slots_;
   c10::SmallVector<Number, 128> numbers_;
+  ir::Dims symbols_;
+  /// Set while the tree learns its ops.
+  std::unique_ptr<Generalizer> generalizer_;
+  /// See `Sample`. 0 until the tree learns anything.
+  uint64_t call_ = 0;
   bool defers_ = true;
   bool draws_ = false;
   capture::KernelSettings settings_;
@@ -123,6 +134,6 @@ class Runner;
 
 /// Gives the runner the segment's inputs, on storages of their own that borrow the same memory. The
 /// threads of a kernel may then touch them, while the real ones are still claimed.
-std::vector<at::Tensor> lend_inputs(const Slots& slots, Runner& runner);
+void lend_inputs(const Slots& slots, Runner& runner);
 
 }  // namespace stoker::deferral

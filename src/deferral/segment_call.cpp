@@ -23,28 +23,33 @@ class InputTensors {
 
   size_t size() const { return inputs_.size(); }
 
-  void append_to(driver::Tensors& arguments, const Slots& slots, bool holds_mutex) {
+  void append_to(driver::Tensors& arguments, const Segment& segment, bool holds_mutex) {
+    const Slots& slots = segment.slots();
+    const ir::SymbolValues symbols = segment.symbols();
+    for (size_t i = 0; i < symbols.size(); ++i) {
+      arguments.push_back(scalar(i, Number::of(symbols[i]), holds_mutex));
+    }
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const auto& [index, type] = inputs_[i];
       const Slot& slot = slots[index];
       // The driver learns from their storages which inputs overlap.
       if (!holds_mutex || slots.may_be_aliased(slot)) {
-        arguments.push_back(driver::tensor_on(slot.memory, type, slot.start()));
+        arguments.push_back(driver::tensor_on(slot.memory, evaluated(type, symbols), slot.start()));
         continue;
       }
       void* memory =
           slot.is_written ? slot.memory.mutable_data() : const_cast<void*>(slot.memory.data());
       memory = static_cast<std::byte*>(memory) + slot.start();
-      if (kept_[i].defined()) {
+      if (kept_[i].defined() && (symbols.empty() || type.is_static())) {
         kept_[i].unsafeGetTensorImpl()->unsafe_storage().set_data_ptr_noswap({memory, type.device});
       } else {
-        kept_[i] = runtime::borrow_tensor(memory, type);
+        kept_[i] = runtime::borrow_tensor(memory, evaluated(type, symbols));
       }
       arguments.push_back(kept_[i]);
     }
   }
 
-  /// The `position`th number that the program takes.
+  /// The `position`th number that the program takes. The values of the symbols come first.
   at::Tensor scalar(size_t position, Number number, bool holds_mutex) {
     if (!holds_mutex) {
       return tensor_of(number);
@@ -95,7 +100,7 @@ class SegmentCall final : public driver::Call {
     lock_ = {};
     inputs_ = std::move(inputs);
     lock_ = std::unique_lock(inputs_->mutex, std::try_to_lock);
-    inputs_->append_to(arguments, segment.slots(), lock_.owns_lock());
+    inputs_->append_to(arguments, segment, lock_.owns_lock());
   }
 
   bool holds_inputs() const { return lock_.owns_lock(); }
@@ -114,6 +119,8 @@ class SegmentCall final : public driver::Call {
   std::optional<Runner> prepared_;
   std::optional<Runner> runner_;
   std::vector<int> offered_;
+  /// The values of the symbols, for a recording.
+  std::vector<at::Tensor> symbols_;
   std::shared_ptr<InputTensors> inputs_;
   std::unique_lock<std::mutex> lock_;
 };
@@ -128,7 +135,7 @@ class SegmentGuard final : public driver::HostGuard {
         changed_constant(given.segment) != constants.end()) {
       return false;
     }
-    arguments.reserve(inputs->size() + taken.size());
+    arguments.reserve(given.segment.symbols().size() + inputs->size() + taken.size());
     given.borrow(inputs, arguments);
     return true;
   }
@@ -137,8 +144,8 @@ class SegmentGuard final : public driver::HostGuard {
                          driver::ArgumentsSoFar& /*so_far*/) override {
     const auto& given = static_cast<SegmentCall&>(call);
     for (size_t i = 0; i < taken.size(); ++i) {
-      arguments.push_back(
-          inputs->scalar(i, given.segment.numbers()[taken[i]], given.holds_inputs()));
+      arguments.push_back(inputs->scalar(given.segment.symbols().size() + i,
+                                         given.segment.numbers()[taken[i]], given.holds_inputs()));
     }
     return {};
   }
@@ -198,8 +205,11 @@ std::vector<int> SegmentCall::varying_numbers(const Runner& runner) const {
 }
 
 driver::Preparation SegmentCall::prepare(driver::HostGuard* model) {
-  Runner& runner = prepared_.emplace(segment.position(), segment.numbers());
-  const std::vector<at::Tensor> inputs = lend_inputs(segment.slots(), runner);
+  Runner& runner = prepared_.emplace(segment.position(), segment.numbers(), segment.symbols());
+  lend_inputs(segment.slots(), runner);
+  for (const int64_t value : segment.symbols()) {
+    symbols_.push_back(tensor_of(Number::of(value)));
+  }
   offered_ =
       model != nullptr ? static_cast<SegmentGuard*>(model)->offered : varying_numbers(runner);
   // A spot check runs in place of a replay.
@@ -207,7 +217,7 @@ driver::Preparation SegmentCall::prepare(driver::HostGuard* model) {
   if (model == nullptr && !cause_.empty()) {
     function_.programs().note(concat("its ops are split for ", cause_));
   }
-  return {.arguments = {inputs.begin(), inputs.end()}};
+  return {};
 }
 
 driver::Observation SegmentCall::observe() {
@@ -217,6 +227,9 @@ driver::Observation SegmentCall::observe() {
   guard->live = live;
   guard->inputs = std::make_shared<InputTensors>(inputs_of(runner.path()));
   guard->offered = offered_;
+  const driver::HostSymbols symbols(
+      symbols_, segment.stream() ? nullptr : function_.programs().varying_sizes());
+  runner.record_with(symbols);
   std::vector<at::Tensor> scalars;
   std::vector<bool> is_taken(segment.numbers().size());
   runner.run(live,

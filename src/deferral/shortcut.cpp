@@ -252,7 +252,7 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
   if (request.create_graph || !request.accumulate || !request.outputs.empty()) {
     return graph;
   }
-  auto& [since, words, nodes, leaves] = graph.emplace();
+  auto& [since, words, sizes, nodes, leaves] = graph.emplace();
   words.push_back(request.keep_graph ? 1 : 0);
   const uint64_t thread = at::RecordFunction::currentThreadId();
   const uint64_t end = at::sequence_number::peek();
@@ -275,7 +275,7 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
       if (has_hooks(*node) || !is_ordinary_leaf(*leaf)) {
         return false;
       }
-      append_layout(words, *leaf->variable.unsafeGetTensorImpl());
+      append_layout(words, sizes, *leaf->variable.unsafeGetTensorImpl());
       return true;
     }
     const uint64_t number = end - 1 - node->sequence_nr();
@@ -305,6 +305,7 @@ std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& re
   }
   since = history.mark_before(oldest);
   words.append(history.words_since(since).begin(), history.words_since(since).end());
+  sizes.append(history.sizes_since(since).begin(), history.sizes_since(since).end());
   return graph;
 }
 
@@ -322,6 +323,8 @@ std::shared_ptr<Shortcut> Shortcut::learn(const Segment& segment, std::span<cons
       !find_gradients(*shortcut, segment, start, graph, had_gradient)) {
     return nullptr;
   }
+  shortcut->sizes.assign(graph.sizes.begin(), graph.sizes.end());
+  shortcut->symbols.assign(segment.symbols().begin(), segment.symbols().end());
   shortcut->numbers.assign(segment.numbers().begin() + start.numbers, segment.numbers().end());
   std::vector<uint64_t> reached;
   std::ranges::transform(graph.nodes, std::back_inserter(reached), &Node::sequence_nr);
@@ -333,10 +336,16 @@ std::shared_ptr<Shortcut> Shortcut::learn(const Segment& segment, std::span<cons
   return shortcut;
 }
 
+bool Shortcut::has_sizes_of(const Segment& segment, const BackwardGraph& graph) const {
+  return std::ranges::equal(segment.symbols(),
+                            std::span(symbols).first(segment.symbols().size())) &&
+         std::ranges::equal(graph.sizes, sizes);
+}
+
 bool Shortcut::take(Segment& segment, const NodeHistory& history,
                     const BackwardGraph& graph) const {
   const Numbers given(history, segment);
-  if (!admits(*this, given)) {
+  if (!has_sizes_of(segment, graph) || !admits(*this, given)) {
     return false;
   }
   c10::SmallVector<std::pair<const Read*, Stretch>, 32> new_inputs;
@@ -356,7 +365,7 @@ bool Shortcut::take(Segment& segment, const NodeHistory& history,
     values[target] =
         values[target].is_integer ? saved : Number::of(function ? function.on_host(value) : value);
   }
-  segment.skip_to(*end, values);
+  segment.skip_to(*end, values, symbols);
   for (const auto& [read, stretch] : new_inputs) {
     segment.slots().add_input(read->slot, *stretch.storage, stretch.byte_offset, read->bytes);
   }

@@ -9,6 +9,9 @@
 // A tensor that a node saved is a slot of the step that made the node. If a cut has come since, it
 // is looked up among the slots of the earlier segments. For a saved number, a scalar rule says
 // where it turns up again (Note [Run-time scalars]). Any other has to be as it was.
+//
+// So have all sizes. The formulas turn them into arguments and branch on them, and only a pass that
+// is walked shows how. At other sizes the engine runs, and its ops are matched one by one.
 
 #include <optional>
 #include <vector>
@@ -31,6 +34,8 @@ struct BackwardGraph {
   /// Where the part of the history begins that made it.
   NodeHistory::Mark since;
   Words words;
+  /// The integers that the words leave out.
+  Integers sizes;
   c10::SmallVector<engine::Node*, 32> nodes;
   c10::SmallVector<torch::autograd::AccumulateGrad*, 32> leaves;
 };
@@ -46,6 +51,8 @@ struct Shortcut {
                                          const NodeHistory& history, const BackwardGraph& graph,
                                          const std::vector<bool>& had_gradient);
 
+  /// Whether the pass starts at the sizes that this one did.
+  bool has_sizes_of(const Segment& segment, const BackwardGraph& graph) const;
   /// Returns false, having done nothing, if it does not apply.
   bool take(Segment& segment, const NodeHistory& history, const BackwardGraph& graph) const;
 
@@ -79,6 +86,9 @@ struct Shortcut {
 
   const Step* end = nullptr;
   const Shortcut* next = nullptr;
+  std::vector<int64_t> sizes;
+  /// Their values at its end.
+  ir::Dims symbols;
   std::vector<Number> numbers;
   std::vector<std::pair<int, Number>> pinned;
   std::vector<Followed> followed;

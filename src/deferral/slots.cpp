@@ -60,9 +60,10 @@ bool Slots::assign(OpKey& key, OpKey::Tensor& tensor, bool takes_snapshots) {
   if (index >= 0 && slots_[index].kind == Slot::Kind::Made) {
     tensor.slot = index;
     key.constants.push_back(index);
-    key.constants.push_back(tensor.byte_offset);
+    key.sizes.push_back(tensor.tensor->storage_offset());
     return tensor.bytes == 0 || tensor.byte_offset + tensor.bytes <= slots_[index].bytes;
   }
+  key.sizes.push_back(0);
   while (index >= 0 && slots_[index].byte_offset != tensor.byte_offset) {
     index = slots_[index].previous;
   }

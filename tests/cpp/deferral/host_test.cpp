@@ -368,10 +368,15 @@ TEST(SparseTensors, RunEagerlyBetweenProgramsUnlessThatIsForbidden) {
 }
 
 TEST(Policy, CallsThatNeverRepeatRunEagerlyWithAWarning) {
-  const auto f = stoker::compile([](const Tensor& x) { return x.sin().sum(); });
+  const auto f = stoker::compile([](Tensor x, int turns) {
+    for (; turns > 0; --turns) {
+      x = x.sin();
+    }
+    return x.sum();
+  });
   const runtime::WarningLog log(runtime::WarningLog::kMute);
-  for (int size = 1; size <= 200; ++size) {
-    EXPECT_EQ(f(torch::zeros(size)).item<float>(), 0);
+  for (int turns = 1; turns <= 100; ++turns) {
+    EXPECT_EQ(f(torch::zeros(2), turns).item<float>(), 0);
   }
   ASSERT_EQ(log.warnings().size(), 1);
   EXPECT_THAT(log.warnings()[0].msg(), HasSubstr("its calls keep differing"));
