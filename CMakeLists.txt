@@ -27,6 +27,7 @@ if(STOKER_BUILD_PYTHON)
 endif()
 include(cmake/Dependencies.cmake)
 include(cmake/Precompile.cmake)
+include(cmake/SavedSizes.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
                     -fno-semantic-interposition)

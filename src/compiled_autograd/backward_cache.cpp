@@ -5,12 +5,14 @@
 #include <tuple>
 #include <utility>
 
+#include "driver/variants/program_cache.h"
 #include "support/check.h"
 
 namespace stoker::compiled_autograd {
 namespace {
 
 constexpr size_t kMaxPrograms = 256;
+constexpr size_t kMaxMissesKept = 8;
 
 }  // namespace
 
@@ -36,14 +38,40 @@ std::string BackwardProgram::explain(bool kernels) const {
                 function_.explain({.kernels = kernels, .is_brief = true}));
 }
 
-void BackwardProgram::note_recording(const Details& details) {
+void BackwardProgram::note_miss(const Details& details) {
   const std::lock_guard lock(mutex_);
-  for (const size_t node : details.nodes_with_other_numbers(last_recorded_)) {
-    if (driver::BackwardPolicy::keeps_changing(++number_changes_[node])) {
-      has_varying_nodes_ = true;
-    }
+  if (std::ranges::count(missed_, details) == 0) {
+    missed_.resize(std::min(missed_.size(), kMaxMissesKept - 1));
+    missed_.insert(missed_.begin(), details);
+  }
+}
+
+driver::SizePattern BackwardProgram::generalize(const Details& details) const {
+  const bool takes_symbols = function_.programs().takes_symbols();
+  const std::lock_guard lock(mutex_);
+  return details.generalize(takes_symbols ? missed_ : std::span<const Details>());
+}
+
+void BackwardProgram::note_change(size_t node) {
+  if (driver::BackwardPolicy::keeps_changing(++number_changes_[node])) {
+    has_varying_nodes_ = true;
+  }
+}
+
+void BackwardProgram::note_recording(const Details& details, const driver::SizePattern& pattern) {
+  const std::lock_guard lock(mutex_);
+  for (const size_t node : details.nodes_with_other_numbers(last_recorded_, pattern)) {
+    note_change(node);
   }
   last_recorded_ = details;
+}
+
+void BackwardProgram::note_pin(size_t node) {
+  for (size_t other = node; other < node_names_.size(); ++other) {
+    if (node_names_[other] == node_names_[node]) {
+      note_change(other);
+    }
+  }
 }
 
 bool BackwardProgram::has_changed(size_t node) const { return number_changes_[node] > 0; }

@@ -26,8 +26,15 @@ class BackwardProgram {
   std::string describe_node(size_t node) const;
   std::string explain(bool kernels) const;
 
-  /// Notes that a run with these details was recorded.
-  void note_recording(const Details& details);
+  /// Notes that no program served a run with these details.
+  void note_miss(const Details& details);
+  /// For a recording of such a run: formulas for the sizes that have differed between the misses.
+  driver::SizePattern generalize(const Details& details) const;
+  /// Notes that one was recorded, for all runs that fit `pattern`.
+  void note_recording(const Details& details, const driver::SizePattern& pattern);
+  /// Notes that this node of a recording pinned a size. It, and those of its kind, count as having
+  /// changed a constant.
+  void note_pin(size_t node);
   /// Whether the node's numbers have changed, as an annealed loss weight does. From then on, those
   /// that can be are run-time scalars.
   bool has_changed(size_t node) const;
@@ -36,6 +43,8 @@ class BackwardProgram {
   std::vector<size_t> varying_nodes() const;
 
  private:
+  void note_change(size_t node);
+
   std::string name_;
   driver::Function function_;
   Structure structure_;
@@ -44,6 +53,8 @@ class BackwardProgram {
 
   mutable std::mutex mutex_;
   Details last_recorded_;
+  /// The latest few, the newest first.
+  std::vector<Details> missed_;
   /// By node. Every pass reads them.
   std::vector<std::atomic<int>> number_changes_;
   std::atomic<bool> has_varying_nodes_ = false;

@@ -16,6 +16,8 @@ using Field = Details::Field;
 using Values = std::span<const int64_t>;
 
 constexpr int kFieldBits = 8;
+/// As for any function: two shapes get a program each, and the third makes symbols.
+constexpr size_t kShapesBeforeSymbols = 2;
 
 /// Steps through the fields of some details.
 class Reader {
@@ -204,19 +206,95 @@ std::optional<Details::Difference> Details::difference_from(const Details& earli
       now.node(), concat(subject, " ", show(now.values()), ", where it was ", show(then.values()))};
 }
 
-std::vector<size_t> Details::nodes_with_other_numbers(const Details& earlier) const {
-  std::vector<size_t> nodes;
-  Reader now(words_);
-  for (Reader then(earlier.words_); !now.done() && !then.done(); now.next(), then.next()) {
-    if (now.agrees_with(then)) {
-      continue;
+bool Details::Entry::is_argument() const {
+  return field == Field::Scalar ||
+         (count > 0 && (field == Field::Incoming || field == Field::Saved || field == Field::Leaf));
+}
+
+std::vector<Details::Entry> Details::entries() const {
+  std::vector<Entry> all;
+  for (Reader reader(words_); !reader.done(); reader.next()) {
+    const Values values = reader.values();
+    all.push_back({reader.field(),
+                   reader.field() == Field::Node ? static_cast<size_t>(values[0]) : reader.node(),
+                   static_cast<size_t>(values.data() - words_.data()), values.size()});
+  }
+  return all;
+}
+
+std::vector<size_t> Details::size_positions() const {
+  using enum Field;
+  std::vector<size_t> positions;
+  for (const auto& [field, node, first, count] : entries()) {
+    const bool has_dtype =
+        field == Incoming || field == Outgoing || field == Saved || field == Leaf || field == Grad;
+    for (size_t i = has_dtype ? 1 : 0; (has_dtype || field == Integers) && i < count; ++i) {
+      positions.push_back(first + i);
     }
-    if (now.field() != then.field() || now.field() < Field::Number) {
+  }
+  return positions;
+}
+
+bool Details::is_like(const Details& other, std::span<const size_t> sizes) const {
+  const auto has_same_field = [&](const Entry& entry) {
+    return words_[entry.first - 1] == other.words_[entry.first - 1];
+  };
+  const auto is_as_small = [&](size_t position) {
+    return std::min<int64_t>(words_[position], 2) == std::min<int64_t>(other.words_[position], 2);
+  };
+  return words_.size() == other.words_.size() && std::ranges::all_of(entries(), has_same_field) &&
+         std::ranges::all_of(sizes, is_as_small);
+}
+
+driver::SizePattern Details::generalize(std::span<const Details> earlier) const {
+  std::vector<size_t> positions = size_positions();
+  std::vector<const Details*> runs{this};
+  for (const Details& other : earlier) {
+    const auto has_its_sizes = [&](const Details* run) {
+      return std::ranges::all_of(positions,
+                                 [&](size_t at) { return run->words_[at] == other.words_[at]; });
+    };
+    if (is_like(other, positions) && std::ranges::none_of(runs, has_its_sizes)) {
+      runs.push_back(&other);
+    }
+  }
+  driver::SizePattern pattern{.integers = words_};
+  if (runs.size() <= kShapesBeforeSymbols) {
+    return pattern;
+  }
+  // A product is larger than its factors, which so become the symbols.
+  std::ranges::stable_sort(positions, {}, [&](size_t position) { return words_[position]; });
+  driver::SizeGuesser guesser(runs.size());
+  for (const size_t position : positions) {
+    driver::SizeGuesser::Column column;
+    for (const Details* run : runs) {
+      column.push_back(run->words_[position]);
+    }
+    guesser.guess(pattern, position, column);
+    guesser.offer(pattern[position]);
+  }
+  return pattern;
+}
+
+std::vector<size_t> Details::nodes_with_other_numbers(const Details& earlier,
+                                                      const driver::SizePattern& pattern) const {
+  std::vector<size_t> nodes;
+  Reader then(earlier.words_);
+  for (const auto& [field, node, first, count] : entries()) {
+    if (then.done() || field != then.field()) {
       return {};
     }
-    if (nodes.empty() || nodes.back() != now.node()) {
-      nodes.push_back(now.node());
+    bool agrees = count == then.values().size();
+    for (size_t i = 0; agrees && i < count; ++i) {
+      agrees = words_[first + i] == then.values()[i] || pattern.formula_at(first + i) != nullptr;
     }
+    if (!agrees && field < Field::Number) {
+      return {};
+    }
+    if (!agrees && (nodes.empty() || nodes.back() != node)) {
+      nodes.push_back(node);
+    }
+    then.next();
   }
   return nodes;
 }

@@ -13,6 +13,8 @@
 #include <typeinfo>
 #include <vector>
 
+#include "driver/host/size_pattern.h"
+
 namespace stoker::compiled_autograd {
 
 /// The kinds of a run's nodes, and which sends its gradients to which.
@@ -67,6 +69,20 @@ class Details {
     std::string text;
   };
 
+  /// Where one field's values are among the words.
+  struct Entry {
+    Field field;
+    size_t node;
+    size_t first;
+    size_t count;
+
+    /// Whether it stands for the run's next argument.
+    bool is_argument() const;
+  };
+
+  Details() = default;
+  explicit Details(std::vector<int64_t> words) : words_(std::move(words)) {}
+
   void reserve(size_t nodes);
   void add(Field field, std::span<const int64_t> values);
   void add(Field field, int64_t value) { add(field, std::span(&value, 1)); }
@@ -76,12 +92,24 @@ class Details {
 
   /// Empty if the two are equal.
   std::optional<Difference> difference_from(const Details& earlier) const;
-  /// The nodes whose numbers differ, provided that every tensor is as it was.
-  std::vector<size_t> nodes_with_other_numbers(const Details& earlier) const;
+  /// The nodes whose numbers differ, provided that every tensor is as it was, or has formulas in
+  /// `pattern` for what is not.
+  std::vector<size_t> nodes_with_other_numbers(const Details& earlier,
+                                               const driver::SizePattern& pattern) const;
+  /// For these words, with a formula for each size that differs in the runs `earlier`. It has none
+  /// until two of those that are like this run have had other sizes.
+  driver::SizePattern generalize(std::span<const Details> earlier) const;
+
+  std::span<const int64_t> words() const { return words_; }
+  std::vector<Entry> entries() const;
   bool operator==(const Details&) const = default;
 
  private:
   void begin(Field field, size_t count);
+  /// Of the words that are sizes, strides or indices.
+  std::vector<size_t> size_positions() const;
+  /// Whether it has the same fields, and the same sizes below 2.
+  bool is_like(const Details& other, std::span<const size_t> sizes) const;
 
   /// Each field is a word that holds its kind and its length, and then its values.
   std::vector<int64_t> words_;

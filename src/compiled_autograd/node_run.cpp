@@ -17,7 +17,10 @@
 
 #include "capture/facts.h"
 #include "compiled_autograd/saved_scalars.h"
+#include "compiled_autograd/shown_sizes.h"
 #include "driver/forward/host_code.h"
+#include "driver/variants/program_cache.h"
+#include "runtime/aten_types.h"
 #include "support/check.h"
 #include "support/hash.h"
 
@@ -59,31 +62,48 @@ std::array<int64_t, 3> bits_of_number(const c10::Scalar& number) {
   return bits;
 }
 
+at::Tensor tensor_holding(int64_t value) {
+  at::Tensor tensor = runtime::allocate_tensor({.dtype = ir::DType::I64});
+  *tensor.mutable_data_ptr<int64_t>() = value;
+  return tensor;
+}
+
 }  // namespace
 
-/// Accepts the runs that have the recorded run's details.
+/// Accepts the runs that have the recorded run's details, but for the sizes that are symbols.
 class NodeRun::Guard final : public driver::HostGuard {
  public:
-  Guard(Details details, std::vector<size_t> filled_exits)
-      : details_(std::move(details)), filled_exits_(std::move(filled_exits)) {}
+  Guard(driver::SizePattern pattern, std::vector<size_t> filled_exits)
+      : pattern_(std::move(pattern)), filled_exits_(std::move(filled_exits)) {}
+
+  const driver::SizePattern& pattern() const { return pattern_; }
 
   bool accepts(driver::Call& call, driver::Tensors& arguments) override {
-    if (run_of(call).details_ != details_) {
+    ir::Dims values;
+    if (!pattern_.matches(run_of(call).details_.words(), values)) {
       return false;
     }
-    arguments = run_of(call).arguments_;
+    std::ranges::transform(values, std::back_inserter(arguments), tensor_holding);
+    arguments.append(run_of(call).arguments_);
     return true;
   }
 
   std::string why_not(driver::Call& call) override {
     const NodeRun& run = run_of(call);
-    const auto difference = run.details_.difference_from(details_);
+    const std::span<const int64_t> words = run.details_.words();
+    ir::Dims values;
+    for (const size_t source : pattern_.sources) {
+      const bool is_size = words.size() == pattern_.integers.size() && words[source] >= 2;
+      values.push_back(is_size ? words[source] : pattern_.integers[source]);
+    }
+    const auto difference = run.details_.difference_from(Details(pattern_.at(values)));
     return difference ? concat(run.program_->describe_node(difference->node), " ", difference->text)
                       : std::string();
   }
 
   void deliver(driver::Call& call, std::span<at::Tensor> results) override {
     NodeRun& run = run_of(call);
+    run.was_replayed_ = true;
     run.leaf_locks_.clear();
     for (size_t i = 0; i < results.size(); ++i) {
       run.walk_[run.exits_[filled_exits_[i]]] = std::move(results[i]);
@@ -97,7 +117,7 @@ class NodeRun::Guard final : public driver::HostGuard {
  private:
   static NodeRun& run_of(driver::Call& call) { return static_cast<NodeRun&>(call); }
 
-  Details details_;
+  driver::SizePattern pattern_;
   /// For each result, its position among the exits. The other exits get no gradient.
   std::vector<size_t> filled_exits_;
 };
@@ -280,7 +300,7 @@ void NodeRun::connect() {
       if (const at::Tensor& waiting = walk_[slot]; waiting.defined()) {
         details_.add(Field::Node, static_cast<int64_t>(index));
         details_.add_tensor(Field::Incoming, waiting);
-        details_.add(Field::Integers, wire->second);
+        details_.add(Field::Attributes, wire->second);
         arguments_.push_back(waiting);
       }
     }
@@ -339,12 +359,15 @@ void NodeRun::call(Scope& scope, const std::shared_ptr<BackwardProgram>& program
   }
   lock_leaves();
   scope.call(program, *this);
+  if (!was_replayed_) {
+    program->note_miss(details_);
+  }
   for (const GraphWalk::Visit* visit : visits_) {
     walk_.retire(*visit);
   }
 }
 
-void NodeRun::run() {
+void NodeRun::run(c10::function_ref<void(size_t)> after) {
   leaf_locks_.clear();
 
   // The hooks have been called, so the nodes are given plain saved tensors while they run. Unless
@@ -361,24 +384,40 @@ void NodeRun::run() {
     originals.push_back(std::exchange(*packed.variable, SavedVariable(packed.unpacked, false)));
   }
 
-  for (const GraphWalk::Visit* visit : visits_) {
-    walk_.evaluate(*visit);
+  for (size_t index = 0; index < visits_.size(); ++index) {
+    walk_.evaluate(*visits_[index]);
+    after(index);
   }
 }
 
-driver::Preparation NodeRun::prepare(driver::HostGuard* /*model*/) {
+driver::Preparation NodeRun::prepare(driver::HostGuard* model) {
   leaf_locks_.clear();
-  return {.arguments = arguments_};
+  is_spot_check_ = model != nullptr;
+  pattern_ =
+      model != nullptr ? static_cast<Guard*>(model)->pattern() : program_->generalize(details_);
+  pattern_.integers.assign(details_.words().begin(), details_.words().end());
+  for (const size_t source : pattern_.sources) {
+    symbols_.push_back(tensor_holding(pattern_.integers[source]));
+  }
+  return {};
 }
 
 driver::Observation NodeRun::observe() {
-  program_->note_recording(details_);
+  program_->note_recording(details_, pattern_);
+  const driver::HostSymbols symbols(symbols_, program_->function().programs().varying_sizes());
+  ShownSizes shown(pattern_, symbols);
+  shown.show_arguments(details_, arguments_);
+  shown.show_nodes(details_, visits_, collector_.tensor_args);
   for (const auto& [node, tensor, member] : numbers_) {
     if (member && tensor.defined()) {
       member->follow(tensor);
     }
   }
-  run();
+  run([&, pins = symbols.pins()](size_t node) mutable {
+    if (std::exchange(pins, symbols.pins()) != symbols.pins() && !is_spot_check_) {
+      program_->note_pin(node);
+    }
+  });
   driver::Observation observation;
   std::vector<size_t> filled_exits;
   for (size_t i = 0; i < exits_.size(); ++i) {
@@ -387,7 +426,7 @@ driver::Observation NodeRun::observe() {
       filled_exits.push_back(i);
     }
   }
-  observation.guard = std::make_shared<Guard>(details_, std::move(filled_exits));
+  observation.guard = std::make_shared<Guard>(pattern_, std::move(filled_exits));
   return observation;
 }
 

@@ -17,9 +17,9 @@ namespace stoker::compiled_autograd {
 using Visits = std::span<const GraphWalk::Visit* const>;
 
 /// Nodes that follow each other in the engine's order with no host code between them, seen as one
-/// call of a pure function. Its arguments are what the nodes saved, with the numbers that have
-/// changed, the leaves whose `.grad` they accumulate, and the gradients that are waiting. Its
-/// results are the gradients for later nodes.
+/// call of a pure function. Its arguments are the values of its symbols, what the nodes saved, with
+/// the numbers that have changed, the leaves whose `.grad` they accumulate, and the gradients that
+/// are waiting. Its results are the gradients for later nodes.
 class NodeRun final : public driver::Call {
  public:
   /// Takes as many of `visits` as it can from the front. It stops before a node whose saved tensors
@@ -32,7 +32,9 @@ class NodeRun final : public driver::Call {
   /// Does the nodes' work, through the function that serves this structure.
   void call(Scope& scope, const std::shared_ptr<BackwardProgram>& program);
 
-  void run() override;
+  void run() override {
+    run([](size_t /*node*/) {});
+  }
   uint64_t shapes() override { return driver::hash_of_shapes(arguments_); }
   driver::Preparation prepare(driver::HostGuard* model) override;
   driver::Observation observe() override;
@@ -67,6 +69,8 @@ class NodeRun final : public driver::Call {
   void connect();
   void unpack();
   void lock_leaves();
+  /// Calls `after` with the index of each node that has run.
+  void run(c10::function_ref<void(size_t)> after);
 
   GraphWalk& walk_;
   Visits visits_;
@@ -81,6 +85,12 @@ class NodeRun final : public driver::Call {
   std::vector<Number> numbers_;
   /// The slots of later nodes that the run sends gradients to.
   std::vector<Slot> exits_;
+  bool was_replayed_ = false;
+  bool is_spot_check_ = false;
+
+  /// For a recording: the runs that it is to serve, and the values of their symbols in this one.
+  driver::SizePattern pattern_;
+  std::vector<at::Tensor> symbols_;
 
   std::vector<std::mutex*> leaf_mutexes_;
   std::vector<std::unique_lock<std::mutex>> leaf_locks_;

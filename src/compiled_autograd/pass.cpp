@@ -93,12 +93,16 @@ class Pass {
     if (GraphWalk::has_pre_hooks(node)) {
       call_pre_hooks(visit);
     }
+    const driver::CompiledBackward* compiled = driver::as_compiled(node);
     if (const char* cause = driver::why_host_code(node)) {
       flush();
       evaluate(visit, cause);
-    } else if (scope_.is_chosen() && driver::as_compiled(node) != nullptr) {
+    } else if (scope_.is_chosen() && compiled != nullptr) {
       flush();
       evaluate(visit, "is not worth compiling a second time");
+    } else if (compiled != nullptr && !compiled->symbols().empty()) {
+      flush();
+      evaluate(visit, "has a program of its own for any size");
     } else {
       pending_.push_back(&visit);
     }
@@ -172,7 +176,7 @@ class Pass {
     size_t done = 0;
     for (const size_t index : varying) {
       run_all(visits.subspan(done, index - done));
-      evaluate(*visits[index], "saved a constant that keeps changing");
+      evaluate(*visits[index], "needs a constant that keeps changing");
       done = index + 1;
     }
     run_all(visits.subspan(done));

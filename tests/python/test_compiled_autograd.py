@@ -362,10 +362,81 @@ def test_a_node_whose_index_keeps_changing_runs_between_programs():
     def step(scope):
         x = leaf(500)
         with scope():
-            x.tan()[int(torch.randint(500, ()))].sigmoid().backward()
+            x.tan()[-1 - int(torch.randint(500, ()))].sigmoid().backward()
         return x.grad
 
     assert "a constant that keeps changing" in matches_eager(step, steps=7).explain()
+
+
+def attention(x):
+    batch, length, _ = x.shape
+    heads = x.view(batch, length, 2, 2).transpose(1, 2)
+    scores = (heads @ heads.mT).masked_fill(torch.ones(length, length).triu(1) > 0, -1e9)
+    return (scores.softmax(-1) @ heads).transpose(1, 2).reshape(batch * length, 4).mean(0)
+
+
+def written_view(x):
+    y = x.clone()
+    y[:, 1:].mul_(x[:, :-1])
+    return y
+
+
+WITH_SIZES = {
+    "mean": lambda x: x.tanh().mean(),
+    "attention": attention,
+    "shifted": lambda x: torch.cat([x[:, 1:] * x[:, :-1], x], 1)[:, -1] / len(x),
+    "written view": written_view,
+    "loss": lambda x: F.cross_entropy(F.layer_norm(x, [4]).flatten(0, 1), x.argmax(2).flatten()),
+    "mask": lambda x: x.sin()[x[..., 0] > 0].exp().mean(0),
+    "pooled": lambda x: F.avg_pool2d(x.permute(2, 0, 1).contiguous(), 2, padding=1).sigmoid(),
+    "no rule": lambda x: torch.renorm(x, 2, 0, 1).cos(),
+    "checkpoint": lambda x: checkpoint(attention, x.sin(), use_reentrant=False),
+}
+
+
+def sizes_seen_once(count):
+    random = torch.Generator().manual_seed(0)
+    return (6 + torch.randperm(2 * count, generator=random)).view(-1, 2).tolist()
+
+
+@pytest.mark.parametrize("name", WITH_SIZES)
+def test_a_new_size_costs_no_recording(name):
+    def gradients(scope, sizes):
+        torch.manual_seed(0)
+        x, weight = leaf(*sizes, 3), leaf(3, 4)
+        loss = WITH_SIZES[name](x @ weight).square().sum()
+        with scope:
+            loss.backward()
+        return x.grad, weight.grad
+
+    for step, sizes in enumerate([*sizes_seen_once(24), (1, 5), (4, 4), (2, 3)]):
+        scope = stoker.compiled_autograd(backend="auto" if name == "attention" else "reference")
+        assert_same(gradients(scope, sizes), gradients(contextlib.nullcontext(), sizes))
+        if 20 <= step < 24:
+            stats = scope.stats()
+            assert stats.replays > 0, scope.explain()
+            assert stats.recordings == stats.eager_calls == 0, scope.explain()
+
+
+def test_a_kept_graph_gets_its_sizes_back():
+    for sizes in sizes_seen_once(5):
+        x = leaf(*sizes, 4)
+        loss = attention(x.cosh()).sum()
+        with stoker.compiled_autograd(backend="reference") as scope:
+            (compiled,) = torch.autograd.grad(loss, x, retain_graph=True)
+        assert_same(compiled, torch.autograd.grad(loss, x)[0])
+    assert scope.stats().replays == 1
+
+
+def test_a_compiled_forward_with_symbols_runs_its_own_program():
+    forward = stoker.compile(lambda x: x.tanh() * x.mean(), backend="reference")
+    for sizes in sizes_seen_once(10):
+        x = leaf(*sizes)
+        with stoker.compiled_autograd(backend="reference") as scope:
+            (compiled,) = torch.autograd.grad(forward(x.sinh()).square().sum(), x)
+        y = x.sinh()
+        assert_same(compiled, torch.autograd.grad((y.tanh() * y.mean()).square().sum(), x)[0])
+    assert (scope.stats().recordings, scope.stats().replays) == (0, 2), scope.explain()
 
 
 def test_a_miss_names_the_node_and_the_difference():

@@ -305,8 +305,7 @@ uint64_t CompiledBackward::inline_key() const {
     }
     usable = 2 * usable + (runs ? 1 : 0);
   }
-  const uint64_t key = (variant_->id << 16U) | usable;
-  return usable == 0 || hooks_ ? 0 : symbols_.empty() ? key : hash_of(key, symbols_) | 1U;
+  return usable == 0 || hooks_ ? 0 : (variant_->id << 16U) | usable;
 }
 
 std::vector<at::Tensor> CompiledBackward::roots_read() const {
