@@ -44,10 +44,11 @@ struct NamedWorkload {
   std::string name;
   Workload (*build)();
 };
-const std::array<NamedWorkload, 4> kWorkloads = {{{"mlp", workloads::mlp},
+const std::array<NamedWorkload, 5> kWorkloads = {{{"mlp", workloads::mlp},
                                                   {"ppo", workloads::ppo},
                                                   {"convnet", workloads::convnet},
-                                                  {"transformer", workloads::transformer}}};
+                                                  {"transformer", workloads::transformer},
+                                                  {"graphs", workloads::graphs}}};
 
 template <class Options>
 constexpr bool kHasPure = requires(Options options) { options.pure; };

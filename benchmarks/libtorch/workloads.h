@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <numbers>
+#include <string>
 #include <vector>
 
 namespace workloads {
@@ -191,6 +192,52 @@ inline Workload transformer() {
                  torch::randint(Tagger::kTags, {Tagger::kLength, 8}, torch::kLong)};
   };
   return {net, adamw, step, draw_batch};
+}
+
+struct GraphNetwork : nn::Module {
+  static constexpr int64_t kAtoms = 16;
+  static constexpr int64_t kWidth = 64;
+
+  GraphNetwork() {
+    for (int i = 0; i < 3; ++i) {
+      layers.push_back(register_module("layer" + std::to_string(i), nn::Linear(kWidth, kWidth)));
+    }
+  }
+
+  Tensor forward(const Tensor& atoms, const Tensor& sources, const Tensor& targets) {
+    Tensor h = embedding(atoms);
+    for (nn::Linear& layer : layers) {
+      const Tensor messages =
+          torch::zeros_like(h).index_add(0, targets, h.index_select(0, sources));
+      h = h + layer(torch::layer_norm(h + messages, {kWidth})).relu();
+    }
+    return head(h).squeeze(1);
+  }
+
+  nn::Embedding embedding = register_module("embedding", nn::Embedding(kAtoms, kWidth));
+  std::vector<nn::Linear> layers;
+  nn::Linear head = register_module("head", nn::Linear(kWidth, 1));
+};
+
+/// Message passing on a graph with new numbers of nodes and of edges at each step.
+inline Workload graphs() {
+  const auto net = std::make_shared<GraphNetwork>();
+  const auto adam = std::make_shared<optim::Adam>(net->parameters(), 1e-3);
+  const auto step = [=](const Batch& batch) {
+    adam->zero_grad();
+    const Tensor loss = torch::mse_loss(net->forward(batch[0], batch[1], batch[2]), batch[3]);
+    loss.backward();
+    adam->step();
+    return loss.detach();
+  };
+  const auto draw_batch = [] {
+    const auto nodes = torch::randint(100, 300, {}).item<int64_t>();
+    const auto edges = torch::randint(300, 700, {}).item<int64_t>();
+    return Batch{torch::randint(GraphNetwork::kAtoms, {nodes}, torch::kLong),
+                 torch::randint(nodes, {edges}, torch::kLong),
+                 torch::randint(nodes, {edges}, torch::kLong), torch::randn(nodes)};
+  };
+  return {net, adam, step, draw_batch};
 }
 
 }  // namespace workloads

@@ -13,6 +13,9 @@
 namespace stoker::fuzz {
 namespace {
 
+constexpr int kBatch = 6;
+constexpr int kMostRows = 16;
+
 struct Family {
   enum class Use {
     /// Common in ordinary steps, and no obstacle to compiling them.
@@ -64,6 +67,7 @@ class ProgramGenerator {
     }
     program.statements = statements();
     std::ranges::stable_sort(program.statements, {}, &Statement::point);
+    program.rows = rows();
     return program;
   }
 
@@ -89,6 +93,31 @@ class ProgramGenerator {
         }
     }
     return all;
+  }
+
+  /// Half of all programs keep one size.
+  std::vector<int64_t> rows() {
+    const int series = below(8);
+    const int turn = turning_call();
+    const auto rows_on = [&](int call) {
+      switch (series) {
+        case 0:  // With 1, and the sizes of the network.
+          return 1 + below(kMostRows);
+        case 1:
+          return kMostRows - below(kMostRows / 2);
+        case 2:  // A few that recur, at which a backward pass may be skipped.
+          return 7 + call % 3;
+        case 3:
+          return call < turn ? 7 + call / 2 : 2 + below(8);
+        default:
+          return kBatch;
+      }
+    };
+    std::vector<int64_t> rows;
+    for (int call = 0; call < calls_; ++call) {
+      rows.push_back(rows_on(call));
+    }
+    return rows;
   }
 
   const Family& plain_family() {

@@ -92,6 +92,7 @@ std::pair<Program, Difference> shrink(Program program, Difference fault) {
     attempt([feature](Program& p) { p.*feature = false; });
   }
   attempt([](Program& p) { p.optimizers.resize(1); });
+  attempt([](Program& p) { p.rows.assign(p.calls, p.rows.back()); });
   return {program, fault};
 }
 

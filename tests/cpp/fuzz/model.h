@@ -21,7 +21,6 @@ using torch::Tensor;
 /// Of the input and of the hidden layer, so that a statement can work on either.
 inline constexpr int64_t kWidth = 4;
 inline constexpr int64_t kOutputs = 2;
-inline constexpr int64_t kBatch = 6;
 inline constexpr int64_t kDatasetRows = 64;
 
 struct Network : nn::Module {

@@ -121,15 +121,16 @@ const StatementKind kCaptures[] = {
 };
 
 const StatementKind kBatches[] = {
-    {"slice_as_argument", only(kBeforeCall), [](Trainer& t) { take_batch(t, 3 * t.call, kBatch); }},
+    {"slice_as_argument", only(kBeforeCall),
+     [](Trainer& t) { take_batch(t, 3 * t.call, t.rows()); }},
     {"slice_inside", only(kBeforeForward),
      [](Trainer& t) {
-       take_batch(t, 2 * t.call + t.integer(), kBatch);
+       take_batch(t, 2 * t.call + t.integer(), t.rows());
        t.value = t.x;
      }},
     {"gather_inside", only(kBeforeForward),
      [](Trainer& t) {
-       const Tensor rows = torch::randint(kDatasetRows, {kBatch}, torch::kLong);
+       const Tensor rows = torch::randint(kDatasetRows, {t.rows()}, torch::kLong);
        t.value = t.x = t.inputs.index_select(0, rows);
        t.y = t.targets.index({rows});
      }},
@@ -145,6 +146,24 @@ const StatementKind kBatches[] = {
      [](Trainer& t) {
        t.x = t.x.detach().requires_grad_();
        t.at(kAfterCall, [&t] { t.show(t.x.grad()); });
+     }},
+    {"scale_by_rows", kForward, [](Trainer& t) { t.value = t.value * 6 / t.value.size(0); }},
+    {"positions", kForward,
+     [](Trainer& t) {
+       t.value = t.value + torch::arange(t.value.size(0), torch::kDouble).cos().unsqueeze(1);
+     }},
+    {"mix_rows", kForward,
+     [](Trainer& t) { t.value = t.value.mm(t.value.t()).tril().softmax(1).mm(t.value); }},
+    {"shift_rows", kForward,
+     [](Trainer& t) {
+       const int64_t first = std::min(t.integer(), t.value.size(0));
+       t.value = torch::cat({t.value.slice(0, first), t.value.slice(0, 0, first)});
+     }},
+    {"halve_rows", kForward,
+     [](Trainer& t) { t.value = t.value + t.value.slice(0, t.value.size(0) / 2).mean(0); }},
+    {"choose_rows", kForward,
+     [](Trainer& t) {
+       t.value = t.value + t.value.index({t.value.select(1, 0) > 0}).tanh().sum(0) / 4;
      }},
     {"row_at_offset", kForward,
      [](Trainer& t) { t.value = t.value + t.inputs[t.call + t.integer()]; }},

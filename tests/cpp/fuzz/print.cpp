@@ -30,6 +30,10 @@ std::ostream& operator<<(std::ostream& out, const Program& program) {
       << (program.batch_norm ? ", batch norm" : "") << (program.dropout ? ", dropout" : "")
       << "\n  zero_grad(" << (program.sets_to_none ? "true" : "false") << ") "
       << (program.zeroes == kBackward ? "before the backward" : kPointNames[program.zeroes]);
+  out << "\n  rows on each call:";
+  for (const int64_t rows : program.rows) {
+    out << ' ' << rows;
+  }
   for (const OptimizerChoice& optimizer : program.optimizers) {
     out << "\n  " << kAlgorithmNames[static_cast<int>(optimizer.algorithm)] << " with extras "
         << optimizer.extras << ", called "

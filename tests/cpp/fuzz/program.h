@@ -84,6 +84,8 @@ struct OptimizerChoice {
 struct Program {
   uint64_t seed;
   int calls;
+  /// For each call: the size of its batch.
+  std::vector<int64_t> rows;
   std::string backend;
   /// Only the forward is compiled. The backward pass and the update run outside.
   bool forward_only;

@@ -198,8 +198,8 @@ void Trainer::train(const Step& function) {
 }
 
 void Trainer::call_once(const Step& function) {
-  x = inputs.narrow(0, 3 * call, kBatch).clone();
-  y = targets.narrow(0, 3 * call, kBatch).clone();
+  x = inputs.narrow(0, 3 * call, rows()).clone();
+  y = targets.narrow(0, 3 * call, rows()).clone();
   reach(kBeforeCall);
   const Tensor input = std::exchange(x, {});
   const Tensor target = std::exchange(y, {});

@@ -44,6 +44,7 @@ class Trainer {
   double number() const { return statement_->numbers[call]; }
   /// From 0 to 4.
   int64_t integer() const { return std::lround(2 * number()); }
+  int64_t rows() const { return program_.rows[call]; }
   bool flag() const { return number() >= 1; }
 
   /// Never empty. A weight stands in for a tensor that does not exist at this point.
