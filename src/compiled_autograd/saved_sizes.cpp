@@ -36,7 +36,7 @@ std::span<const SizeMember> size_members() {
   using namespace torch::autograd::generated;
   // See cmake/SavedSizes.cmake.
   static constexpr SizeMember kAll[] = {
-#include "saved_sizes.inc"
+#include <saved_sizes.inc>
   };
   return kAll;
 }
