@@ -139,18 +139,18 @@ bool SizeTracker::may_replace(int symbol, Size replacement) const {
 
 /// Solves `zero == 0` for the latest symbol that it can.
 void SizeTracker::eliminate_with(Size zero) {
-  const std::vector<int> candidates = ir::symbols_in(zero);
-  for (auto symbol = candidates.rbegin(); symbol != candidates.rend(); ++symbol) {
-    Sizes trial = symbols_.replacements;
-    trial[*symbol] = 0;
-    const Size rest = ir::substitute(zero, trial);
-    const std::optional<Size> slope = ir::exact_quotient(zero - rest, Size::symbol(*symbol));
+  const std::vector<ir::Monomial> terms = ir::monomials_of(zero);
+  for (const ir::Monomial& term : std::views::reverse(terms)) {
+    const int symbol = term.factors.size() == 1 ? term.factors[0].symbol : -1;
     const std::optional<Size> solution =
-        slope && slope->is_constant() ? ir::exact_quotient(-rest, *slope) : std::nullopt;
-    if (!solution || !may_replace(*symbol, *solution)) {
+        symbol >= 0
+            ? ir::exact_quotient((term.coefficient * Size::symbol(symbol)) - zero, term.coefficient)
+            : std::nullopt;
+    if (!solution || !may_replace(symbol, *solution)) {
       continue;
     }
-    trial[*symbol] = *solution;
+    Sizes trial = symbols_.replacements;
+    trial[symbol] = *solution;
     ir::map_sizes(symbols_.replacements, [&](Size size) { return ir::substitute(size, trial); });
     ++replaced_;
     return;

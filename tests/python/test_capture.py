@@ -324,7 +324,7 @@ def test_reshaping_an_input_in_place_runs_eagerly(compile):
 
 def test_a_number_that_varies_is_named_with_its_line():
     def f(x):
-        return x.roll(x.mul(1e6).long().sum().item())
+        return x.histc(x.abs().mul(1e4).long().sum().item() + 1)
 
     f = stoker.compile(f, fullgraph=True)
     with pytest.raises(stoker.Unsupported, match=r"reads a value.*test_capture.py:\d+.*defer"):
@@ -333,17 +333,17 @@ def test_a_number_that_varies_is_named_with_its_line():
 
 
 def test_recording_resumes_after_a_warm_up():
-    f = stoker.compile(lambda x, shift: x.roll(shift))
+    f = stoker.compile(lambda x, digits: x.round(decimals=digits))
     with pytest.warns(UserWarning, match="different number"):
         for i in range(100):
-            assert f(torch.arange(30), min(i, 20))[min(i, 20)] == 0
+            assert f(torch.tensor(0.5), min(i, 20)) == (0.5 if i else 0)
     assert f.stats().replays > 0
 
 
-def test_endless_new_shapes_stop_the_recordings():
-    f = stoker.compile(lambda x: x + 1)
-    with pytest.warns(UserWarning, match="keeps needing new recordings"):
-        for size in range(200):
+def test_endless_new_values_of_a_pinned_size_stop_the_recordings():
+    f = stoker.compile(lambda x: torch.fft.rfft(x).abs())
+    with pytest.warns(UserWarning, match=r"fft_rfft pins size 0 of tensor argument 0 \(test_capture"):
+        for size in range(1, 200):
             f(torch.ones(size))
     assert f.stats().eager_calls > 0
 

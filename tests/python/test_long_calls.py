@@ -249,7 +249,7 @@ def test_sizes_that_never_recur_cause_few_recordings(way):
 def test_a_number_that_never_recurs_soon_leads_to_the_calls_inside(way):
     def scenario(serve):
         model, optimizer = make()
-        step = serve(lambda x, y, shift: train(model, optimizer, x.roll(shift), y))
+        step = serve(lambda x, y, bins: train(model, optimizer, x * x.histc(bins + 1)[0], y))
         yield [step(*batch(), n) for n in range(200)], state(model)
 
     counts = matches_eager(scenario, way).counts
@@ -272,7 +272,7 @@ def test_forwards_that_are_never_differentiated_cause_few_recordings(way, keeps)
 @pytest.mark.parametrize("varying", ["number", "size"])
 def test_the_dynamo_backend_stops_recording_and_says_so(varying):
     def function(x, scale):
-        return (x * scale).sin().sum(0)
+        return torch.fft.rfft(x.sin(), len(x) + scale, 0).abs()
 
     torch._dynamo.reset()
     fast = torch.compile(function, backend="stoker", dynamic=True)

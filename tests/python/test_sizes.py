@@ -223,6 +223,13 @@ def test_padding_to_a_multiple():
     serves_every_size(calling(f, lambda n: (torch.randn(3, n + 80),)), sizes=(24, 57, 301))
 
 
+def test_a_size_divided_by_another():
+    def make(n):
+        return torch.randn(n * (n + 2)), torch.randn(n)
+
+    serves_every_size(calling(lambda x, y: x.view(len(y), -1).sum(1) * y, make))
+
+
 def test_sizes_that_were_equal_by_chance_may_part():
     def f(a, b):
         return a.sum(0) * b.mean(0), torch.cat([a, b]), a @ b.T
