@@ -10,6 +10,7 @@
 
 #include "capture/roots.h"
 #include "driver/variants/program_cache.h"
+#include "export/generality.h"
 
 namespace stoker::exporting {
 namespace {
@@ -129,7 +130,7 @@ bool updates_more(const CallSummary& other, const CallSummary& chosen) {
 }
 
 /// Whether leaving out such calls would change the training. It would not for an evaluation, or for
-/// the same work on other shapes, which a loaded step rejects.
+/// the same work on other shapes, which a loaded step serves or rejects.
 bool matters(const CallSummary& other, const CallSummary& chosen) {
   if (other.modes != chosen.modes || other.is_like(chosen)) {
     return false;
@@ -236,11 +237,15 @@ driver::VariantRef choose_variant(const driver::Function& function) {
                 .value_or(""));
   }
 
-  const driver::VariantRef chosen = fitting.front();
-  if (chosen->boundary) {
+  if (fitting.front()->boundary) {
     decline(kIsForward);
   }
-  reject_alternation(runs, chosen->summary);
+  reject_alternation(runs, fitting.front()->summary);
+  // The latest call may have had a program for its own sizes, as a batch of one has.
+  driver::VariantRef chosen = fitting.front();
+  for (const driver::VariantRef& other : fitting) {
+    chosen = generalizes(*other, *chosen) ? other : chosen;
+  }
   for (const driver::VariantRef& other : fitting) {
     if (other->summary.updated->size() > chosen->summary.updated->size()) {
       decline(kUpdatesLess);

@@ -14,7 +14,7 @@ namespace stoker::exporting {
 
 /// The variant that the function's next calls would run, if it is C++ with its hyperparameters
 /// brought up to date. Throws, saying why, if there is none, or if no single variant would serve
-/// them all.
+/// them all. One that does the same work for more sizes is preferred.
 driver::VariantRef choose_variant(const driver::Function& function);
 
 constexpr const char* kHasNoProgram =

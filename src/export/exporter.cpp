@@ -13,10 +13,13 @@
 #include "capture/roots.h"
 #include "export/allowed_ops.h"
 #include "export/choice.h"
+#include "export/file_symbols.h"
+#include "export/size_range.h"
 #include "export/tensors.h"
 #include "export/trim.h"
 #include "ir/layout.h"
 #include "ir/rewriter.h"
+#include "ir/symbols.h"
 #include "passes/simplify.h"
 #include "runtime/aten_types.h"
 #include "runtime/generator_state.h"
@@ -81,6 +84,7 @@ class Exporter {
     add_state(names);
     add_schedule(schedule, names);
     add_streams();
+    define_numbers();
     assemble_arguments();
     const std::vector<Value> values = b_.splice(graph_, contents_);
     for (const Value output : graph_.outputs()) {
@@ -101,9 +105,8 @@ class Exporter {
     std::ranges::for_each(program_.assignments(),
                           [&](const Assignment& assignment) { apply(assignment); });
     std::vector<ir::Write> all_writes = writes();
-    const ir::Graph whole = std::move(b_).finish(std::move(results), std::move(all_writes));
     package_.graph = std::make_shared<const ir::Graph>(
-        without_folders(passes::remove_dead_code(passes::simplify(whole))));
+        std::move(b_).finish(std::move(results), std::move(all_writes)));
     return std::move(package_);
   }
 
@@ -232,6 +235,18 @@ class Exporter {
     }
   }
 
+  /// The integers that the program takes as sizes.
+  void define_numbers() {
+    const driver::Signature& signature = program_.signature();
+    for (int symbol = 0; const capture::SizeSite& site : signature.symbols().sites) {
+      if (site.kind == capture::SizeSite::Kind::Number) {
+        const int root = signature.root_of_argument(static_cast<int>(site.owner)).value();
+        define_symbol(b_, symbol, arguments_[root].value());
+      }
+      ++symbol;
+    }
+  }
+
   /// Lays the arguments out as they were recorded. Where their elements shared memory, as those of
   /// `tokens[:, :-1]` and `tokens[:, 1:]` do, the program reads them once, so they must be equal.
   void assemble_arguments() {
@@ -346,6 +361,36 @@ class Exporter {
   Package package_;
 };
 
+/// In the program's own symbols.
+Package wire(const driver::Program& program, std::span<const int> order, const Schedule& schedule) {
+  const driver::Signature& signature = program.signature();
+  ir::ShapeEnv env(signature.symbols().env.hints());
+  const ir::SizeScope scope(env);
+  for (const ir::Guards* guards : {&signature.guards(), &signature.checks()}) {
+    std::ranges::for_each(*guards, [&](const ir::Guard& guard) { env.assume(guard); });
+  }
+  Package package = Exporter(program).finish(order, schedule);
+  package.hints.assign(env.hints().begin(), env.hints().end());
+  package.guards = env.guards();
+  return package;
+}
+
+/// Puts a package in the symbols of a file, and drops all that the file does not need.
+Package polish(Package package, const driver::Signature& signature) {
+  ir::ShapeEnv env(package.hints);
+  const ir::SizeScope scope(env);
+  const ir::Sizes symbols = symbols_in_file(signature);
+  const auto restate = [&](ir::Size size) { return ir::substitute(size, symbols); };
+  for (const ir::Guard& guard : package.guards) {
+    env.assume({guard.kind, restate(guard.size)});
+  }
+  package.graph = std::make_shared<const ir::Graph>(without_folders(
+      passes::remove_dead_code(passes::simplify(ir::with_sizes(*package.graph, restate)))));
+  package = trim(package);
+  package.guards = env.guards();
+  return package;
+}
+
 }  // namespace
 
 Package package_of(const driver::Program& program, std::optional<std::vector<int>> order,
@@ -358,7 +403,14 @@ Package package_of(const driver::Program& program, std::optional<std::vector<int
     order.emplace(program.signature().arguments());
     std::iota(order->begin(), order->end(), 0);
   }
-  return trim(Exporter(program).finish(*order, schedule));
+  try {
+    Package package = polish(wire(program, *order, schedule), program.signature());
+    check_symbols(package);
+    return package;
+  } catch (const ir::NeedsConstant& error) {
+    decline("a file cannot let its size ", error.size,
+            " vary. Compile the step anew, and call it with one shape.");
+  }
 }
 
 }  // namespace stoker::exporting

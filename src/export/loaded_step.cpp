@@ -78,8 +78,8 @@ class LoadedStep::Impl {
   }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& arguments) {
-    const ir::Dims symbols = argument_check_->bind(arguments);
-    driver::BoundTensors bound{.leading = stage(arguments, symbols)};
+    driver::BoundTensors bound{.symbols = argument_check_->bind(arguments)};
+    bound.leading = stage(arguments, bound.symbols);
     for (const Block& block : package_.blocks) {
       bound.memory.push_back(block.bytes.data());
     }

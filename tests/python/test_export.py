@@ -275,6 +275,20 @@ def test_a_version_1_file_still_trains(backend):
     assert losses == pytest.approx([1.247000, 1.222325, 1.044853], 1e-4)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_version_1_transformer_opens_whole(backend, path):
+    """Commit b07778a wrote the file, and computed these numbers. Never make it anew."""
+    loaded = stoker.load(FIXTURE.with_name("version1_b07778a.stoker"), backend=backend)
+    sums = [tensor.double().abs().sum().item() for tensor in loaded.state().values()]
+    assert (len(sums), sum(sums)) == (79, pytest.approx(271.80597939388787, 1e-12))
+    assert list(loaded.hyperparameters().values()) == [0.9, 0.999, 1e-8, 0.01, 0.01]
+    for number, loss in enumerate([2.552596, 2.421636, 2.231299], 1):
+        tokens = (torch.arange(21).square() + number).remainder(11).view(3, 7)
+        assert loaded(tokens[:, :-1], tokens[:, 1:]).item() == pytest.approx(loss, 1e-5)
+        loaded.save(path)
+        loaded = stoker.load(path, backend=backend)
+
+
 @torch.library.custom_op("fixtures::shift", mutates_args=())
 def shift(x: torch.Tensor, way: str) -> torch.Tensor:
     return x + 1 if way == "up" else x - 1
