@@ -148,7 +148,7 @@ Footprint CustomOpTracker::watch(c10::function_ref<void()> run) const {
   std::vector<std::pair<at::Tensor, Checksum>> shared;
   for (const Root& root : trace_.roots) {
     if (at::Tensor tensor = lock(root.tensor);
-        tensor.defined() && is_shared_with_host(tensor.storage())) {
+        tensor.has_storage() && is_shared_with_host(tensor.storage())) {
       shared.emplace_back(tensor, Checksum(ByteSpan::of(tensor)));
     }
   }

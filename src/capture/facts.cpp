@@ -173,7 +173,8 @@ bool has_facts(const TensorFacts& facts, const c10::TensorImpl& tensor, const Ag
   return tensor.key_set() == facts.keys && tensor.dtype() == facts.dtype &&
          (facts.device.is_cpu() || tensor.get_device() == facts.device.index) &&
          std::ranges::equal(facts.sizes, tensor.sizes(), agree) &&
-         std::ranges::equal(facts.strides, tensor.strides(), agree) &&
+         (facts.sparse ? runtime::form_of(tensor) == *facts.sparse
+                       : std::ranges::equal(facts.strides, tensor.strides(), agree)) &&
          tensor.requires_grad() == facts.requires_grad &&
          is_interior(tensor) == facts.has_grad_fn && !has_tangent(autograd_meta(tensor)) &&
          (!facts.requires_grad || grad_dtype_in(autograd_meta(tensor)) == facts.grad_dtype);
@@ -204,11 +205,14 @@ std::string changed(const char* what, const T& before, const T& after) {
 }  // namespace
 
 TensorFacts TensorFacts::of(const at::Tensor& tensor) {
+  const bool is_sparse = runtime::is_plain_sparse(tensor);
   return {.keys = tensor.key_set(),
           .dtype = tensor.dtype(),
           .device = tensor.device(),
           .sizes = ir::Dims(tensor.sizes()),
-          .strides = ir::Dims(tensor.strides()),
+          .strides = is_sparse ? ir::Dims() : ir::Dims(tensor.strides()),
+          .sparse = is_sparse ? std::optional(runtime::form_of(*tensor.unsafeGetTensorImpl()))
+                              : std::nullopt,
           .requires_grad = tensor.requires_grad(),
           .has_grad_fn = is_interior(*tensor.unsafeGetTensorImpl()),
           .grad_dtype = grad_dtype_in(autograd_meta(*tensor.unsafeGetTensorImpl())),
@@ -228,10 +232,14 @@ bool TensorFacts::may_match(const c10::TensorImpl& tensor) const {
 std::string TensorFacts::sizes_text() const { return text_of(sizes); }
 
 std::string TensorFacts::difference(const at::Tensor& tensor) const {
-  if (const auto kind = unsupported_kind(tensor)) {
+  if (const auto kind = unsupported_kind(tensor);
+      kind && !(sparse && runtime::is_plain_sparse(tensor))) {
     return "became " + *kind;
   }
   const TensorFacts now = of(tensor);
+  if (sparse != now.sparse) {
+    return "its sparse layout, or whether it is coalesced, changed";
+  }
   if (device != now.device) {
     return changed("device", c10::Device(device), tensor.device());
   }
@@ -241,7 +249,7 @@ std::string TensorFacts::difference(const at::Tensor& tensor) const {
   if (!agrees(sizes, now.sizes)) {
     return changed("sizes", text_of(sizes), text_of(now.sizes));
   }
-  if (!agrees(strides, now.strides)) {
+  if (!sparse && !agrees(strides, now.strides)) {
     return changed("strides", text_of(strides), text_of(now.strides));
   }
   if (requires_grad != now.requires_grad) {

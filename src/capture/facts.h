@@ -12,6 +12,7 @@
 #include "capture/refusal.h"
 #include "ir/shape_env.h"
 #include "runtime/autocast.h"
+#include "runtime/sparse.h"
 
 namespace stoker::capture {
 
@@ -22,7 +23,9 @@ struct TensorFacts {
   caffe2::TypeMeta dtype;
   ir::Device device;
   ir::Sizes sizes;
+  /// A sparse tensor has a form in place of strides.
   ir::Sizes strides;
+  std::optional<runtime::SparseForm> sparse;
   bool requires_grad = false;
   bool has_grad_fn = false;
   /// The `grad_dtype` that has been set, or `Undefined` for any, or none.

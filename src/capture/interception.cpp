@@ -15,6 +15,7 @@
 #include "capture/recording.h"
 #include "capture/schema.h"
 #include "capture/sizes.h"
+#include "capture/sparse_ops.h"
 #include "capture/sym_nodes.h"
 #include "runtime/aten_types.h"
 
@@ -59,6 +60,11 @@ void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
 void Interception::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                              torch::jit::Stack& stack) {
   const ir::Device device = device_of(arguments_of(op, stack));
+  if (Recorder* const current = recorder();
+      current != nullptr && !current->refusal() && is_sparse_op(op, arguments_of(op, stack)) &&
+      record_sparse_op(*current, op, stack, [&] { run_kernel(op, keys, stack); })) {
+    return;
+  }
   if (is_taken_apart(op, arguments_of(op, stack), device)) {
     op.redispatchBoxed(keys, &stack);
     return;

@@ -753,7 +753,9 @@ Trace Recorder::finish(std::vector<at::Tensor>& results) && {
     roots_.before_first_op();
   }
   for (const at::Tensor& result : results) {
-    if (const auto kind = result.defined() ? unsupported_kind(result) : std::nullopt) {
+    if (result.defined() && runtime::is_plain_sparse(result)) {
+      roots_.note_sparse_use(result);
+    } else if (const auto kind = result.defined() ? unsupported_kind(result) : std::nullopt) {
       trace_.refuse(unsupported_tensor_refusal(*kind));
     } else if (result.defined() && engine::has_lost_history(result)) {
       trace_.refuse({.cause = "it leaves a view whose base it has since changed in place",

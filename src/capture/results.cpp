@@ -20,10 +20,8 @@ class ResultTable {
       describe_next();
     }
     // In creation order, which unlike the order of roots is the same in every recording.
-    std::ranges::stable_sort(assignments, {}, [&](const auto& assignment) {
-      const bool in_memory = assignment.second.defined() && !unsupported_kind(assignment.second);
-      return in_memory ? memory_.region_of(assignment.second).buffer : -1;
-    });
+    std::ranges::stable_sort(assignments, {},
+                             [&](const auto& assignment) { return buffer_of(assignment.second); });
     for (auto& [assignment, tensor] : assignments) {
       add_assignment(assignment, tensor);
     }
@@ -37,10 +35,38 @@ class ResultTable {
       const int result = add(lock(trace_.roots[overwrite.root].tensor));
       trace_.results[result].history = Result::History::Differentiable;
     }
+    add_parts();
     link_views();
   }
 
  private:
+  /// For a sparse tensor, that of its values. -1 if it has none.
+  int buffer_of(at::Tensor tensor) {
+    if (tensor.defined() && runtime::is_plain_sparse(tensor)) {
+      tensor = runtime::parts_of(tensor).back();
+    }
+    return tensor.defined() && !unsupported_kind(tensor) ? memory_.region_of(tensor).buffer : -1;
+  }
+
+  void add_parts() {
+    for (size_t i = 0; i < trace_.results.size(); ++i) {
+      if (!trace_.results[i].sparse) {
+        continue;
+      }
+      if (trace_.results[i].history == Result::History::Differentiable) {
+        trace_.refuse({.cause = "it returns a sparse tensor that needs gradients",
+                       .remedy = "Return its indices and its values."});
+      }
+      for (const at::Tensor& part : runtime::parts_of(tensors_[i])) {
+        if (roots_.find(part)) {
+          roots_.note_use(part);
+        }
+        const int added = add(part);
+        trace_.results[i].parts.push_back(added);
+      }
+    }
+  }
+
   void add_assignment(Assignment assignment, at::Tensor tensor) {
     if (tensor.defined()) {
       assignment.result = add(std::move(tensor));
@@ -61,7 +87,8 @@ class ResultTable {
     if (!tensor.defined()) {
       return;
     }
-    if (const auto kind = unsupported_kind(tensor)) {
+    const bool is_sparse = runtime::is_plain_sparse(tensor);
+    if (const auto kind = is_sparse ? std::nullopt : unsupported_kind(tensor)) {
       trace_.refuse(unsupported_tensor_refusal(*kind));
       return;
     }
@@ -72,6 +99,10 @@ class ResultTable {
       result.is_result = first->second;
     } else {
       result.region = memory_.region_of(tensor);
+      if (is_sparse) {
+        result.region.buffer = -1;
+        result.sparse = runtime::form_of(*tensor.unsafeGetTensorImpl());
+      }
       result.version = tensor.is_inference() ? 0 : tensor._version();
       result.history = history_of(tensor);
       if (tensor.retains_grad()) {

@@ -34,7 +34,9 @@ torch::autograd::Edge history_of_base(const at::Tensor& tensor) {
 void unguard_unused_grads(Trace& trace) {
   std::vector<bool> holds_grad(trace.buffers.size());
   for (const Root& root : trace.roots) {
-    if (root.source == Root::Source::Grad) {
+    if (root.source == Root::Source::Grad ||
+        (root.source == Root::Source::Part &&
+         trace.roots[root.index].source == Root::Source::Grad)) {
       holds_grad[root.region.buffer] = true;
     }
   }
@@ -45,9 +47,8 @@ void unguard_unused_grads(Trace& trace) {
       std::ranges::any_of(
           trace.assignments,
           [](const Assignment& s) { return s.field == Assignment::Field::RootGrad; }) ||
-      std::ranges::any_of(
-          trace.roots,
-          [&](const Root& r) { return r.source != Root::Source::Grad && is_grad(r.region); }) ||
+      std::ranges::any_of(trace.roots,
+                          [&](const Root& r) { return !r.has_owner() && is_grad(r.region); }) ||
       std::ranges::any_of(trace.results,
                           [&](const Result& r) {
                             return is_grad(r.is_root ? trace.roots[*r.is_root].region : r.region);
@@ -59,8 +60,27 @@ void unguard_unused_grads(Trace& trace) {
   }
 }
 
+const Root& origin_of(std::span<const Root> roots, int index) {
+  while (roots[index].has_owner()) {
+    index = roots[index].index;
+  }
+  return roots[index];
+}
+
+void guard_root(std::span<Root> roots, int index) {
+  for (; roots[index].has_owner(); index = roots[index].index) {
+    roots[index].guarded = true;
+  }
+  roots[index].guarded = true;
+}
+
 std::string label(std::span<const Root> roots, int index) {
   const Root& root = roots[index];
+  if (root.source == Root::Source::Part) {
+    const c10::Layout layout = roots[root.index].facts.sparse.value().layout;
+    return concat("the ", runtime::name_of_part(layout, root.part), " of ",
+                  label(roots, root.index));
+  }
   if (root.source == Root::Source::Grad) {
     return "the gradient of " + label(roots, root.index);
   }
@@ -90,8 +110,20 @@ std::optional<int> RootTracker::find(const at::Tensor& tensor) const {
   return found == roots_.end() ? std::nullopt : std::optional(found->second);
 }
 
+void RootTracker::follow_sizes(const at::Tensor& tensor, const Root& root) {
+  if (root.source == Root::Source::Argument) {
+    sizes_.add_argument(tensor, root.index);
+  } else if (root.source == Root::Source::Grad) {
+    sizes_.set_sizes(tensor, trace_.roots[root.index].facts.sizes);
+  } else if (root.source == Root::Source::Part &&
+             trace_.roots[root.index].source == Root::Source::Argument) {
+    sizes_.add_argument(tensor, trace_.roots[root.index].index, root.part);
+  }
+}
+
 std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Discovery discovery) {
-  if (const auto kind = unsupported_kind(tensor)) {
+  const bool is_sparse = runtime::is_plain_sparse(tensor);
+  if (const auto kind = is_sparse ? std::nullopt : unsupported_kind(tensor)) {
     // State that no op touches does no harm, and an op that does touch it refuses.
     if (root.source != Root::Source::State) {
       trace_.refuse(unsupported_tensor_refusal(*kind));
@@ -100,10 +132,8 @@ std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Discove
   }
   const int index = static_cast<int>(trace_.roots.size());
   const PlainSizes plain;
-  if (root.source == Root::Source::Argument && !find(tensor)) {
-    sizes_.add_argument(tensor, root.index);
-  } else if (root.source == Root::Source::Grad && !find(tensor)) {
-    sizes_.set_sizes(tensor, trace_.roots[root.index].facts.sizes);
+  if (!find(tensor)) {
+    follow_sizes(tensor, root);
   }
   sizes_.show_sizes_in_node(tensor);
   root.tensor = weaken(tensor);
@@ -114,12 +144,17 @@ std::optional<int> RootTracker::add(const at::Tensor& tensor, Root root, Discove
   root.version = version_of(tensor);
   root.same_as = find(tensor);
   root.guarded = discovery != Discovery::Candidate;
+  const bool has_parts = is_sparse && !root.same_as;
   const bool follows_grad = !root.same_as && root.source != Root::Source::Grad;
   roots_.emplace(tensor.unsafeGetTensorImpl(), index);
   trace_.roots.push_back(std::move(root));
   discoveries_.push_back(discovery);
   histories_.push_back({index, history_of(tensor), history_of_base(tensor)});
 
+  for (int part = 0;
+       const at::Tensor& each : has_parts ? runtime::parts_of(tensor) : runtime::SparseParts()) {
+    add(each, {.source = Root::Source::Part, .index = index, .part = part++}, Discovery::Candidate);
+  }
   if (const at::Tensor& grad = grad_of(tensor); follows_grad && grad.defined()) {
     const auto grad_root = add(grad, {.source = Root::Source::Grad, .index = index}, discovery);
     trace_.roots[index].grad = grad_root;
@@ -136,7 +171,11 @@ void RootTracker::add_argument(const at::Tensor& tensor) {
 
 void RootTracker::add_state(const at::Tensor& tensor, std::string name) {
   const std::optional<int> known = find(tensor);
-  if (!known || trace_.roots[*known].source == Root::Source::Argument) {
+  if (known && trace_.roots[*known].source == Root::Source::Part) {
+    guard_root(trace_.roots, *known);
+  }
+  if (!known || trace_.roots[*known].source == Root::Source::Argument ||
+      trace_.roots[*known].source == Root::Source::Part) {
     add(tensor, {.name = std::move(name)}, Discovery::Declared);
   }
 }
@@ -156,16 +195,28 @@ void RootTracker::before_first_op() {
 
 void RootTracker::note_use(const at::Tensor& tensor) {
   if (const std::optional<int> known = find(tensor)) {
-    Root& root = trace_.roots[*known];
-    root.guarded = true;
-    if (root.source == Root::Source::Grad) {
-      trace_.roots[root.index].guarded = true;
-    }
+    guard_root(trace_.roots, *known);
   } else if (!trace_.derived.contains(tensor.unsafeGetTensorImpl())) {
     const std::optional<int> index = add(tensor, {}, Discovery::Touched);
-    if (index && tensor.dim() == 0) {
+    if (index && tensor.dim() == 0 && tensor.has_storage()) {
       scalars_[*index] = copy_to_host(ByteSpan::of(tensor));
     }
+  }
+}
+
+bool RootTracker::is_made(const at::Tensor& tensor) {
+  return memory_.is_made(memory_.region_of(tensor));
+}
+
+void RootTracker::note_sparse_use(const at::Tensor& tensor) {
+  const at::Tensor values = runtime::parts_of(tensor).back();
+  if (find(tensor) ||
+      !(find(values) || is_made(values) || trace_.derived.contains(values.unsafeGetTensorImpl()))) {
+    note_use(tensor);
+  } else if (const std::optional<int> part = find(values);
+             part && trace_.roots[*part].source == Root::Source::Part) {
+    // A copy that autograd has made has the form and the sizes of the root.
+    guard_root(trace_.roots, trace_.roots[*part].index);
   }
 }
 
@@ -176,7 +227,9 @@ void RootTracker::derive(const at::Tensor& tensor) {
 void RootTracker::add_late_state(const at::Tensor& tensor, std::string name) {
   const std::optional<int> known = find(tensor);
   if (!known) {
-    const bool is_new = unsupported_kind(tensor) || memory_.is_made(memory_.region_of(tensor));
+    const bool is_new = runtime::is_plain_sparse(tensor)
+                            ? is_made(runtime::parts_of(tensor).back())
+                            : unsupported_kind(tensor) || is_made(tensor);
     if (!is_new) {
       add(tensor, {.name = std::move(name)}, Discovery::Declared);
       trace_.complete = false;
@@ -187,6 +240,9 @@ void RootTracker::add_late_state(const at::Tensor& tensor, std::string name) {
   trace_.complete = trace_.complete && discoveries_[*known] != Discovery::Touched;
   discoveries_[*known] = Discovery::Declared;
   root.guarded = true;
+  if (root.source == Root::Source::Part) {
+    guard_root(trace_.roots, *known);
+  }
   if (root.name.empty()) {
     root.name = std::move(name);
   }
@@ -206,7 +262,8 @@ void RootTracker::resolve_touched(int index) {
   };
   // An alias with a gradient of its own is a tensor in its own right.
   const bool has_identity =
-      root.facts.requires_grad && !root.facts.has_grad_fn && !root.tensor.expired();
+      (root.facts.sparse || (root.facts.requires_grad && !root.facts.has_grad_fn)) &&
+      !root.tensor.expired();
   for (int other = 0; other < std::ssize(trace_.roots) && !has_identity; ++other) {
     if (holds_it(other)) {
       trace_.roots[other].guarded = true;
@@ -248,6 +305,16 @@ bool RootTracker::note_overwrite(int index, const at::Tensor& tensor) {
   return true;
 }
 
+bool RootTracker::has_new_parts(int index, const at::Tensor& tensor) const {
+  const Root& root = trace_.roots[index];
+  const runtime::SparseParts parts = runtime::parts_of(tensor);
+  return runtime::form_of(*tensor.unsafeGetTensorImpl()) != root.facts.sparse ||
+         std::ranges::any_of(trace_.roots, [&](const Root& part) {
+           return part.source == Root::Source::Part && part.index == index &&
+                  part.tensor._unsafe_get_target() != parts[part.part].unsafeGetTensorImpl();
+         });
+}
+
 void RootTracker::compare(int index, const at::Tensor& tensor,
                           std::vector<std::pair<Assignment, at::Tensor>>& assignments) {
   Root& root = trace_.roots[index];
@@ -268,7 +335,7 @@ void RootTracker::compare(int index, const at::Tensor& tensor,
   const Region now = memory_.region_of(tensor);
   if (now.type != root.region.type) {
     refuse("the sizes, strides or dtype", "Use the out-of-place form of the op.");
-  } else if (now != root.region) {
+  } else if (root.facts.sparse ? has_new_parts(index, tensor) : now != root.region) {
     assignments.emplace_back(Assignment{.field = Assignment::Field::RootData, .target = index},
                              tensor.tensor_data());
   }
@@ -301,11 +368,16 @@ std::vector<std::pair<Assignment, at::Tensor>> RootTracker::finish() {
     }
     const size_t before = assignments.size();
     compare(i, tensor, assignments);
-    root.guarded = root.guarded || assignments.size() > before || root.flips_requires_grad;
+    if (assignments.size() > before || root.flips_requires_grad) {
+      guard_root(trace_.roots, i);
+    }
   }
   for (Root& root : trace_.roots) {
     if (root.source == Root::Source::Grad) {
       root.guarded = trace_.roots[root.index].guarded;
+    } else if (root.source == Root::Source::Part) {
+      root.guarded = trace_.roots[root.index].guarded &&
+                     (root.same_as ? trace_.roots[*root.same_as].guarded : root.guarded);
     }
   }
   return assignments;

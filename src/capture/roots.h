@@ -26,6 +26,8 @@ class RootTracker {
   void before_first_op();
   /// An op was given this tensor, which lies in a buffer that the call did not make.
   void note_use(const at::Tensor& tensor);
+  /// The same for any sparse tensor, whose parts tell whether the call made it.
+  void note_sparse_use(const at::Tensor& tensor);
   /// An op returned this tensor as a view, so it is no root.
   void derive(const at::Tensor& tensor);
 
@@ -42,6 +44,10 @@ class RootTracker {
   enum class Discovery : uint8_t { Declared, Candidate, Touched };
 
   std::optional<int> add(const at::Tensor& tensor, Root root, Discovery discovery);
+  void follow_sizes(const at::Tensor& tensor, const Root& root);
+  bool is_made(const at::Tensor& tensor);
+  /// Whether an in-place op has given a sparse root other parts, or another form.
+  bool has_new_parts(int index, const at::Tensor& tensor) const;
   void resolve_touched(int index);
   /// Notes it if an in-place op gave the root a history that a replay can give it too.
   bool note_overwrite(int index, const at::Tensor& tensor);
@@ -63,6 +69,12 @@ class RootTracker {
 /// For a function that cannot look at a `.grad` unseen: drops the guards on gradients, unless the
 /// trace uses or sets one.
 void unguard_unused_grads(Trace& trace);
+
+/// The argument or the state through which a root is reached, which may be that root.
+const Root& origin_of(std::span<const Root> roots, int index);
+
+/// Guards a root, and those through which it is reached.
+void guard_root(std::span<Root> roots, int index);
 
 /// How messages refer to a root, such as "argument 0" or "`model.weight`.grad".
 std::string label(std::span<const Root> roots, int index);

@@ -7,6 +7,7 @@
 #include "capture/schema.h"
 #include "capture/shape_formulas.h"
 #include "capture/shape_signature.h"
+#include "capture/sparse_call.h"
 
 namespace stoker::capture {
 namespace {
@@ -289,6 +290,9 @@ ShapeRule find_shape_rule(const c10::OperatorHandle& op) {
     }
     return by_name;
   }();
+  if (op.operator_name().name == runtime::kOnSparse) {
+    return sparse_result;
+  }
   if (const auto found = rules->find(base_name(op)); found != rules->end()) {
     return [&rule = found->second](ShapeCall& call) {
       return with_constant_results(call, rule(call));

@@ -56,8 +56,8 @@ c10::SymDimVector& shape_in(const torch::autograd::Edge& edge) {
 }
 
 bool can_follow(const at::Tensor& tensor) {
-  return tensor.is_cpu() && !unsupported_kind(tensor) && !replays_its_views(tensor) &&
-         can_be_symbolic(*tensor.unsafeGetTensorImpl());
+  return tensor.is_cpu() && (runtime::is_plain_sparse(tensor) || !unsupported_kind(tensor)) &&
+         !replays_its_views(tensor) && can_be_symbolic(*tensor.unsafeGetTensorImpl());
 }
 
 }  // namespace
@@ -249,14 +249,14 @@ Sizes SizeTracker::strides_like(const at::Tensor& tensor, const Sizes& sizes,
   return strides;
 }
 
-void SizeTracker::add_argument(const at::Tensor& tensor, int position) {
+void SizeTracker::add_argument(const at::Tensor& tensor, int position, std::optional<int> part) {
   if (!generalizes() || is_backward_ || !can_follow(tensor) ||
       metadata_of(*tensor.unsafeGetTensorImpl()) != nullptr) {
     return;
   }
   const size_t before = symbols_.size();
   const auto site = [&](SiteKind kind, int64_t axis) {
-    return SizeSite{kind, static_cast<uint64_t>(position), axis};
+    return SizeSite{kind, static_cast<uint64_t>(position), axis, part};
   };
   Layout layout = real_layout(*tensor.unsafeGetTensorImpl());
   for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
@@ -325,7 +325,8 @@ void SizeTracker::track(c10::TensorImpl& tensor, Layout layout) {
     if (!metadata.conversion) {
       metadata.conversion.emplace(metadata.tensor);
     }
-    const c10::Storage& storage = tensor.unsafe_storage();
+  }
+  if (const c10::Storage& storage = tensor.unsafe_storage(); storage && !layout.is_constant()) {
     std::vector<Layout>& seen =
         views_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl())
             .first->second.layouts;

@@ -53,6 +53,8 @@ class SizeTracker {
   /// Until this is called, no size becomes a symbol.
   void generalize(Varies varies) { varies_ = std::move(varies); }
   bool generalizes() const { return varies_ != nullptr && !is_stopped_; }
+  /// Whether it follows the backward pass of a compiled forward.
+  bool is_backward() const { return is_backward_; }
   /// That of this thread's recording, if it has symbols and the running code is to see them.
   static SizeTracker* active();
   /// Makes every tensor plain again, for good.
@@ -95,7 +97,7 @@ class SizeTracker {
   // Tensors.
 
   /// Makes symbols of those of its sizes that vary.
-  void add_argument(const at::Tensor& tensor, int position);
+  void add_argument(const at::Tensor& tensor, int position, std::optional<int> part = {});
   /// For a tensor that has these sizes whenever the recording holds, such as a gradient.
   void set_sizes(const at::Tensor& tensor, const ir::Sizes& sizes);
   /// Autograd compares a gradient with the sizes that the node of `tensor` noted when it was made,

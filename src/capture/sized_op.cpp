@@ -6,6 +6,7 @@
 #include "capture/schema.h"
 #include "capture/shape_rules.h"
 #include "capture/sizes.h"
+#include "capture/sparse_ops.h"
 #include "capture/sym_nodes.h"
 #include "ir/symbols.h"
 
@@ -37,6 +38,10 @@ bool takes_symbols(const OperatorHandle& op, c10::DispatchKeySet keys,
   const auto is_unusual = [](const at::Tensor& tensor) {
     return !tensor.is_cpu() || unsupported_kind(tensor) || tensor.is_complex();
   };
+  if (!keys.has_any(kTransforms) &&
+      (is_sparse_op(op, arguments) || op.operator_name().name == runtime::kOnSparse)) {
+    return true;
+  }
   return has_trait(op, Trait::Aten) && !keys.has_any(kTransforms) &&
          device_of(arguments).is_cpu() && !touches_no_memory(op, arguments) &&
          std::ranges::none_of(operands_among(arguments), is_unusual) &&

@@ -2,6 +2,9 @@
 
 #include "capture/symbolic_tensor.h"
 
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+
 #include <atomic>
 #include <mutex>
 #include <typeinfo>
@@ -10,39 +13,64 @@
 #include "capture/interception.h"
 #include "capture/recorder.h"
 #include "capture/size_tracker.h"
+#include "runtime/plain_dispatch.h"
 
 namespace stoker::capture {
 namespace {
 
 using c10::TensorImpl;
 
+/// An empty object of `Impl`, which is `Base` or derives from it.
+template <class Impl, class Base>
+const TensorImpl* new_exemplar() {
+  const runtime::PlainDispatch plain;
+  const caffe2::TypeMeta dtype = caffe2::TypeMeta::Make<float>();
+  if constexpr (std::is_same_v<Base, at::SparseTensorImpl>) {
+    return new Impl(c10::DispatchKeySet(c10::DispatchKey::SparseCPU), dtype);
+  } else if constexpr (std::is_same_v<Base, at::SparseCsrTensorImpl>) {
+    return new Impl(c10::DispatchKeySet(c10::DispatchKey::SparseCsrCPU), c10::kCPU, c10::kSparseCsr,
+                    dtype);
+  } else {
+    return new Impl(c10::DispatchKeySet(), dtype, c10::kCPU);
+  }
+}
+
 /// It adds no member, so a plain tensor becomes one by a change of its virtual table. The user's
 /// tensors must keep their identity, and ATen makes its results as it likes, so neither can be
-/// replaced by objects of a class of ours.
-class SymbolicTensorImpl final : public TensorImpl {
+/// replaced by objects of a class of ours. `Base` is the class of dense or of sparse tensors.
+template <class Base>
+class SymbolicImpl final : public Base {
  public:
+  using Base::Base;
+
+  static bool can_convert(const TensorImpl& tensor) {
+    return typeid(tensor) == typeid(Base) || typeid(tensor) == typeid(SymbolicImpl);
+  }
+
   static void convert(TensorImpl& tensor, bool to_symbolic) {
-    static const auto* const kPlain = new TensorImpl(c10::DispatchKeySet(), {}, c10::kCPU);
-    static const auto* const kSymbolic = new SymbolicTensorImpl;
+    static_assert(sizeof(SymbolicImpl) == sizeof(Base));
+    static const TensorImpl* const kPlain = new_exemplar<Base, Base>();
+    static const TensorImpl* const kSymbolic = new_exemplar<SymbolicImpl, Base>();
     std::atomic_ref(table_of(tensor)).store(table_of(to_symbolic ? *kSymbolic : *kPlain));
     // Only a derived class may name the policy.
-    auto& derived = reinterpret_cast<SymbolicTensorImpl&>(tensor);
-    derived.sizes_strides_policy_ = static_cast<uint8_t>(
-        to_symbolic ? SizesStridesPolicy::CustomSizes : SizesStridesPolicy::Default);
+    auto& derived = reinterpret_cast<SymbolicImpl&>(tensor);
+    derived.sizes_strides_policy_ =
+        to_symbolic ? static_cast<uint8_t>(TensorImpl::SizesStridesPolicy::CustomSizes)
+                    : derived.custom_sizes_strides_;
   }
 
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
                                                          bool allows_changes) const override {
-    return tracked(TensorImpl::shallow_copy_and_detach(version, allows_changes));
+    return tracked(Base::shallow_copy_and_detach(version, allows_changes));
   }
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool allows_changes) const override {
-    return tracked(TensorImpl::shallow_copy_and_detach(std::move(version), allows_changes));
+    return tracked(Base::shallow_copy_and_detach(std::move(version), allows_changes));
   }
 
   /// An assignment to `.data`.
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override {
-    TensorImpl::shallow_copy_from(source);
+    Base::shallow_copy_from(source);
     // That has reset the policy.
     convert(*this, /*to_symbolic=*/true);
     if (Recorder* recorder = Interception::recorder()) {
@@ -51,8 +79,6 @@ class SymbolicTensorImpl final : public TensorImpl {
   }
 
  private:
-  SymbolicTensorImpl() : TensorImpl(c10::DispatchKeySet(), {}, c10::kCPU) {}
-
   static void*& table_of(const TensorImpl& tensor) {
     return *reinterpret_cast<void**>(const_cast<TensorImpl*>(&tensor));
   }
@@ -82,47 +108,56 @@ class SymbolicTensorImpl final : public TensorImpl {
 
   c10::IntArrayRef sizes_custom() const override {
     pin([](const Layout& layout) { return layout.sizes; });
-    return sizes_default();
+    return this->sizes_default();
   }
   int64_t size_custom(int64_t axis) const override {
-    axis = c10::maybe_wrap_dim(axis, dim(), /*wrap_scalar=*/false);
+    axis = c10::maybe_wrap_dim(axis, this->dim(), /*wrap_scalar=*/false);
     pin([&](const Layout& layout) { return ir::Sizes{layout.sizes[axis]}; });
-    return sizes_default()[axis];
+    return this->sizes_default()[axis];
   }
   c10::IntArrayRef strides_custom() const override {
     pin([](const Layout& layout) { return layout.strides; });
-    return strides_default();
+    return Base::strides_custom();
   }
   int64_t numel_custom() const override {
     pin([](const Layout& layout) { return layout.sizes; });
-    return numel_default();
+    return this->numel_default();
   }
   int64_t storage_offset_custom() const override {
     pin([](const Layout& layout) { return ir::Sizes{layout.offset}; });
-    return storage_offset_default();
+    return this->storage_offset_default();
   }
 
   c10::SymIntArrayRef sym_sizes_custom() const override {
     const SizeTracker::Metadata* known = metadata();
-    return known != nullptr ? known->sizes : sym_sizes_default();
+    return known != nullptr ? known->sizes : this->sym_sizes_default();
   }
   c10::SymIntArrayRef sym_strides_custom() const override {
     const SizeTracker::Metadata* known = metadata();
-    return known != nullptr ? known->strides : sym_strides_default();
+    return known != nullptr && this->has_storage() ? known->strides : Base::sym_strides_custom();
   }
   c10::SymInt sym_numel_custom() const override {
     const SizeTracker::Metadata* known = metadata();
     return known != nullptr
                ? SizeTracker::active()->to_sym_int(ir::Type{.sizes = known->layout.sizes}.numel())
-               : sym_numel_default();
+               : this->sym_numel_default();
   }
   c10::SymInt sym_storage_offset_custom() const override {
     const SizeTracker::Metadata* known = metadata();
     return known != nullptr ? SizeTracker::active()->to_sym_int(known->layout.offset)
-                            : sym_storage_offset_default();
+                            : this->sym_storage_offset_default();
   }
 };
-static_assert(sizeof(SymbolicTensorImpl) == sizeof(TensorImpl));
+
+void convert_class(TensorImpl& tensor, bool to_symbolic) {
+  if (tensor.is_sparse()) {
+    SymbolicImpl<at::SparseTensorImpl>::convert(tensor, to_symbolic);
+  } else if (tensor.is_sparse_compressed()) {
+    SymbolicImpl<at::SparseCsrTensorImpl>::convert(tensor, to_symbolic);
+  } else {
+    SymbolicImpl<TensorImpl>::convert(tensor, to_symbolic);
+  }
+}
 
 /// How many recordings have made each tensor symbolic.
 struct Conversions {
@@ -139,7 +174,9 @@ Conversions& conversions() {
 }  // namespace
 
 bool can_be_symbolic(const TensorImpl& tensor) {
-  return (typeid(tensor) == typeid(TensorImpl) || typeid(tensor) == typeid(SymbolicTensorImpl)) &&
+  return (SymbolicImpl<TensorImpl>::can_convert(tensor) ||
+          SymbolicImpl<at::SparseTensorImpl>::can_convert(tensor) ||
+          SymbolicImpl<at::SparseCsrTensorImpl>::can_convert(tensor)) &&
          !tensor.key_set().has_any(c10::python_ks) && !tensor.has_symbolic_sizes_strides();
 }
 
@@ -148,7 +185,7 @@ SymbolicTensor::SymbolicTensor(WeakTensor tensor)
   const WeakTensor::Strong alive = tensor_.lock();
   const std::scoped_lock lock(conversions().mutex);
   ++conversions().counts[address_];
-  SymbolicTensorImpl::convert(*alive, /*to_symbolic=*/true);
+  convert_class(*alive, /*to_symbolic=*/true);
 }
 
 SymbolicTensor::~SymbolicTensor() {
@@ -157,7 +194,7 @@ SymbolicTensor::~SymbolicTensor() {
   if (--conversions().counts[address_] == 0) {
     conversions().counts.erase(address_);
     if (alive) {
-      SymbolicTensorImpl::convert(*alive, /*to_symbolic=*/false);
+      convert_class(*alive, /*to_symbolic=*/false);
     }
   }
 }

@@ -9,7 +9,7 @@
 
 namespace stoker::capture {
 
-/// Whether it is a tensor of torch's plain class, or has been made symbolic.
+/// Whether it is a tensor of torch's plain class for its layout, or has been made symbolic.
 bool can_be_symbolic(const c10::TensorImpl& tensor);
 
 /// While one lives, a thread's `SizeTracker` answers for the tensor's sizes, whenever it has one.

@@ -29,11 +29,12 @@ Varies Symbols::as_model() const {
 }
 
 std::string to_text(const SizeSite& site) {
+  const std::string of = site.part ? concat(" of part ", *site.part, " of") : " of";
   switch (site.kind) {
     case SizeSite::Kind::Size:
-      return concat("size ", site.index, " of tensor argument ", site.owner);
+      return concat("size ", site.index, of, " tensor argument ", site.owner);
     case SizeSite::Kind::Stride:
-      return concat("stride ", site.index, " of tensor argument ", site.owner);
+      return concat("stride ", site.index, of, " tensor argument ", site.owner);
     case SizeSite::Kind::Number:
       return "an integer of the host's";
     case SizeSite::Kind::Count:

@@ -4,6 +4,7 @@
 
 #include <compare>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct SizeSite {
   Kind kind = Kind::Size;
   uint64_t owner = 0;
   int64_t index = 0;
+  /// Of an argument that is sparse: which of its parts has the size or the stride, if not itself.
+  std::optional<int> part;
 
   auto operator<=>(const SizeSite&) const = default;
 };

@@ -113,10 +113,12 @@ struct Event {
 
 /// A tensor that existed before the call. See Note [Arguments and state].
 struct Root {
-  enum class Source : uint8_t { Argument, State, Grad };
+  enum class Source : uint8_t { Argument, State, Grad, Part };
   Source source = Source::State;
-  /// The argument's position, or the root whose `.grad` this is.
+  /// The argument's position, or the root whose `.grad` or part this is.
   int index = 0;
+  /// Which of a sparse tensor's parts it is. See Note [Sparse tensors].
+  int part = 0;
   WeakTensor tensor;
   std::string name;
 
@@ -137,6 +139,9 @@ struct Root {
 
   /// False for a tensor that turned out not to matter, which no guard need look at.
   bool guarded = true;
+
+  /// Whether it is reached through the root at `index`.
+  bool has_owner() const { return source == Source::Grad || source == Source::Part; }
 };
 
 /// A tensor that outlives the call.
@@ -145,7 +150,11 @@ struct Result {
   std::optional<int> is_root;
   std::optional<int> is_result;
 
+  /// Of a sparse tensor, only the dtype and the sizes.
   Region region;
+  std::optional<runtime::SparseForm> sparse;
+  /// The results that are its parts.
+  std::vector<int> parts;
   uint32_t version = 0;
 
   enum class History : uint8_t {

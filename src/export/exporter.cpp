@@ -98,7 +98,7 @@ class Exporter {
       results = schedule.after(b_, [this](size_t index) { return result(index); }, numbers_);
     }
     for (size_t i = 0; i < program_.host_results() && !schedule.after; ++i) {
-      if (program_.results()[i].region.buffer >= 0) {
+      if (program_.results()[i].region.buffer >= 0 || program_.results()[i].sparse) {
         results.push_back(result(i));
       }
     }
@@ -127,14 +127,15 @@ class Exporter {
   }
 
   bool is_state(int root) const {
-    const Root& known = roots_[root];
-    return known.source == Root::Source::Grad ? is_state(known.index)
-                                              : known.source == Root::Source::State;
+    return capture::origin_of(roots_, root).source == Root::Source::State;
   }
 
   void add_arguments(std::span<const int> order) {
     for (const int position : order) {
       if (const std::optional<int> root = program_.signature().root_of_argument(position)) {
+        if (roots_[*root].facts.sparse) {
+          decline(label(*root), " is sparse. Pass its indices and its values.");
+        }
         const Type& type = roots_[*root].region.type;
         arguments_[*root] = b_.input(Type::dense_like(type.dtype, type));
         ++package_.arguments;
@@ -145,7 +146,9 @@ class Exporter {
   at::Tensor live_tensor(int root) const {
     const Root& known = roots_[root];
     const at::Tensor tensor = known.source == Root::Source::Grad ? live_tensor(known.index).grad()
-                                                                 : capture::lock(known.tensor);
+                              : known.source == Root::Source::Part
+                                  ? runtime::parts_of(live_tensor(known.index))[known.part]
+                                  : capture::lock(known.tensor);
     if (!tensor.defined() || !known.facts.matches(*tensor.unsafeGetTensorImpl())) {
       decline(label(root),
               " is no longer as it was recorded. Call the step until it replays again.");
@@ -157,6 +160,10 @@ class Exporter {
     const Root& known = roots_[root];
     if (known.source == Root::Source::Grad) {
       return name_of(known.index) + ".grad";
+    }
+    if (known.source == Root::Source::Part) {
+      const c10::Layout layout = roots_[known.index].facts.sparse.value().layout;
+      return concat(name_of(known.index), ".", runtime::name_of_part(layout, known.part));
     }
     return known.name.empty() ? concat("captured.", root) : known.name;
   }
@@ -284,6 +291,9 @@ class Exporter {
   }
 
   Value result(size_t index) {
+    if (program_.results()[index].sparse) {
+      decline("it returns a sparse tensor. Return its indices and its values.");
+    }
     const Type& type = program_.results()[index].region.type;
     const capture::Wiring::Source& source = program_.sources()[index];
     const Type dense = Type::dense_like(type.dtype, type);
@@ -302,6 +312,13 @@ class Exporter {
     const std::optional<int> root = assignment.field == Assignment::Field::RootData
                                         ? assignment.target
                                         : roots_[assignment.target].grad;
+    const auto is_its_part = [&](const Root& part) {
+      return part.source == Root::Source::Part && part.index == root && part.guarded;
+    };
+    if (std::ranges::any_of(roots_, is_its_part)) {
+      decline("it replaces the entries of ", label(*root), ", which it also reads. Clear ",
+              "sparse gradients with zero_grad, and keep other state dense.");
+    }
     if (!root || !places_[*root]) {
       return;
     }

@@ -41,6 +41,8 @@ constexpr auto kTraitRows = std::to_array<TraitRow>({
     // Once Python has loaded torch's decompositions, they work out shapes with these.
     {"prims::*", {Builtin, InfersShapes, OnlyComputes}},
     {"stoker::*", {Builtin, OnlyComputes}},
+    // Its strings name one of ATen's functions, to which it passes none.
+    {"stoker::on_sparse", {HarmlessStrings, SizesFromValues}},
     {"profiler::*", {Builtin, Bookkeeping, NeverExported}},
     {"c10d::*", {Builtin, Collective, SideEffect, ReturnsWork, NeverExported}},
     {"_c10d_functional::*",

@@ -294,12 +294,10 @@ def test_backward_into_an_earlier_graph_runs_eagerly(compile):
 
 
 @twins(replays=False)
-def test_sparse_gradient_runs_eagerly(compile):
-    table = nn.Embedding(5, 2, sparse=True)
-    f = compile(lambda ids: table(ids).sum().backward())
+def test_sparse_blocks_run_eagerly(compile):
+    f = compile(lambda x: x.to_sparse_bsr((2, 2)).values())
     for _ in CALLS:
-        f(torch.tensor([1, 2]))
-        yield table.weight.grad.to_dense()
+        yield f(torch.rand(4, 4))
 
 
 @twins(replays=False)

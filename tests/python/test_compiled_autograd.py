@@ -593,7 +593,7 @@ def test_another_device_is_left_to_the_engine():
 
 def test_sparse_gradients_are_right():
     table = nn.Embedding(5, 2, sparse=True)
-    with stoker.compiled_autograd(), pytest.warns(stoker.EagerWarning, match="[Ss]parse"):
+    with stoker.compiled_autograd():
         for _ in range(3):
             table(torch.tensor([1, 1])).sum().backward()
     assert table.weight.grad.is_sparse

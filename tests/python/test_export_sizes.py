@@ -65,7 +65,7 @@ def test_sizes_outside_the_range_change_nothing():
     loaded, untouched = (stoker.load(FIXTURES / "version2.stoker") for _ in range(2))
     x, y = shifted(9)
     for arguments, error, message in [
-        (shifted(65), ValueError, "needs s0 <= 6[34], where s0 is size 1 of argument 0, here 65"),
+        (shifted(65), ValueError, "needs s0 <= 64, where s0 is size 1 of argument 0, here 65"),
         (shifted(1), ValueError, "needs s0 >= 2, where s0 is size 1 of argument 0, here 1"),
         ((x, y[:, 1:]), ValueError, r"Long \[3, s0\] as argument 1, not Long \[3, 8\], where s0"),
         ((x[:2], y[:2]), ValueError, r"\[3, s0\] as argument 0, not Long \[2, 9\]"),
@@ -131,7 +131,7 @@ def test_the_program_for_all_sizes_is_preferred_to_the_latest(reload):
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_a_version_2_file_still_trains(backend):
-    """The file is `language_step()` as the first release of the format wrote it. Never make it anew."""
+    """The file is `language_step()` as this format first held it. Never make it anew."""
     loaded = stoker.load(FIXTURES / "version2.stoker", backend=backend)
     losses = [loaded(*shifted(length)).item() for length in (23, 5, 60)]
-    assert losses == pytest.approx(VERSION2, 1e-4)
+    assert losses == pytest.approx([4.580375, 3.323015, 5.623005], 1e-4)

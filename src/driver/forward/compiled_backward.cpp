@@ -120,8 +120,17 @@ CompiledBackward::CompiledBackward(const std::shared_ptr<ProgramCache>& programs
              : roots[i].source == Root::Source::State ? root
                                                       : stand_in(root);
     }
-    const Root& original = roots[roots[i].same_as.value_or(i)];
-    roots_.push_back({std::move(held), version_of(root) + original.version_bumps});
+    // A write to the part of a sparse tensor counts against the whole.
+    const bool is_part =
+        held.defined() && roots[i].source == Root::Source::Part && !roots[i].same_as;
+    const size_t versioned = is_part ? roots[i].index : i;
+    if (is_part && !held.is_inference() && !bound.roots[versioned].is_inference()) {
+      held = root.tensor_data();
+      variables::set_version_counter(held, variables::version_counter(bound.roots[versioned]));
+    }
+    const Root& original = roots[roots[versioned].same_as.value_or(versioned)];
+    roots_.push_back(
+        {std::move(held), version_of(bound.roots[versioned]) + original.version_bumps});
   }
   start_->note_draws(*variant_);
 }

@@ -231,7 +231,8 @@ at::Tensor CustomCalls::original(const void* data, const ir::Type& type, bool re
 std::optional<int> CustomCalls::root_in(const c10::Storage& storage) {
   if (roots_.empty()) {
     for (int i = 0; i < std::ssize(bound_.roots); ++i) {
-      if (bound_.roots[i].defined() && conflicts_.is_used(signature_.roots()[i].region.buffer)) {
+      if (bound_.roots[i].has_storage() &&
+          conflicts_.is_used(signature_.roots()[i].region.buffer)) {
         roots_.emplace_back(bound_.roots[i].storage().unsafeGetStorageImpl(), i);
       }
     }

@@ -34,6 +34,21 @@ void mark_freed(const at::Tensor& tensor) {
   variables::set_gradient_edge(tensor, {std::move(node), input});
 }
 
+/// Its parts have been made.
+at::Tensor make_sparse_result(std::span<const Result> results, size_t index,
+                              const BoundTensors& bound) {
+  const Result& result = results[index];
+  runtime::SparseParts parts;
+  for (const int part : result.parts) {
+    parts.push_back(bound.results[results[part].is_result.value_or(part)]);
+  }
+  const runtime::SparseForm form = result.sparse.value();
+  const at::Tensor sparse = runtime::make_sparse(
+      form.layout, result.region.type.sizes.at(bound.symbols), parts, form.is_coalesced);
+  set_version(sparse, result.version);
+  return sparse;
+}
+
 }  // namespace
 
 Program::Program(const capture::Trace& trace, capture::Wiring wiring,
@@ -83,6 +98,10 @@ std::vector<bool> Program::needed_roots() const {
   for (const capture::Wiring::Memory& memory : signature_.memory()) {
     for (const auto& [root, distance] : memory.roots) {
       is_needed[root] = true;
+      if (const capture::Root& part = signature_.roots()[root];
+          part.source == capture::Root::Source::Part) {
+        is_needed[part.index] = true;
+      }
     }
   }
   return is_needed;
@@ -129,6 +148,7 @@ void Program::find_donations() {
     const capture::Root& owner = roots[assignment.target];
     const std::optional<int> output = sources_[*assignment.result].output;
     if (owner.drops_grad_first && owner.grad && output && !is_needed[*owner.grad] &&
+        !roots[*owner.grad].facts.sparse &&
         signature_.symbols().is_known_early(graph.type(graph.outputs()[*output]).bytes())) {
       donations_.push_back({.output = *output, .grad_root = *owner.grad});
     }
@@ -324,6 +344,11 @@ void Program::make_results(BoundTensors& bound) const {
     bound.results.push_back(make_result(bound, i));
   }
   for (size_t i = 0; i < results_.size(); ++i) {
+    if (results_[i].sparse) {
+      bound.results[i] = make_sparse_result(results_, i, bound);
+    }
+  }
+  for (size_t i = 0; i < results_.size(); ++i) {
     const Result& result = results_[i];
     at::Tensor& tensor = bound.results[i];
     if (result.is_result) {
@@ -347,7 +372,10 @@ void Program::assign(BoundTensors& bound) const {
                                    ? bound.results[assignment.target]
                                    : bound.roots[assignment.target];
     const at::Tensor value = assignment.result ? bound.results[*assignment.result] : at::Tensor();
-    if (assignment.field == Assignment::Field::RootData) {
+    if (assignment.field == Assignment::Field::RootData && runtime::is_plain_sparse(value)) {
+      runtime::replace_parts(target, runtime::parts_of(value),
+                             runtime::form_of(*value.unsafeGetTensorImpl()).is_coalesced);
+    } else if (assignment.field == Assignment::Field::RootData) {
       target.set_data(value);
     } else {
       target.mutable_grad() = value;

@@ -24,6 +24,13 @@ bool miss(std::string* reason, const Explain& explain) {
   return false;
 }
 
+int64_t value_at(const capture::SizeSite& site, const at::Tensor& tensor) {
+  using enum capture::SizeSite::Kind;
+  return site.kind == Number   ? *tensor.const_data_ptr<int64_t>()
+         : site.kind == Stride ? tensor.stride(site.index)
+                               : tensor.size(site.index);
+}
+
 bool is_bound(ir::Size size, ir::SymbolValues symbols) {
   return std::ranges::all_of(ir::symbols_in(size),
                              [&](int symbol) { return symbols[symbol] != 0; });
@@ -123,9 +130,8 @@ bool Signature::bind_symbols(std::span<const at::Tensor> arguments, BoundTensors
                       tensor.defined() ? facts.difference(tensor) : "it is no longer defined");
       });
     }
-    value = site.kind == Number   ? *tensor.const_data_ptr<int64_t>()
-            : site.kind == Stride ? tensor.stride(site.index)
-                                  : tensor.size(site.index);
+    value =
+        site.part ? value_at(site, runtime::parts_of(tensor)[*site.part]) : value_at(site, tensor);
     if (value < 2) {
       return miss(reason, [&] { return concat(to_text(site), " is now ", value); });
     }
@@ -181,7 +187,7 @@ bool Signature::bind_roots(std::span<const at::Tensor> arguments, BoundTensors& 
   bound.roots.resize(roots_.size());
   for (int i = 0; i < std::ssize(roots_); ++i) {
     const Root& root = roots_[i];
-    const Root& owner = root.source == Root::Source::Grad ? roots_[root.index] : root;
+    const Root& owner = capture::origin_of(roots_, i);
     if (!root.guarded ||
         (owner.source == Root::Source::Argument && owner.index >= std::ssize(arguments))) {
       continue;
@@ -196,6 +202,9 @@ bool Signature::bind_roots(std::span<const at::Tensor> arguments, BoundTensors& 
         break;
       case Root::Source::Grad:
         tensor = bound.roots[root.index].unsafeGetTensorImpl()->grad();
+        break;
+      case Root::Source::Part:
+        tensor = runtime::parts_of(bound.roots[root.index])[root.part];
         break;
     }
     if (!tensor.defined()) {

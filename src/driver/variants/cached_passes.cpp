@@ -1,10 +1,9 @@
 #include "driver/variants/cached_passes.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "cache/programs.h"
-#include "ir/shape_env.h"
+#include "ir/symbols.h"
 #include "passes/pipeline.h"
 #include "support/log.h"
 
@@ -30,13 +29,17 @@ ir::Graph cached_optimize(const ir::Graph& captured, const Settings& settings) {
 }
 
 passes::Partition cached_partition(const passes::Joint& captured, const Settings& settings) {
+  // The cut is chosen by its costs at the hints, so a stored one might not be a cold cache's.
+  if (ir::has_symbols(captured.graph)) {
+    return passes::partition(captured, settings.memory_budget, [&](const ir::Graph& joint) {
+      return cached_optimize(joint, settings);
+    });
+  }
   std::vector<int64_t> shape{std::bit_cast<int64_t>(settings.memory_budget),
                              captured.forward_inputs, captured.forward_outputs,
                              captured.first_backward_node};
   shape.insert(shape.end(), captured.input_is_kept.begin(), captured.input_is_kept.end());
   shape.insert(shape.end(), captured.output_is_kept.begin(), captured.output_is_kept.end());
-  // The cut is chosen by costs at the hints, and a warm cache must choose as a cold one does.
-  std::ranges::copy(ir::SizeScope::values(), std::back_inserter(shape));
 
   cache::Prepared prepared = cache::prepare(disk_cache_for(settings), captured.graph, shape, [&] {
     passes::Partition partition = passes::partition(captured, settings.memory_budget);

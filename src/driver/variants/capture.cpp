@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "capture/roots.h"
 #include "ir/traits.h"
 #include "support/check.h"
 
@@ -19,6 +20,8 @@ uint64_t identity(const Trace& trace, int index) {
       return root.index;
     case Root::Source::State:
       return reinterpret_cast<uintptr_t>(root.tensor._unsafe_get_target());
+    case Root::Source::Part:
+      return hash_of(identity(trace, root.index), root.part);
     case Root::Source::Grad:
       break;
   }
@@ -28,9 +31,7 @@ uint64_t identity(const Trace& trace, int index) {
 std::set<uint64_t> updated_state(const Trace& trace, const capture::Wiring& wiring) {
   std::set<uint64_t> updated;
   const auto add = [&](int index, bool is_its_grad) {
-    const Root& root = trace.roots[index];
-    const Root& owner = root.source == Root::Source::Grad ? trace.roots[root.index] : root;
-    if (owner.source == Root::Source::State) {
+    if (capture::origin_of(trace.roots, index).source == Root::Source::State) {
       updated.insert(is_its_grad ? ~identity(trace, index) : identity(trace, index));
     }
   };
@@ -73,6 +74,9 @@ Digest key_of(Digest graph, const Trace& trace, const capture::Wiring& wiring) {
     hasher.add(result.is_root ? identity(trace, *result.is_root) + 1 : 0, result.is_result,
                result.region.type, result.history, source.output, source.memory,
                source.byte_offset);
+    if (const std::optional<runtime::SparseForm>& form = result.sparse) {
+      hasher.add(form->layout, form->is_coalesced, result.parts);
+    }
   }
   // Clearing a gradient leaves no mark on a call that had none, so it is left out.
   for (const capture::Assignment& assignment : trace.assignments) {

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "capture/interception.h"
+#include "capture/roots.h"
 #include "driver/variants/audit.h"
 #include "driver/variants/cached_passes.h"
 #include "driver/variants/spot_check.h"
@@ -74,18 +75,18 @@ void unguard_forward_roots(capture::Trace& trace, const capture::Wiring& wiring,
     if (root.source == capture::Root::Source::Argument && root.index >= gradients) {
       const bool accumulates = root.facts.requires_grad && !root.facts.has_grad_fn;
       root.guarded = root.version_bumps != 0 || (trace.guards_grads && accumulates);
-    } else if (root.source == capture::Root::Source::Grad) {
+    } else if (root.has_owner()) {
       root.guarded = root.guarded && trace.roots[root.index].guarded;
     }
   }
   for (const capture::Wiring::Memory& memory : wiring.memory) {
     for (const auto& [root, distance] : memory.roots) {
-      trace.roots[root].guarded = true;
+      capture::guard_root(trace.roots, root);
     }
   }
   for (const capture::Result& result : trace.results) {
     if (result.is_root) {
-      trace.roots[*result.is_root].guarded = true;
+      capture::guard_root(trace.roots, *result.is_root);
     }
   }
 }

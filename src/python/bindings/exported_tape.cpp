@@ -51,6 +51,8 @@ class TapeLowering {
       builder.set_origin(std::make_shared<const ir::Origin>(ir::Origin{where.file, where.line}));
       if (instruction.op == Op::kCall) {
         lowered_[id] = lower_call(builder, id);
+      } else if (instruction.op == Op::kSize) {
+        lowered_[id] = Numbers{builder.extent(instruction.size)};
       } else if (instruction.op == Op::kArgument) {
         // A choice between an int and a float has become a float.
         PyObject* number = values_[tape_.recipe[instruction.operands[0]].index].ptr();
@@ -73,6 +75,8 @@ class TapeLowering {
       const Tape::Instruction& instruction = tape_.instructions[id];
       if (instruction.op == Op::kItem) {
         lowered_[id] = Numbers{tensor(instruction.index)};
+      } else if (instruction.op == Op::kSize) {
+        lowered_[id] = Numbers{builder.extent(instruction.size)};
       } else if (instruction.op == Op::kStore ? !store(builder, instruction, state)
                                               : instruction.effect == Effect::kChangesContainer) {
         kept.push_back(instruction.operands.back());

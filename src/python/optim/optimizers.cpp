@@ -7,6 +7,7 @@
 #include "python/optim/optimizers.h"
 
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
 #include <array>
@@ -19,6 +20,7 @@
 #include "python/guards/swap_tensors.h"
 #include "python/optim/optimizer_guard.h"
 #include "python/optim/stock_step.h"
+#include "python/snapshot/tensors.h"
 #include "support/check.h"
 
 namespace stoker::python {
@@ -90,6 +92,21 @@ std::optional<std::string> obstacle_in_options(const py::dict& group) {
       c10::GradMode::is_enabled() ||
       (group.contains("differentiable") && py::bool_(py::object(group["differentiable"])));
   return is_differentiable ? std::optional("differentiable=True") : std::nullopt;
+}
+
+bool has_sparse_gradient(py::handle optimizer) {
+  const auto is_sparse = [](py::handle parameter) {
+    return is_tensor(parameter.ptr()) &&
+           THPVariable_Unpack(parameter.ptr()).unsafeGetTensorImpl()->grad().is_sparse();
+  };
+  for (const py::handle group : py::getattr(optimizer, "param_groups", py::tuple())) {
+    for (const py::handle parameter : group["params"]) {
+      if (is_sparse(parameter)) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 class AllAssumptions final : public OptimizerGuard {
@@ -219,6 +236,10 @@ class OptimizerScope::Impl {
   bool substitute(const py::object& optimizer, const StockStep& step) {
     if (is_substituted(optimizer)) {
       return true;
+    }
+    // The rules are for dense gradients. torch's own step is then traced as any other code is.
+    if (has_sparse_gradient(optimizer)) {
+      return false;
     }
     const py::object stock = optimizer.attr(substituted_method);
     // The first torch.compile in a process wraps this method in every stock class.
