@@ -40,6 +40,7 @@ Shapes unique(ShapeCall& call);
 // shape_windows.cpp: ops on images.
 
 Shapes padded(ShapeCall& call);
+Shapes padded_with_constant(ShapeCall& call);
 Shapes reflected(ShapeCall& call);
 Shapes convolved(ShapeCall& call);
 Shapes convolved_backward(ShapeCall& call);

@@ -207,7 +207,8 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
        embedded},
 
       // Images.
-      {{"constant_pad_nd", "replication_pad1d", "replication_pad2d", "replication_pad3d"}, padded},
+      {{"constant_pad_nd"}, padded_with_constant},
+      {{"replication_pad1d", "replication_pad2d", "replication_pad3d"}, padded},
       {{"replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward"},
        backward_of(padded)},
       {{"reflection_pad1d", "reflection_pad2d", "reflection_pad3d"}, reflected},

@@ -52,6 +52,14 @@ Shapes padded(ShapeCall& call) {
   return one(sizes);
 }
 
+/// Where nothing is added, ATen keeps the order of the axes in memory, and otherwise does not.
+Shapes padded_with_constant(ShapeCall& call) {
+  if (!call.region("self").type.is_contiguous()) {
+    (void)std::ranges::any_of(call.list("pad"), [](Size count) { return count > 0; });
+  }
+  return padded(call);
+}
+
 Shapes reflected(ShapeCall& call) {
   const Sizes& self = call.sizes("self");
   const Sizes counts = call.list("padding");

@@ -225,6 +225,24 @@ Tensor masked_select_backward(Arguments arguments) {
       .masked_scatter_(mask, arguments[0].toTensor());
 }
 
+/// The derivative of `max` over all elements reads plain sizes. That of `amax` shares the gradient
+/// in the same way, but for NaN.
+template <bool kIsMax>
+Tensor extreme(Arguments arguments) {
+  const Tensor& x = arguments[0].toTensor();
+  if (!x.requires_grad() || !at::GradMode::is_enabled() || !x.is_floating_point() ||
+      x.sym_numel() == 0) {
+    return {};
+  }
+  const Tensor values = x.detach();
+  const Tensor peak = kIsMax ? values.max() : values.min();
+  if (peak.isnan().item<bool>()) {
+    return {};
+  }
+  const Tensor candidates = x.where(values.eq(peak), values);
+  return kIsMax ? candidates.amax() : candidates.amin();
+}
+
 Tensor fill_diagonal(Arguments arguments) {
   const Tensor& matrix = arguments[0].toTensor();
   if (matrix.dim() != 2 || arguments[2].toBool()) {
@@ -246,6 +264,8 @@ void add_substitute(torch::Library& library, std::initializer_list<const char*> 
 static_assert(kRecordingKey == c10::DispatchKey::TESTING_ONLY_GenericMode);
 TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
   add_substitute<returning<matmul>>(library, {"matmul"});
+  add_substitute<returning<extreme<true>>>(library, {"max"});
+  add_substitute<returning<extreme<false>>>(library, {"min"});
   add_substitute<returning<masked_select_backward>>(library, {"masked_select_backward"});
   add_substitute<returning<fill_diagonal>>(library, {"fill_diagonal_"});
   add_substitute<unpinned<is_layered>>(library, {"lstm.input"});

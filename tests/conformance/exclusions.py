@@ -38,9 +38,14 @@ EXCLUSIONS = [
 
 # Eager trusts these operands, and reads or leaves stray memory where they do not fit each other.
 NOT_RESIZED = {
+    "_batch_norm_with_update",
+    "_native_batch_norm_legit",
     "_segment_reduce.lengths",
     "_segment_reduce.offsets",
     "lu_unpack",
+    "native_batch_norm",
+    "nn.CTCLoss",
+    "nn.functional.ctc_loss",
     "resize_",
     "resize_as_",
 }

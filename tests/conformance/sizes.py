@@ -134,7 +134,7 @@ class Sweep:
     def classified(self, replays: list[bool]) -> Verdict:
         if not replays:
             return Verdict(Status.SKIPPED, "eager refuses the new sizes")
-        pins = re.findall(r"(\S+)(?: \(\S+\))? pins ", self.step.explain())
+        pins = re.findall(r"(\S+) pins ", self.step.explain())
         if not any(replays):
             return Verdict(Status.PINNED, " ".join(dict.fromkeys(pins)))
         calls = re.findall(r"= call .*?aten::(\w+).*", self.step.graph("captured"))
