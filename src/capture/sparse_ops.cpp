@@ -165,17 +165,39 @@ Returned cast(const Call& call) {
   return has_no_options(plain, 2) ? on_values(plain) : std::nullopt;
 }
 
-/// A product or a quotient with one number.
-Returned scale(const Call& call) {
+/// Whether it multiplies or divides a sparse tensor by one number.
+bool scales(const Call& call) {
   const IValue& factor = call.arguments[1];
-  if (!is_sparse(call.arguments[0]) || call.arguments.size() != 2 || is_sparse(factor) ||
-      !call.self().is_floating_point() || (factor.isTensor() && factor.toTensor().dim() != 0)) {
+  return is_sparse(call.arguments[0]) && call.arguments.size() == 2 && !is_sparse(factor) &&
+         call.self().is_floating_point() && (!factor.isTensor() || factor.toTensor().dim() == 0);
+}
+
+/// A run-time scalar is a tensor, whichever overload it was given to.
+Returned scale_values(const Call& call, const char* name) {
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
+      name, call.arguments[1].isTensor() ? "Tensor" : "Scalar");
+  return on_values({op, call.arguments});
+}
+
+Returned divide(const Call& call) {
+  return scales(call) && call.self().is_sparse()
+             ? scale_values(call, call.is_in_place() ? "aten::div_" : "aten::div")
+             : std::nullopt;
+}
+
+Returned multiply(const Call& call) {
+  if (!scales(call)) {
     return std::nullopt;
   }
-  // Only this overload takes a wrapped number.
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
-      call.op.operator_name().name.c_str(), factor.isTensor() ? "Tensor" : "Scalar");
-  return on_values({op, call.arguments});
+  if (!call.is_in_place() || !call.self().is_sparse()) {
+    return scale_values(call, call.is_in_place() ? "aten::mul_" : "aten::mul");
+  }
+  // In COO it gives the tensor new values, and forgets that it was coalesced.
+  SparseParts parts = parts_of(call.self());
+  const IValue& factor = call.arguments[1];
+  parts[1] = factor.isTensor() ? parts[1].mul(factor.toTensor()) : parts[1].mul(factor.toScalar());
+  runtime::replace_parts(call.self(), parts, parts[1].sym_size(0) < 2);
+  return call.self();
 }
 
 Returned transpose(const Call& call) {
@@ -298,8 +320,8 @@ Rule find_rule(std::string_view name) {
       {"clone", copy},
       {"neg", copy},
       {"_to_copy", cast},
-      {"mul", scale},
-      {"div", scale},
+      {"mul", multiply},
+      {"div", divide},
       {"t", transpose},
       {"transpose", transpose},
       {"zero", clear},

@@ -232,6 +232,15 @@ def test_other_ops_and_sparse_results(layout):
     replays_as_eager(scenario)
 
 
+@pytest.mark.parametrize("layout", ["coalesced", "csr"])
+def test_an_argument_that_is_scaled_in_place(layout):
+    def scenario(compile_):
+        f = compile_(lambda a: a.mul_(2).neg_() is None)
+        return lambda i: f(a := adjacency(layout, edges=40 + 9 * i)) or [a]
+
+    replays_as_eager(scenario)
+
+
 def test_the_number_of_entries_is_never_stale():
     f = stoker.compile(lambda a: a.to_dense() / a._nnz() * a.is_coalesced())
     for edges in (5, 5, 5, 6, 7, 8, 9, 9, 9, 5):
