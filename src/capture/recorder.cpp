@@ -397,7 +397,7 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
   if (!record_returns(returns, event, spec, fresh)) {
     return;
   }
-  sized.finish_call(fresh, event, spec);
+  sized.finish_call(returns, fresh, event, spec);
   for (size_t i = 0; i < fresh.size(); ++i) {
     event.fresh[i] = memory_.region_of(fresh[i]);
     spec.results.push_back(dense(event.fresh[i].type));
@@ -640,51 +640,6 @@ void Recorder::record_program(const ir::Subgraph& graph, std::span<const Program
     event.fresh.push_back(memory_.made_region_of(output));
   }
   trace_.events.push_back(std::move(event));
-}
-
-at::Tensor Recorder::record_number(const c10::IValue& number) {
-  ir::Builder builder;
-  std::array plain{number};
-  const SymbolicSizes symbolic;
-  const ir::Value value =
-      number.isInt() ? builder.extent(number.toInt()) : build_number(builder, number);
-  take_hints(plain);
-  at::Tensor tensor;
-  {
-    const Pause pause;
-    tensor = at::scalar_tensor(plain[0].toScalar(), runtime::options_of(builder.type(value)));
-  }
-  trace_.events.push_back(
-      {.what = Event::Splice{std::make_shared<const ir::Graph>(std::move(builder).finish({value}))},
-       .fresh = {memory_.made_region_of(tensor)},
-       .origin = origin("")});
-  return tensor;
-}
-
-ir::Size Recorder::symbol_for(const at::Tensor& number) {
-  const auto read = [&] {
-    const Pause pause;
-    return number.item<int64_t>();
-  };
-  const std::optional<int> root = roots_.find(number);
-  if (root && trace_.roots[*root].source == Root::Source::Argument && number.is_cpu()) {
-    const SizeSite site{SizeSite::Kind::Number, static_cast<uint64_t>(trace_.roots[*root].index)};
-    if (const ir::Size size = sizes_.size_at(site, read()); !size.is_constant()) {
-      return size;
-    }
-  }
-  // The check on the number becomes the symbol's definition.
-  const auto value = number.item<int64_t>();
-  if (root || !last_read_ || trace_.refusal || !number.is_cpu()) {
-    return value;
-  }
-  last_read_.reset();
-  Event& event = trace_.events.back();
-  ir::CallSpec& spec = std::get<Event::Dispatch>(event.what).spec;
-  const ir::Size size = sizes_.count_at(*event.origin, value);
-  spec.returns[0].expected = ir::argument_of(size);
-  spec.defines = ir::symbols_in(size);
-  return size;
 }
 
 void Recorder::check_contents(const at::Tensor& tensor) {

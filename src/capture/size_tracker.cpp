@@ -100,14 +100,26 @@ void SizeTracker::stop() {
   nodes_.clear();
 }
 
+void SizeTracker::generalize(Varies varies) {
+  varies_ = std::move(varies);
+  symbols_.varying = varies_ ? std::optional(std::set<SizeSite>()) : std::nullopt;
+}
+
+bool SizeTracker::varies(const SizeSite& site, int64_t value) {
+  if (!generalizes() || !varies_(site, value)) {
+    return false;
+  }
+  symbols_.varying.value().insert(site);
+  return true;
+}
+
 Size SizeTracker::add_symbol(const SizeSite& site, int64_t value) {
   symbols_.sites.push_back(site);
   return symbols_.replacements.emplace_back(env().add_symbol(value));
 }
 
 Size SizeTracker::size_at(const SizeSite& site, int64_t value) {
-  return generalizes() && varies_(site, value) && value >= 2 ? add_symbol(site, value)
-                                                             : Size(value);
+  return varies(site, value) && value >= 2 ? add_symbol(site, value) : Size(value);
 }
 
 SizeSite SizeTracker::next_count(const ir::Origin& origin) {
@@ -123,9 +135,9 @@ Size SizeTracker::count_at(const ir::Origin& origin, int64_t value) {
 
 bool SizeTracker::count_varies(const ir::Origin& origin, int64_t value) {
   const SizeSite site = next_count(origin);
-  const bool varies = generalizes() && varies_(site, value);
-  counts_[site.owner] += varies ? 0 : 1;
-  return varies;
+  const bool is_varying = varies(site, value);
+  counts_[site.owner] += is_varying ? 0 : 1;
+  return is_varying;
 }
 
 /// A count can be put in terms of what is known before it, and the rest in terms of each other.
@@ -157,6 +169,17 @@ void SizeTracker::eliminate_with(Size zero) {
   }
 }
 
+void SizeTracker::note_pin(Size size) {
+  const torch::autograd::Node* node = engine::current_node();
+  const auto line =
+      node != nullptr ? trace_.node_lines.find(node->sequence_nr()) : trace_.node_lines.end();
+  symbols_.pins.push_back(
+      {.where = line != trace_.node_lines.end() ? line->second : locator_(),
+       .op = blamed_op_.empty() && node != nullptr ? node->name() : std::string(blamed_op_),
+       .size = size,
+       .value = size.at(env().hints())});
+}
+
 /// The front end and the compiler's own helpers leave guards too, so they are looked for.
 void SizeTracker::absorb_equalities() {
   // A new guard always comes last.
@@ -173,13 +196,7 @@ void SizeTracker::absorb_equalities() {
     eliminate_with(zero);
     const std::vector<ir::Monomial> terms = ir::monomials_of(zero);
     if (terms.size() == 2 && terms[1].factors.empty()) {
-      const Size size = zero - terms[1].coefficient;
-      const torch::autograd::Node* node = engine::current_node();
-      symbols_.pins.push_back(
-          {.where = locator_(),
-           .op = blamed_op_.empty() && node ? node->name() : std::string(blamed_op_),
-           .size = size,
-           .value = size.at(env().hints())});
+      note_pin(zero - terms[1].coefficient);
     }
   }
 }
@@ -284,11 +301,18 @@ void SizeTracker::set_sizes(const at::Tensor& tensor, const Sizes& sizes) {
 /// torch asks whether a tensor is contiguous, dense or channels-last without reading a size. The
 /// answers follow from the order of the strides, and from which of them leave a gap.
 void SizeTracker::settle(const Layout& layout) {
+  const auto& [sizes, strides, offset] = layout;
+  const ir::Dims axes = ir::inner_to_outer(sizes, strides);
   Size dense = 1;
-  for (const int64_t axis : ir::inner_to_outer(layout.sizes, layout.strides)) {
-    if (layout.strides[axis] != 0) {
-      ir::guard_equal(layout.strides[axis], dense);
-      dense = layout.strides[axis] * layout.sizes[axis];
+  for (size_t i = 0; i < axes.size(); ++i) {
+    if (strides[axes[i]] == 0) {
+      continue;
+    }
+    ir::guard_equal(strides[axes[i]], dense);
+    dense = strides[axes[i]] * sizes[axes[i]];
+    // Kernels order axes of one stride, as those of `unfold` are, by their sizes.
+    for (size_t j = i; j-- > 0 && ir::guard_equal(strides[axes[j]], strides[axes[i]]);) {
+      (void)(sizes[axes[j]] < sizes[axes[i]] || sizes[axes[j]] > sizes[axes[i]]);
     }
   }
 }

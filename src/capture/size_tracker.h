@@ -51,7 +51,7 @@ class SizeTracker {
   ~SizeTracker() { stop(); }
 
   /// Until this is called, no size becomes a symbol.
-  void generalize(Varies varies) { varies_ = std::move(varies); }
+  void generalize(Varies varies);
   bool generalizes() const { return varies_ != nullptr && !is_stopped_; }
   /// Whether it follows the backward pass of a compiled forward.
   bool is_backward() const { return is_backward_; }
@@ -127,8 +127,10 @@ class SizeTracker {
   void finish();
 
  private:
+  bool varies(const SizeSite& site, int64_t value);
   ir::Size add_symbol(const SizeSite& site, int64_t value);
   SizeSite next_count(const ir::Origin& origin);
+  void note_pin(ir::Size size);
   void absorb_equalities();
   void eliminate_with(ir::Size zero);
   bool may_replace(int symbol, ir::Size replacement) const;

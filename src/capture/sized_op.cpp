@@ -242,12 +242,20 @@ bool SizedOp::infer(std::span<const at::Tensor> fresh, Event& event, ir::CallSpe
   });
 }
 
-void SizedOp::finish_call(std::span<const at::Tensor> fresh, Event& event, ir::CallSpec& spec) {
+void SizedOp::finish_call(c10::ArrayRef<IValue> returns, std::span<const at::Tensor> fresh,
+                          Event& event, ir::CallSpec& spec) {
   if (arguments_.empty()) {
     return;
   }
   const bool varies = has_symbols(tracker_, arguments_) || has_trait(op_, Trait::SizesFromValues);
-  if (varies && infer(fresh, event, spec)) {
+  // No rule says how a view that a kernel has made for itself lies in its operand.
+  const auto is_expected = [&](const at::Tensor& tensor) {
+    const auto is_it = [&](const at::Tensor& other) { return other.is_same(tensor); };
+    return std::ranges::any_of(fresh, is_it) ||
+           std::ranges::any_of(operands_among(arguments_), is_it);
+  };
+  if (varies && std::ranges::all_of(operands_among(returns), is_expected) &&
+      infer(fresh, event, spec)) {
     return;
   }
   give_up(fresh);

@@ -25,9 +25,10 @@ class SizedOp {
 
   /// After a view op, whose first argument lay in `self`.
   void finish_view(Region self, c10::ArrayRef<c10::IValue> returns);
-  /// After any other op, with the tensors that it made. It may restate the event's operands in
-  /// other terms, and tells `spec` which symbols the op defines.
-  void finish_call(std::span<const at::Tensor> fresh, Event& event, ir::CallSpec& spec);
+  /// After any other op, with the `fresh` tensors that it made. It may restate the event's operands
+  /// in other terms, and tells `spec` which symbols the op defines.
+  void finish_call(c10::ArrayRef<c10::IValue> returns, std::span<const at::Tensor> fresh,
+                   Event& event, ir::CallSpec& spec);
 
  private:
   /// A tensor that the kernel may write to, and so resize.

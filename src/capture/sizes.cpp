@@ -1,8 +1,17 @@
+// Numbers that become sizes, and sizes that become numbers.
+
 #include "capture/sizes.h"
+
+#include <ATen/ops/scalar_tensor.h>
+
+#include <array>
 
 #include "capture/interception.h"
 #include "capture/recorder.h"
+#include "capture/recording.h"
 #include "capture/sym_nodes.h"
+#include "ir/symbols.h"
+#include "runtime/aten_types.h"
 #include "support/check.h"
 
 namespace stoker::capture {
@@ -15,6 +24,52 @@ Recorder& current_recorder() {
 }
 
 }  // namespace
+
+at::Tensor Recorder::record_number(const c10::IValue& number) {
+  ir::Builder builder;
+  std::array plain{number};
+  const SymbolicSizes symbolic;
+  const ir::Value value =
+      number.isInt() ? builder.extent(number.toInt()) : build_number(builder, number);
+  take_hints(plain);
+  at::Tensor tensor;
+  {
+    const Pause pause;
+    tensor = at::scalar_tensor(plain[0].toScalar(), runtime::options_of(builder.type(value)));
+  }
+  last_read_.reset();
+  trace_.events.push_back(
+      {.what = Event::Splice{std::make_shared<const ir::Graph>(std::move(builder).finish({value}))},
+       .fresh = {memory_.made_region_of(tensor)},
+       .origin = origin("")});
+  return tensor;
+}
+
+ir::Size Recorder::symbol_for(const at::Tensor& number) {
+  const auto read = [&] {
+    const Pause pause;
+    return number.item<int64_t>();
+  };
+  const std::optional<int> root = roots_.find(number);
+  if (root && trace_.roots[*root].source == Root::Source::Argument && number.is_cpu()) {
+    const SizeSite site{SizeSite::Kind::Number, static_cast<uint64_t>(trace_.roots[*root].index)};
+    if (const ir::Size size = sizes_.size_at(site, read()); !size.is_constant()) {
+      return size;
+    }
+  }
+  // The check on the number becomes the symbol's definition.
+  const auto value = number.item<int64_t>();
+  if (root || !last_read_ || trace_.refusal || !number.is_cpu()) {
+    return value;
+  }
+  last_read_.reset();
+  Event& event = trace_.events.back();
+  ir::CallSpec& spec = std::get<Event::Dispatch>(event.what).spec;
+  const ir::Size size = sizes_.count_at(*event.origin, value);
+  spec.returns[0].expected = ir::argument_of(size);
+  spec.defines = ir::symbols_in(size);
+  return size;
+}
 
 ir::ShapeEnv* shape_env() {
   Recorder* const recorder = Interception::recorder();

@@ -23,9 +23,11 @@ bool Symbols::is_replacement(const ir::Guard& guard) const {
 }
 
 Varies Symbols::as_model() const {
-  return [known = sites](const SizeSite& site, int64_t /*value*/) {
-    return std::ranges::count(known, site) > 0;
-  };
+  if (!varying) {
+    return nullptr;
+  }
+  return
+      [known = *varying](const SizeSite& site, int64_t /*value*/) { return known.contains(site); };
 }
 
 std::string to_text(const SizeSite& site) {

@@ -5,6 +5,7 @@
 #include <compare>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -57,6 +58,8 @@ struct Symbols {
   /// How many come first that are the forward pass's, in the trace of a backward pass.
   size_t inherited = 0;
   std::vector<Pin> pins;
+  /// The sites that were said to vary, be their value 0 or 1. Unset if none could.
+  std::optional<std::set<SizeSite>> varying;
 
   size_t size() const { return sites.size(); }
   bool empty() const { return sites.empty(); }
@@ -70,7 +73,7 @@ struct Symbols {
   }
   /// Whether the guard says no more than that a symbol equals its replacement.
   bool is_replacement(const ir::Guard& guard) const;
-  /// Makes symbols at the sites where this recording did.
+  /// Has another recording treat each site as this one did. May be null.
   Varies as_model() const;
 };
 

@@ -340,7 +340,9 @@ def test_recording_resumes_after_a_warm_up():
 
 def test_endless_new_values_of_a_pinned_size_stop_the_recordings():
     f = stoker.compile(lambda x: torch.fft.rfft(x).abs())
-    with pytest.warns(UserWarning, match=r"fft_rfft pins size 0 of tensor argument 0 \(test_capture"):
+    with pytest.warns(
+        UserWarning, match=r"fft_rfft pins size 0 of tensor argument 0 \(test_capture"
+    ):
         for size in range(1, 200):
             f(torch.ones(size))
     assert f.stats().eager_calls > 0

@@ -230,6 +230,17 @@ def test_a_size_divided_by_another():
     serves_every_size(calling(lambda x, y: x.view(len(y), -1).sum(1) * y, make))
 
 
+def test_axes_of_one_stride_are_ordered_by_their_sizes():
+    def f(x):
+        return x.unfold(0, 5, 1) * 2
+
+    compiled = stoker.compile(f, fullgraph=True, backend="reference")
+    for n in [*LEARNING, 7, 8, 7, 9, 9, 9, 10]:
+        x = torch.randn(n)
+        assert_same(compiled(x), f(x))
+    assert compiled.stats().replays >= 5
+
+
 def test_sizes_that_were_equal_by_chance_may_part():
     def f(a, b):
         return a.sum(0) * b.mean(0), torch.cat([a, b]), a @ b.T
@@ -411,14 +422,23 @@ def test_two_shapes_get_a_program_each():
 
 def test_an_op_without_a_rule_pins_and_is_named():
     def f(x):
-        return torch.linalg.inv(x @ x.T + 1).sum() * 0 + x
+        return torch.fft.rfft(x).abs()
 
     compiled = stoker.compile(f, fullgraph=True, backend="reference")
     for n in [*range(5, 10)] * 4:
         x = torch.eye(n)
         assert_same(compiled(x), f(x))
     assert compiled.stats().replays >= 5
-    assert "aten::linalg_inv" in compiled.explain().split("Sizes that cannot vary")[1]
+    assert "aten::fft_rfft" in compiled.explain().split("Sizes that cannot vary")[1]
+
+
+@pytest.mark.parametrize("count", [0, 1, 9])
+def test_spot_checks_treat_a_mask_as_its_program_does(monkeypatch, count):
+    monkeypatch.setenv("STOKER_CHECK", "1")
+    f = stoker.compile(lambda x, keep: x[keep] * 2, fullgraph=True, backend="reference")
+    for n in [21, 33, *[count] * 6]:
+        assert len(f(torch.randn(40, 3), torch.arange(40) < n)) == n
+    assert f.stats().spot_checks >= 3
 
 
 def test_spot_checks_pass_at_other_sizes(monkeypatch):

@@ -68,11 +68,13 @@ std::optional<std::string> SpotCheck::prepare() {
 /// The key covers what the outline leaves out: which tensors and slices the ops take, and what is
 /// returned. But the guards let a call pass that has another key, if inputs that it only reads have
 /// come to overlap, a captured tensor has become an argument, or a custom op draws only at times.
+/// And the stride of an axis of size 1 is put in terms of whichever size it equals.
 std::optional<Refusal> SpotCheck::compare_wiring(const Capture& capture) const {
   const Signature& signature = variant_->program.signature();
   if (capture.key == variant_->key || capture.trace.arguments != signature.arguments() ||
       capture.wiring.memory.size() != signature.memory().size() ||
-      !can_run_twice(*variant_->captured)) {
+      !can_run_twice(*variant_->captured) ||
+      !std::ranges::equal(capture.trace.symbols.env.hints(), signature.symbols().env.hints())) {
     return std::nullopt;
   }
   return Refusal{.where = disagreement(*variant_->captured, *capture.graph).where,
