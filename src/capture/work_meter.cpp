@@ -7,6 +7,8 @@
 #include <atomic>
 #include <mutex>
 
+#include "capture/sizes.h"
+
 namespace stoker::capture {
 
 /// The process's callback for ops, which is registered while a meter counts or an alarm is set. A
@@ -61,6 +63,7 @@ class OpListener {
 
   /// Asking a subclass for its size could run Python code.
   static int64_t bytes_made(const at::Tensor& tensor) {
+    const PlainSizes plain;
     const bool is_plain = tensor.defined() && !tensor.key_set().has_any(c10::python_ks) &&
                           !tensor.is_nested() && tensor.layout() == c10::kStrided &&
                           !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();

@@ -39,11 +39,7 @@ std::optional<capture::Refusal> ask_policy(const Request& request) {
   if (auto reason = programs.with_policy(std::mem_fn(&RecordingPolicy::skip_reason))) {
     return reason;
   }
-  uint64_t shapes = request.call.shapes();
-  // Calls that one program will serve count as alike.
-  if (programs.takes_symbols() && programs.sizes().note_call(shapes)) {
-    shapes = 0;
-  }
+  const uint64_t shapes = programs.class_of_shapes(request.call.shapes());
   const int64_t replays = programs.counters().read().replays;
   return programs.with_policy([&](RecordingPolicy& policy) {
     return policy.admits(shapes, replays) ? std::nullopt : policy.refusal();

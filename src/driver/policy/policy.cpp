@@ -73,6 +73,9 @@ constexpr int kMostLessonsInAnAttempt = 4;
 /// Each recording costs one credit and each replay adds one. A few dozen shapes, at two recordings
 /// each, must fit before the first replay.
 constexpr int64_t kMostCredit = 160;
+/// A call that takes any shapes always seems to recur, although its guards may never hold twice.
+/// This allows for a first program, and for a few more branches.
+constexpr int kMostRecordingsInDebt = 12;
 /// Shapes recur if they are those of half of all misses, or of an eighth and at least four.
 constexpr int64_t kFewestRecurrences = 4;
 constexpr int64_t kRarestRecurrence = 8;
@@ -253,6 +256,10 @@ void RecordingPolicy::note_miss(uint64_t shapes) {
   if (misses_.size() >= kMostShapes) {
     misses_.clear();
   }
+  if (shapes == kAnyShapes && !misses_.contains(shapes)) {
+    // That program would have served the calls so far.
+    misses_ = {{shapes, {.calls = drought_.misses, .calls_since_attempt = drought_.misses}}};
+  }
   shapes_ = shapes;
   ++misses_[shapes].calls;
   ++misses_[shapes].calls_since_attempt;
@@ -261,7 +268,7 @@ void RecordingPolicy::note_miss(uint64_t shapes) {
 
 /// The hash may change once, when the host learns of tensors that get rebound.
 bool RecordingPolicy::continues_attempt(uint64_t shapes) {
-  if (std::exchange(attempt_.shapes, shapes) != shapes &&
+  if (std::exchange(attempt_.shapes, shapes) != shapes && shapes != kAnyShapes &&
       std::exchange(attempt_.has_changed_shapes, true)) {
     attempt_.recordings_left = 0;
   }
@@ -308,17 +315,26 @@ void RecordingPolicy::let_calls_pass(Misses& misses, Cost owed) {
   }
 }
 
+bool RecordingPolicy::have_been_fruitless(uint64_t shapes) const {
+  if (shapes == kAnyShapes && debt_.recordings >= kMostRecordingsInDebt) {
+    return true;
+  }
+  const auto recorded = drought_.recordings.find(shapes);
+  return recorded != drought_.recordings.end() &&
+         recorded->second >= patience(is_chosen()).fruitless_recordings;
+}
+
 bool RecordingPolicy::admits(uint64_t shapes, int64_t replays) {
   if (replays > replays_seen_) {
+    debt_.cost -= (replays - replays_seen_) * saving(work_);
+    debt_ = debt_.cost > 0 ? debt_ : Debt();
     credit_ = std::min(kMostCredit, credit_ + replays - std::exchange(replays_seen_, replays));
     drought_ = {};
     failures_ = 0;
   }
   note_miss(shapes);
   Misses& misses = misses_[shapes];
-  const auto recorded = drought_.recordings.find(shapes);
-  const bool is_fruitless = recorded != drought_.recordings.end() &&
-                            recorded->second >= patience(is_chosen()).fruitless_recordings;
+  const bool is_fruitless = have_been_fruitless(shapes);
   if (demand_ == Demand::Required || (continues_attempt(shapes) && !is_fruitless)) {
     return true;
   }
@@ -423,6 +439,9 @@ void RecordingPolicy::note_recording(const Progress& progress, std::string cause
   drought_.spent += recording_cost(progress);
   // Forwards are recorded until their backward pass comes.
   drought_.recordings[shapes_] += awaited_backwards_ == 0 ? 1 : 0;
+  if (is_chosen() && shapes_ == kAnyShapes) {
+    debt_ = {debt_.recordings + 1, debt_.cost + recording_cost(progress)};
+  }
   --free_recordings_;
   --attempt_.recordings_left;
   if (--credit_ <= 0) {
@@ -484,6 +503,7 @@ void RecordingPolicy::note_refusal(capture::Refusal reason, Severity severity) {
   }
   refusal_ = std::move(reason);
   failures_ = 0;
+  debt_ = {};
   end_attempt();
 }
 

@@ -99,6 +99,9 @@ struct Recurrence {
 /// When one function is recorded. Not safe to use from several threads.
 class RecordingPolicy {
  public:
+  /// Stands for the shapes of a call whose program would serve all others too.
+  static constexpr uint64_t kAnyShapes = ~uint64_t{0};
+
   RecordingPolicy(Demand demand, Budget& budget);
 
   /// What a call does, where that is known before a recording, and how many such calls have run
@@ -169,6 +172,11 @@ class RecordingPolicy {
     /// What is left of its price, which was paid ahead.
     Cost prepaid = 0;
   };
+  /// The recordings for any shapes that a chosen call's own replays have yet to pay for.
+  struct Debt {
+    int recordings = 0;
+    Cost cost = 0;
+  };
   struct Repeats {
     std::unordered_map<std::string, int> by_subject;
     int in_a_row = 0;
@@ -178,6 +186,7 @@ class RecordingPolicy {
   capture::Refusal churn() const;
   bool continues_attempt(uint64_t shapes);
   bool is_frequent(const Misses& misses) const;
+  bool have_been_fruitless(uint64_t shapes) const;
   bool can_afford(const Misses& misses) const;
   Cost price() const;
   Cost rent(const Misses& misses, bool recurs) const;
@@ -196,6 +205,7 @@ class RecordingPolicy {
   BackOff back_off_;
   Attempt attempt_;
   Drought drought_;
+  Debt debt_;
   std::unordered_map<uint64_t, Misses> misses_;
   uint64_t shapes_ = 0;
   Repeats forward_repeats_;

@@ -200,6 +200,15 @@ capture::Varies ProgramCache::varying_sizes() {
       [this](const capture::SizeSite& site, int64_t value) { return sizes_.varies(site, value); };
 }
 
+uint64_t ProgramCache::class_of_shapes(uint64_t shapes) {
+  return takes_symbols() && sizes_.note_call(shapes) ? RecordingPolicy::kAnyShapes : shapes;
+}
+
+void ProgramCache::note_miss(uint64_t shapes) {
+  shapes = class_of_shapes(shapes);
+  with_policy([&](RecordingPolicy& policy) { policy.note_miss(shapes); });
+}
+
 void ProgramCache::learn_sizes(const capture::Symbols& symbols) {
   if (sizes_.note_recording(symbols)) {
     note_learning();

@@ -76,6 +76,11 @@ class ProgramCache {
 
   /// Whether its recordings may have symbols. Backends for other devices than the CPU take none.
   bool takes_symbols() const { return compiler_.takes_symbols() && found_devices().empty(); }
+  /// For a call that no program covers, with a hash of its sizes: what the policy is to know it by.
+  /// Calls that one program would serve count as alike.
+  uint64_t class_of_shapes(uint64_t shapes);
+  /// Accounts for such a call that is not up for recording.
+  void note_miss(uint64_t shapes);
   /// For a recording that has no model: which of its sizes are to be symbols. May be null.
   capture::Varies varying_sizes();
   /// After that recording.

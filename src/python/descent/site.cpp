@@ -41,7 +41,7 @@ FunctionSite::FunctionSite(const NewFrame& frame, const CallKey& key, driver::Se
   compiled_.user.defers = defers;
   const NewFrame::Call call = frame.call();
   const uint64_t shapes = PythonCall(compiled_.user, call.arguments()).shapes();
-  programs().with_policy([&](driver::RecordingPolicy& policy) { policy.note_miss(shapes); });
+  programs().note_miss(shapes);
 }
 
 void FunctionSite::expect(const driver::Work& work) {

@@ -552,6 +552,29 @@ TEST(CallPolicy, WatchesLongerEachTimeUpToABound) {
   EXPECT_EQ(CallPolicy::idle_calls_allowed(1'000), CallPolicy::idle_calls_allowed(2'000));
 }
 
+TEST(RecordingPolicy, CountsEarlierShapesTowardsAProgramForAny) {
+  Budget budget;
+  Caller caller(Demand::Chosen, budget);
+  EXPECT_EQ(caller.recordings_in(2, /*varies=*/true), 0);
+  EXPECT_TRUE(caller.call(RecordingPolicy::kAnyShapes));
+}
+
+TEST(RecordingPolicy, StopsMakingProgramsForAnyShapesThatDoNotPay) {
+  Budget budget;
+  Caller caller(Demand::Chosen, budget);
+  int64_t recordings = 0;
+  for (int call = 0; call < 200; ++call) {
+    budget.note_replay(kSecond);
+    ++caller.replays;
+    if (caller.call(RecordingPolicy::kAnyShapes)) {
+      caller.policy.note_compiled();
+      ++recordings;
+    }
+  }
+  EXPECT_GT(recordings, 3);
+  EXPECT_LT(recordings, 20);
+}
+
 TEST(BackwardPolicy, WantsASettledPassWithManySmallOps) {
   EXPECT_TRUE(BackwardPolicy::is_worth_a_scope(kStep, 1'000));
   EXPECT_FALSE(BackwardPolicy::is_worth_a_scope(kStep, 1));
