@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from replaying import compiled
 from taping import assert_equal, each, frozen
+from torch.utils.checkpoint import checkpoint
 
 import stoker
 
@@ -70,6 +71,11 @@ def halves(x):
     return first.sum(0), second
 
 
+def multiples(number, *, times):
+    for factor in times:
+        yield number * factor
+
+
 def compared(x):
     y = x * 2
     assert x.shape == y.shape and x.size() != (4,) and list(x.shape) != [len(y), 5]
@@ -114,6 +120,12 @@ FOLLOWED = {
     "rounded": lambda x: (x[: int(len(x) * 0.75)], x[: math.ceil(len(x) / 3)]),
     "NumPy": lambda x: x * torch.as_tensor(np.arange(len(x)) * 2)[:, None],
     "tensor": lambda x: torch.tensor(x.shape),
+    "mapped": lambda x: x.view(functools.reduce(operator.mul, map(operator.index, x.shape))),
+    "weighted": lambda x: F.binary_cross_entropy(x.sigmoid(), x.sigmoid(), x[:, :1].abs()),
+    "extended": lambda x: x.view(operator.iadd(x.shape[:1], (2, 2))),
+    "distribution": lambda x: torch.distributions.MultivariateNormal(x, torch.eye(4)).log_prob(x),
+    "generator": lambda x: x.new_ones(tuple(multiples(len(x), times=(1, 2)))),
+    "dictionary": lambda x: x.new_ones(tuple(dict({"rows": len(x)}.copy()).values())),
     "unpacked": unpacked,
     "edited": edited,
     "assigned": assigned,
@@ -144,6 +156,14 @@ PINNED = {
 @each(PINNED)
 def test_what_is_not_followed_is_never_stale(case):
     assert_serves(lambda: lambda x: case(x), recorded=(8, 14, 20, 26, 26, 26, 32, 14), unseen=())
+
+
+def test_a_cache_that_is_keyed_by_a_size_is_replayed_once_sizes_recur():
+    ramp = functools.cache(torch.arange)
+    step = compiled(lambda x: x * ramp(len(x))[:, None], fullgraph=False)
+    for count in (*RECORDED, *[8] * 80):
+        torch.testing.assert_close(step(x := torch.randn(count, 4)), x * ramp(count)[:, None])
+    assert step.stats().replays > 0, step.explain()
 
 
 def test_a_size_is_not_taken_for_a_constant_that_equals_it():
@@ -257,6 +277,16 @@ def test_a_backward_pass_in_the_step_has_its_sizes(case):
 @each(BACKWARDS)
 def test_the_backward_pass_of_a_compiled_forward_inherits_its_sizes(case):
     assert_serves(lambda: case, leaf, run=differentiate)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_and_given_gradients_pin_nothing(reentrant):
+    def step(x):
+        y = checkpoint(lambda x, n: x.sin().view(n, 2, 2), x, len(x), use_reentrant=reentrant)
+        y.backward(y.detach())
+        return x.grad
+
+    assert_serves(lambda: step, leaf)
 
 
 def test_a_rerun_makes_its_own_arrays_of_sizes():

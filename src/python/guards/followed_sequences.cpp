@@ -15,6 +15,14 @@ bool has_shadows(Reader& reader, const Operand& operand) {
   return is_sequence(operand) && !reader.tape().shadow().places_of(operand.object).empty();
 }
 
+/// Whether a shadow would be lost to native code that looks into the sequence and into its items.
+bool is_at_stake(Reader& reader, const Operand& operand) {
+  const auto is_shadowed = [&](py::handle item) { return has_shadows(reader, {item.ptr()}); };
+  return is_sequence(operand) && reader.tape().shadow().has_places() &&
+         (has_shadows(reader, operand) ||
+          std::ranges::any_of(members_of(operand.object), is_shadowed));
+}
+
 bool is_plain_int(const Operand& operand) {
   return !operand.is_value() && PyLong_CheckExact(operand.object);
 }
@@ -90,6 +98,37 @@ bool guard_equality(TapeWriter& tape, const Operand& a, const Operand& b) {
   return answer ? answer->object == Py_True : same_value(a.object, b.object);
 }
 
+bool compare_sequences(Reader& reader, const Operand& left, const Operand& right) {
+  TapeWriter& tape = reader.tape();
+  if (!is_sequence(left) || !is_sequence(right) ||
+      !(tape.holds_sizes(left.object) || tape.holds_sizes(right.object))) {
+    return false;
+  }
+  const std::vector first = take_items(reader, left.object);
+  const std::vector second = take_items(reader, right.object);
+  if (!are_sizes(tape, first) || !are_sizes(tape, second)) {
+    tape.shadow().flight().spared.clear();
+    return false;
+  }
+  if (first.size() != second.size() || PyList_Check(left.object) != PyList_Check(right.object)) {
+    return true;
+  }
+  // One difference decides, and one between constants needs no guard.
+  std::optional<size_t> difference;
+  for (size_t index = 0; index < first.size(); ++index) {
+    const bool is_free = !first[index].is_value() && !second[index].is_value();
+    if (!same_value(first[index].object, second[index].object) && (!difference || is_free)) {
+      difference = index;
+    }
+  }
+  for (size_t index = 0; index < first.size(); ++index) {
+    if (difference.value_or(index) == index) {
+      guard_equality(tape, first[index], second[index]);
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 bool follow_slicing(Reader& reader, const Operand& sequence, const Operand& slice) {
@@ -109,7 +148,7 @@ bool follow_slicing(Reader& reader, const Operand& sequence, const Operand& slic
 bool follow_concatenation(Reader& reader, const Operand& left, const Operand& right,
                           bool in_place) {
   if (!is_sequence(left) || !is_sequence(right) ||
-      !(has_shadows(reader, left) || has_shadows(reader, right))) {
+      !(is_at_stake(reader, left) || is_at_stake(reader, right))) {
     return false;
   }
   const bool extends = in_place && PyList_Check(left.object);
@@ -126,7 +165,7 @@ bool follow_concatenation(Reader& reader, const Operand& left, const Operand& ri
 
 bool follow_repetition(Reader& reader, const Operand& sequence, const Operand& count) {
   constexpr Py_ssize_t kMostRepeats = 1024;
-  if (!has_shadows(reader, sequence) || !is_plain_int(count) ||
+  if (!is_at_stake(reader, sequence) || !is_plain_int(count) ||
       PyNumber_AsSsize_t(count.object, nullptr) > kMostRepeats) {
     return false;
   }
@@ -146,12 +185,12 @@ bool follow_list_method(Reader& reader, const Callee& callee) {
       !PyList_Check(callee[0]) || reader.find(callee[0]) != kNoEntry) {
     return false;
   }
-  const auto is_at_stake = [&](const Operand& one) {
-    return has_shadows(reader, one) || reader.tape().needs_shadow(one);
+  const auto matters = [&](const Operand& one) {
+    return is_at_stake(reader, one) || reader.tape().needs_shadow(one);
   };
   const bool has_known_argument =
       operands.size() == 1 || (method == "extend" ? is_sequence : is_plain_int)(operands[1]);
-  if (!has_known_argument || std::ranges::none_of(operands, is_at_stake)) {
+  if (!has_known_argument || std::ranges::none_of(operands, matters)) {
     return false;
   }
   Rehearsal rehearsal(reader);
@@ -196,34 +235,18 @@ bool follow_starred_unpacking(Reader& reader, PyObject*& top, int before, int af
 }
 
 bool follow_comparison(Reader& reader, const Operand& left, const Operand& right) {
-  TapeWriter& tape = reader.tape();
-  if (!is_sequence(left) || !is_sequence(right) ||
-      !(tape.holds_sizes(left.object) || tape.holds_sizes(right.object))) {
-    return false;
+  if (!PyDict_CheckExact(left.object) || !PyDict_CheckExact(right.object)) {
+    return compare_sequences(reader, left, right);
   }
-  const std::vector first = take_items(reader, left.object);
-  const std::vector second = take_items(reader, right.object);
-  if (!are_sizes(tape, first) || !are_sizes(tape, second)) {
-    tape.shadow().flight().spared.clear();
-    return false;
-  }
-  if (first.size() != second.size() || PyList_Check(left.object) != PyList_Check(right.object)) {
-    return true;
-  }
-  // One difference decides, and one between constants needs no guard.
-  std::optional<size_t> difference;
-  for (size_t index = 0; index < first.size(); ++index) {
-    const bool is_free = !first[index].is_value() && !second[index].is_value();
-    if (!same_value(first[index].object, second[index].object) && (!difference || is_free)) {
-      difference = index;
+  // A checkpoint compares shapes that are in dictionaries. The rest is left to the reader.
+  for (const py::handle key : members_of(left.object)) {
+    if (PyUnicode_CheckExact(key.ptr())) {
+      const Accessor place = Accessor::item(key.ptr());
+      compare_sequences(reader, reader.tape().operand_of(place.read(left.object)),
+                        reader.tape().operand_of(place.read(right.object)));
     }
   }
-  for (size_t index = 0; index < first.size(); ++index) {
-    if (difference.value_or(index) == index) {
-      guard_equality(tape, first[index], second[index]);
-    }
-  }
-  return true;
+  return false;
 }
 
 bool follow_search(Reader& reader, const Operand& sequence, const Operand& item) {

@@ -5,13 +5,13 @@
 #include "capture/host_work.h"
 #include "capture/runtime_scalars.h"
 #include "python/guards/call_kinds.h"
+#include "python/guards/exposure.h"
 #include "python/guards/followed_sequences.h"
 #include "python/guards/lending.h"
 #include "python/guards/native_rule.h"
 #include "python/guards/size_lending.h"
 #include "python/guards/tracer.h"
 #include "python/guards/warnings.h"
-#include "python/snapshot/sym_ints.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 
@@ -94,6 +94,14 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
     copy_items(callee.operands.back().object);
     return true;
   }
+  if (callee.operands.size() == 1 && callee[0] != nullptr && PyDict_CheckExact(callee[0]) &&
+      tape.holds_sizes(callee[0])) {
+    if (is_one_of(callee.name, "builtins.dict builtins.dict.copy")) {
+      copy_items(callee[0]);
+    } else if (is_one_of(callee.name, "builtins.list builtins.tuple")) {
+      flight.spared.push_back(callee[0]);  // These take only its keys.
+    }
+  }
   if (is_one_of(method, "__setattr__ __setitem__ setattr") && callee.operands.size() == 3 &&
       !(method == "__setitem__" && is_tensor(callee.operands[0].object))) {
     shadow.pin(callee.operands[0]);
@@ -114,89 +122,6 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
     shadow.pin_variables();
   }
   return false;
-}
-
-/// Whether the native function would pin sizes, or make of them an int that is none.
-bool hides_sizes(const TapeWriter& tape, const Callee& callee) {
-  const auto operands = std::span(callee.operands).first(callee.positional());
-  const size_t keywords =
-      callee.name == "builtins.zip" && callee.named("strict") != nullptr ? 1 : 0;
-  if (operands.empty() || operands.size() + keywords != callee.operands.size() || !has_symbols()) {
-    return false;
-  }
-  const auto is_size = [&](const Operand& one) { return tape.is_size(one); };
-  const auto is_iterable = [](const Operand& one) {
-    return !one.is_value() && (PyGen_Check(one.object) || is_plain_sequence(one.object));
-  };
-  const auto gives_sizes = [&](const Operand& one) {
-    return PyGen_Check(one.object) || tape.holds_sizes(one.object);
-  };
-  const std::string& name = callee.name;
-  if (name == "builtins.zip") {
-    return std::ranges::all_of(operands, is_iterable) && std::ranges::any_of(operands, gives_sizes);
-  }
-  if (is_one_of(name, "_operator.getitem _operator.setitem _operator.add _operator.eq")) {
-    return is_tensor(callee[0]) || std::ranges::any_of(operands, gives_sizes);
-  }
-  if (operands.size() > 1) {
-    return is_one_of(name,
-                     operands.size() == 2 ? "builtins.divmod" : "builtins.max builtins.min") &&
-           std::ranges::any_of(operands, is_size);
-  }
-  if (name == "builtins.reversed") {
-    return tape.holds_sizes(callee[0]) && is_plain_sequence(callee[0]);
-  }
-  if (name == "builtins.len") {
-    return varying_sizes(callee[0]).has_value();
-  }
-  if (PyGen_Check(callee[0]) && is_one_of(name, "builtins.list builtins.tuple torch.Size")) {
-    return true;
-  }
-  return is_iterable(operands[0]) && gives_sizes(operands[0]) &&
-         is_one_of(name,
-                   "builtins.enumerate builtins.max builtins.min builtins.sum "
-                   "math.prod torch.Size.numel");
-}
-
-bool hides_values(const TapeWriter& tape, const Callee& callee) {
-  static PyObject* const length = intern("__len__");
-  PyObject* first = callee[0];
-  if (first == nullptr) {
-    return false;
-  }
-  if (callee.name == "builtins.sum" && PyGen_Check(first)) {
-    const py::object names = py::handle(first).attr("gi_code").attr("co_names");
-    return names.contains("item") || names.contains("float");
-  }
-  if (callee.name == "builtins.dict.update") {
-    const bool has_values =
-        tape.has_values() || std::ranges::any_of(callee.operands, &Operand::is_value);
-    return has_values && !callee.is_bound && PyDict_CheckExact(first) && callee.positional() <= 2 &&
-           (callee[1] == nullptr || PyDict_CheckExact(callee[1])) && callee[1] != first;
-  }
-  if (callee.name == "builtins.str.join") {
-    return !callee.is_bound && callee[1] != nullptr && PyGen_Check(callee[1]);
-  }
-  if (callee.name == "builtins.len") {
-    PyObject* method = _PyType_Lookup(Py_TYPE(first), length);
-    return method != nullptr && PyFunction_Check(method) &&
-           owner_of(reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(method))) !=
-               CodeOwner::kPlatform;
-  }
-  if (callee.name == "torch._C.TensorBase.tolist") {
-    return !callee.is_bound && holds_few_floats(first);
-  }
-  return callee.owner() == "_operator" && std::ranges::any_of(callee.operands, &Operand::is_value);
-}
-
-/// Puts Python code in the place of a native function that would hide what becomes of a value.
-void expose(const Callee& callee, PyObject*& slot) {
-  static PyObject* const in_python = imported("stoker._tape", "IN_PYTHON");
-  if (PyObject* function = PyDict_GetItemString(in_python, std::string(callee.method()).c_str())) {
-    const py::object exposed =
-        callee.is_bound ? checked(PyMethod_New(function, callee[0])) : borrow(function);
-    Py_DECREF(std::exchange(slot, Py_NewRef(exposed.ptr())));
-  }
 }
 
 std::optional<Callee> callee_of(TapeWriter& tape, const CallSite& site) {
@@ -323,9 +248,7 @@ std::optional<Continuation> follow_call(Reader& reader, const CallSite& site) {
       shadow.take(&slot);
     }
   };
-  if (callee && hides_sizes(tape, *callee)) {
-    expose(*callee, site.callable);
-  } else if (callee) {
+  if (callee && !expose_sizes(reader, *callee, site.callable)) {
     if (std::optional<TapedCall> call = as_taped_call(tape, *callee)) {
       take_all();
       const bool is_static = callee->name == "builtins.len" && callee->operands[0].is_value() &&
@@ -342,9 +265,7 @@ std::optional<Continuation> follow_call(Reader& reader, const CallSite& site) {
       return std::nullopt;
     }
     shadow.flight().takes_offers = callee->name != "builtins.hasattr";
-    if (hides_values(tape, *callee)) {
-      expose(*callee, site.callable);
-    }
+    expose_values(tape, *callee, site.callable);
   }
   pass_arguments(reader, site);
   return std::nullopt;
@@ -356,6 +277,9 @@ void pass_arguments(Reader& reader, const CallSite& site) {
       shadow.has_slots() ? first_parameter(site.callable) : std::nullopt;
   const Py_ssize_t positional =
       std::ssize(site.arguments) - (site.keywords == nullptr ? 0 : Py_SIZE(site.keywords));
+  PyObject* function =
+      PyMethod_Check(site.callable) ? PyMethod_GET_FUNCTION(site.callable) : site.callable;
+  shadow.flight().calls_function = first && PyFunction_Check(function);
   for (Py_ssize_t index = 0; shadow.has_slots() && index < std::ssize(site.arguments); ++index) {
     if (const Operand operand = shadow.take(&site.arguments[index]); operand.is_value() && first) {
       PyObject* keyword =

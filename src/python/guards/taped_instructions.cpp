@@ -25,6 +25,7 @@ void land_instruction(Reader& reader, const Frame& frame, const Continuation& co
   Shadow::Flight& flight = shadow.flight();
   if (flight.is_idle() && !shadow.has_slots() && !continuation.concerns_result()) {
     flight.takes_offers = true;
+    flight.calls_function = false;
     return;
   }
   // From Python 3.13, a null lies above an attribute that is about to be called.
@@ -36,6 +37,10 @@ void land_instruction(Reader& reader, const Frame& frame, const Continuation& co
   if (flight.call != kNoValue) {
     flight.scope.reset();
     value = tape.end_call(flight.call, flight.pushes == 0 ? nullptr : result);
+  }
+  if (flight.calls_function && !flight.passed.empty() && PyGen_CheckExact(*result)) {
+    const py::object unbegun = py::handle(*result).attr("gi_frame");
+    shadow.pass_to_generator(Frame(reinterpret_cast<PyFrameObject*>(unbegun.ptr())));
   }
   flight.takes_offers &= continuation.kind == Continuation::Kind::kDirect;
   if (const Operand offer = shadow.land(stack, result == nullptr ? nullptr : *result);

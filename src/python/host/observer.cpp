@@ -1,14 +1,17 @@
 #include "python/host/observer.h"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/StringUtil.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
 
 #include "capture/recording.h"
+#include "capture/sizes.h"
 #include "python/guards/arguments.h"
 #include "python/guards/taped_calls.h"
 #include "python/host/default_device.h"
+#include "python/snapshot/sym_ints.h"
 #include "python/snapshot/tensors.h"
 #include "support/check.h"
 #include "support/hash.h"
@@ -321,6 +324,10 @@ driver::Observation Observer::observe() {
   seen.has_learnt = variation_->lessons() != first_lessons_;
   if (warnings.refusal() && (!refusal || refusal->is_harmless)) {
     refusal = warnings.refusal();
+  }
+  if (refusal && refusal->may_settle && has_symbols()) {
+    // To the policy such calls are all alike, but each size may fill a cache of its own.
+    refusal->subject += concat(' ', c10::Join(" ", capture::shape_env()->hints()));
   }
   seen.replayability = replayability_of(refusal);
   std::vector<HostRefusal> refusals = reader_.refusals();

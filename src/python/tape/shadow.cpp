@@ -89,6 +89,7 @@ void Shadow::enter(const Frame& frame, bool is_followed) {
   if (caller.call != kNoValue) {
     return;
   }
+  caller.calls_function = false;
   // What the callee does may depend on these, so their guards come first.
   pin_ints(caller);
   for (const Operand& offer : std::exchange(caller.offers, {})) {
@@ -103,6 +104,15 @@ void Shadow::enter(const Frame& frame, bool is_followed) {
       pin(passed.operand);
     }
   }
+}
+
+void Shadow::pass_to_generator(const Frame& generator) {
+  Flight& caller = flight();
+  frames_.push_back({.resumable = borrow(generator.object())});
+  for (Flight::Passed& passed : caller.passed) {
+    receive(generator, passed);
+  }
+  leave();
 }
 
 void Shadow::hand_back(const Operand& result) {

@@ -67,6 +67,8 @@ class Shadow {
     std::vector<PyObject*> spared;
     /// The call on the tape that it makes.
     ValueId call = kNoValue;
+    /// Whether it calls a Python function directly, and no frame has begun yet.
+    bool calls_function = false;
     /// Lives until it has run, or until it runs Python code other than that call.
     std::shared_ptr<void> scope;
 
@@ -86,6 +88,8 @@ class Shadow {
   /// A frame begins, whose instructions are followed or not.
   void enter(const Frame& frame, bool is_followed);
   void leave();
+  /// The instruction has made a generator of the function that it called, which has yet to begin.
+  void pass_to_generator(const Frame& generator);
   /// The innermost frame is about to return this to its caller's instruction.
   void hand_back(const Operand& result);
   Flight& flight() { return frames_.back().flight; }
