@@ -6,6 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
+
+import stoker
 
 # Prints what each route computed. FACTOR stands for a number in a custom backward.
 SCRIPT = """
@@ -94,3 +97,31 @@ def test_an_edited_custom_backward_gives_the_new_gradient(runs):
     before, _, after = runs
     for route, gradient in before["gradients"].items():
         assert after["gradients"][route] == pytest.approx([1.5 * each for each in gradient])
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["step", "forward"])
+def test_a_warm_cache_serves_sizes_that_it_never_saw(whole, monkeypatch, tmp_path):
+    def loss(x, weight):
+        hidden = torch.nn.functional.layer_norm(x @ weight, (8,))
+        return hidden[hidden[:, 0] > 0].softmax(1).square().mean()
+
+    def gradients(folder, first_size):
+        monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path / folder))
+        torch.manual_seed(0)
+        weight = torch.randn(5, 8, requires_grad=True)
+        forward = loss if whole else stoker.compile(loss, fullgraph=True)
+
+        def step(x):
+            return torch.autograd.grad(forward(x, weight), weight)[0]
+
+        step = stoker.compile(step, fullgraph=True) if whole else step
+        found = [step(torch.randn(first_size + 6 * i, 5)) for i in range(8)]
+        assert (step if whole else forward).stats().replays > 0
+        return torch.stack(found)
+
+    gradients("shared", 21)
+    entries = sorted(os.listdir(tmp_path / "shared"))
+    assert entries
+    warm = gradients("shared", 701)
+    assert sorted(os.listdir(tmp_path / "shared")) == entries
+    assert torch.equal(warm, gradients("cold", 701))

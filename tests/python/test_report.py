@@ -65,3 +65,13 @@ def test_errors_name_the_cause(compiled, tmp_path):
     with pytest.raises(ValueError, match="not been replayed"):
         stoker.compile(torch.sin).report(tmp_path / "report.html")
     assert not (tmp_path / "report.html").exists()
+
+
+def test_a_program_that_is_cut_reports_every_part(tmp_path):
+    step = stoker.compile(lambda x: x[x.sin() > 0].exp().sum(), fullgraph=True)
+    for count in range(20, 90, 7):
+        step(torch.arange(float(count)))
+    assert step.stats().replays > 0
+    step.report(tmp_path / "report.html")
+    kernels = "".join(Page(tmp_path / "report.html").rows)
+    assert re.search(r"loop sin.*call aten::nonzero.*loop \w*exp", kernels, re.DOTALL)
