@@ -112,8 +112,20 @@ class Merger {
         first_safe_(lowered.first_safe_step()),
         dependencies_(lowered),
         moved_to_(steps_.size()),
-        last_sweep_(lowered.buffers.size(), -1) {
+        last_sweep_(lowered.buffers.size(), -1),
+        first_writer_(lowered.buffers.size(), -1),
+        new_contents_(lowered.buffers.size(), kNoBuffer) {
     std::iota(moved_to_.begin(), moved_to_.end(), 0);
+    for (auto at = static_cast<int32_t>(steps_.size()); at-- > 0;) {
+      for (const Access& access : steps_[at].accesses) {
+        if (access.writes() && access.buffer != kNoBuffer) {
+          first_writer_[access.buffer] = at;
+        }
+      }
+    }
+    for (const Step& commit : lowered.commits) {
+      new_contents_[commit.accesses.back().buffer] = commit.accesses.front().buffer;
+    }
   }
 
   void run() {
@@ -168,6 +180,19 @@ class Merger {
     return filled >= 0;
   }
 
+  /// Whether `first`, in the slot of `second`, would gather from an input whose new contents are
+  /// begun by then. Those could then not be computed in the input's own memory.
+  bool would_gather_too_late(int32_t first, int32_t second) {
+    return std::ranges::any_of(steps_[first].accesses, [&](const Access& access) {
+      if (!access.map.is_indirect() || access.buffer == kNoBuffer ||
+          new_contents_[access.buffer] == kNoBuffer) {
+        return false;
+      }
+      const int32_t writer = first_writer_[new_contents_[access.buffer]];
+      return writer >= 0 && first < slot(writer) && slot(writer) <= second;
+    });
+  }
+
   void try_merge(int32_t first, int32_t second) {
     const bool is_near = second - first <= kFarthestMove;
     if (!is_near && !frees_less_than_it_fills(steps_[first])) {
@@ -177,7 +202,8 @@ class Merger {
       return std::ranges::none_of(steps,
                                   [&](int32_t s) { return first < slot(s) && slot(s) < second; });
     };
-    const bool can_sink = none_between(dependencies_.after[first]);
+    const bool can_sink =
+        none_between(dependencies_.after[first]) && !would_gather_too_late(first, second);
     // Ahead of a step that can fail, a loop could no longer write to an input.
     const bool can_hoist = is_near && none_between(dependencies_.before[second]) &&
                            (first < first_safe_) == (second < first_safe_);
@@ -202,7 +228,10 @@ class Merger {
   int32_t first_safe_;
   Dependencies dependencies_;
   std::vector<int32_t> moved_to_;
+  /// By buffer.
   std::vector<int32_t> last_sweep_;
+  std::vector<int32_t> first_writer_;
+  std::vector<BufferId> new_contents_;
 };
 
 void drop_dead_stores(LoweredGraph& lowered) {

@@ -58,10 +58,19 @@ bool is_constant_along_rows(const ir::Type& broadcast, const ir::Type& user) {
 class StorageChooser {
  public:
   StorageChooser(const ir::Graph& graph, bool recomputes)
-      : graph_(graph), recomputes_(recomputes), uses_(graph.size()), recipes_(graph.size()) {
+      : graph_(graph),
+        recomputes_(recomputes),
+        uses_(graph.size()),
+        is_scatter_base_(graph.size()),
+        recipes_(graph.size()) {
     storage_.stored.resize(graph.size());
     storage_.required.resize(graph.size());
     storage_.multiplied.resize(graph.size());
+    for (const ir::Node& node : graph.nodes()) {
+      if (node.op == Op::Scatter) {
+        is_scatter_base_[owner(node.operands[0])] = true;
+      }
+    }
   }
 
   Storage run() && {
@@ -125,12 +134,19 @@ class StorageChooser {
     return user.op == Op::Unpack || user.op == Op::Scan || user.op == Op::Transfer;
   }
 
+  /// A few rows of a table that is then scattered into, as a sparse optimizer reads. If a later
+  /// loop gathered them, the scatter would have to work on a copy of the whole table.
+  bool must_precede_scatter(const ir::Node& node) const {
+    return node.op == Op::Gather && is_scatter_base_[owner(node.operands[0])] &&
+           estimate(node.type.numel()) < estimate(graph_.type(owner(node.operands[0])).numel());
+  }
+
   void note_uses(Value value) {
     const ir::Node& node = graph_[value];
     if (node.op == Op::View) {
       return;
     }
-    if (!is_inlinable(node.op)) {
+    if (!is_inlinable(node.op) || must_precede_scatter(node)) {
       require(value);
     }
     for (size_t position = 0; position < node.operands.size(); ++position) {
@@ -254,6 +270,7 @@ class StorageChooser {
   const ir::Graph& graph_;
   bool recomputes_;
   std::vector<int> uses_;
+  std::vector<bool> is_scatter_base_;
   std::vector<Recipe> recipes_;
   Storage storage_;
 };

@@ -50,7 +50,8 @@ struct Storage {
 };
 
 /// A value is stored if something needs its memory, if a broadcast or a second loop would repeat
-/// work that is not cheap, or if the loop that uses it has grown too large. With `recomputes`, so
+/// work that is not cheap, if the loop that uses it has grown too large, or if that lets a scatter
+/// work in place. With `recomputes`, so
 /// is an expensive value whose one loop runs much later, and `Recomputation` then weighs that
 /// against its operands.
 Storage choose_storage(const ir::Graph& graph, bool recomputes);

@@ -52,6 +52,8 @@ ImageRegion extend(const ImageRegion& outer, const ImageRegion& inner, const Sli
   const int64_t from_size = forward ? slide.input : slide.output;
   const int64_t to_size = forward ? slide.output : slide.input;
   ImageRegion region;
+  region.pixels.reserve(outer.pixels.size() * inner.pixels.size());
+  region.taps.reserve(outer.taps.size() * inner.taps.size());
   for (const ImageRegion::Pixel& a : outer.pixels) {
     for (const ImageRegion::Pixel& b : inner.pixels) {
       region.pixels.push_back({(a.from * from_size) + b.from, (a.to * to_size) + b.to});

@@ -283,6 +283,22 @@ TEST(Writes, KeepOldContentsForTheirReaders) {
     return %late)"));
 }
 
+TEST(Writes, ScatterIntoATableThatWasGatheredFrom) {
+  const Planned plan = checked(R"(
+    %table: f32[5000,16] = input
+    %ids: i64[40] = input
+    %rows: i64[40,16]{1,0} = view %ids
+    %old = gather %table, %rows axis 0
+    %step = cos %old
+    %once = scatter %table, %rows, %step add axis 0
+    %again = gather %once, %rows axis 0
+    %twice = scatter %once, %rows, %again add axis 0
+    write %table = %twice
+    return)",
+                               {.high = 4999});
+  EXPECT_LT(plan.arena_bytes(), 5000 * 16);
+}
+
 TEST(Writes, ChangeOnlyTheWindowOfALargeInput) {
   const Planned plan = checked(R"(
     %cache: f32[1000,8] = input
