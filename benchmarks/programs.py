@@ -35,7 +35,6 @@ from torch import nn
 import stoker
 
 WAYS = ("step", "enable")
-VARYING_SHAPES = ("pyg_batches", "hf_trainer")
 # How far from eager's the weights may end, as a share of the distance that eager's moved. Rounding
 # alone gives 0.1 for L-BFGS, and 0.005 for the rest.
 TOLERANCE = 0.3
@@ -366,7 +365,7 @@ def check(name: str, way: str, row: Row) -> None:
     distance = row.get(f"{way} distance")
     if isinstance(distance, float) and not distance < TOLERANCE:
         row[f"{way} distance"] = f"{distance:.2g}, and the limit is {TOLERANCE}"
-    if row.get(f"{way} replays") == 0 and name not in VARYING_SHAPES:
+    if row.get(f"{way} replays") == 0:
         row[f"{way} replays"] = "nothing was replayed"
 
 
@@ -375,8 +374,7 @@ def speed_table(rows: dict[str, Row], ways: list[str]) -> str:
     for way in ways:
         ratios.append(Ratio(f"{way} speed-up", ("eager seconds",), f"{way} seconds"))
         ratios.append(Ratio(f"{way} memory", (f"{way} MiB",), "eager MiB"))
-    fixed = [name for name in PROGRAMS if name not in VARYING_SHAPES]
-    table = markdown(rows, ratios, {"geometric mean, fixed shapes": fixed}, ["eager seconds"])
+    table = markdown(rows, ratios, {"geometric mean": list(PROGRAMS)}, ["eager seconds"])
     return f"Speed and peak memory, as multiples of eager's ({machine()})\n\n{table}"
 
 
