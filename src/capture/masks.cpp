@@ -36,9 +36,10 @@ bool masks_fit(const at::Tensor& self, c10::ArrayRef<c10::IValue> indices, SizeT
       return false;
     }
     for (const ir::Size size : tracker.layout_of(index.toTensor()).sizes) {
-      if (axis >= sizes.size() || !ir::guard_equal(size, sizes[axis++])) {
+      if (axis >= sizes.size() || !ir::guard_equal(size, sizes[axis])) {
         return false;
       }
+      ++axis;
     }
   }
   return true;

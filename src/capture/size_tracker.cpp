@@ -311,8 +311,8 @@ void SizeTracker::settle(const Layout& layout) {
     ir::guard_equal(strides[axes[i]], dense);
     dense = strides[axes[i]] * sizes[axes[i]];
     // Kernels order axes of one stride, as those of `unfold` are, by their sizes.
-    for (size_t j = i; j-- > 0 && ir::guard_equal(strides[axes[j]], strides[axes[i]]);) {
-      (void)(sizes[axes[j]] < sizes[axes[i]] || sizes[axes[j]] > sizes[axes[i]]);
+    for (size_t j = i; j > 0 && ir::guard_equal(strides[axes[j - 1]], strides[axes[i]]); --j) {
+      (void)(sizes[axes[j - 1]] < sizes[axes[i]] || sizes[axes[j - 1]] > sizes[axes[i]]);
     }
   }
 }

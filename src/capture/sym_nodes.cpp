@@ -126,8 +126,6 @@ class BoolNode final : public NumberNode {
 template <class Kind>
 class OrderedNode : public NumberNode {
  public:
-  using NumberNode::NumberNode;
-
   SymNode eq(const SymNode& other) override { return compare(other, &Kind::is_equal); }
   SymNode lt(const SymNode& other) override { return compare(other, &Kind::is_less); }
   SymNode gt(const SymNode& other) override { return other->lt(clone()); }
@@ -137,10 +135,13 @@ class OrderedNode : public NumberNode {
   SymNode sym_min(const SymNode& other) override { return gt(other)->sym_ite(other, clone()); }
   SymNode sym_max(const SymNode& other) override { return lt(other)->sym_ite(other, clone()); }
 
- protected:
+ private:
+  friend Kind;
+
+  explicit OrderedNode(uint64_t recording) : NumberNode(recording) {}
+
   static Kind& as_kind(const SymNode& node) { return dynamic_cast<Kind&>(*node); }
 
- private:
   SymNode compare(const SymNode& other, bool (Kind::*holds)(Kind&)) {
     return c10::make_intrusive<BoolNode>(recording(), [self = clone(), other, holds] {
       return (as_kind(self).*holds)(as_kind(other));
@@ -364,7 +365,7 @@ void take_hints(std::span<c10::IValue> values) {
     c10::impl::GenericList plain(value.isSymIntList() ? c10::TypePtr(c10::IntType::get())
                                                       : value.toList().elementType());
     std::ranges::transform(value.toListRef(), std::back_inserter(plain), hint_of);
-    value = std::move(plain);
+    value = plain;
   }
 }
 

@@ -17,7 +17,8 @@ constexpr int64_t kMostLoopedMultiplyAdds = 48 << 10;
 bool is_better_as_loop(const ir::Type& a, const ir::Type& result, int multiprocessors) {
   const int64_t rank = result.rank();
   const int64_t depth = a.sizes.back();
-  const bool is_thin = std::min<int64_t>({result.sizes[rank - 2], result.sizes[rank - 1], depth}) <= 1;
+  const bool is_thin =
+      std::min<int64_t>({result.sizes[rank - 2], result.sizes[rank - 1], depth}) <= 1;
   return is_thin || rank > 3 || result.numel() * depth <= kMostLoopedMultiplyAdds * multiprocessors;
 }
 

@@ -265,7 +265,7 @@ def test_errors_at_other_sizes_are_eagers():
     assert compiled.stats().replays > 0
     for m, n in [(30, 31), (19, 19), (10, 10)]:
         a, b = torch.randn(m, 4), torch.randn(n, 4)
-        assert error_of(lambda: compiled(a, b)) == error_of(lambda: f(a, b)) is not None  # noqa: B023
+        assert error_of(lambda: compiled(a, b)) == error_of(lambda: f(a, b)) is not None
 
 
 @pytest.mark.parametrize(
@@ -394,7 +394,7 @@ def test_a_recorded_graph_runs_later_on_another_thread():
         f(x)
         found = []
         thread = threading.Thread(
-            target=lambda: found.extend(torch.autograd.grad(y, (x, bias)) for y in kept)  # noqa: B023
+            target=lambda: found.extend(torch.autograd.grad(y, (x, bias)) for y in kept)
         )
         thread.start()
         thread.join()

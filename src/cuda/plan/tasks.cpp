@@ -98,7 +98,7 @@ Task loop_task(Step step) {
 }
 
 /// A loop that stores what it loads, or reduces it.
-Step moving_loop(ir::Dims extents, const Access& from, std::initializer_list<Access> targets) {
+Step moving_loop(ir::Sizes extents, const Access& from, std::initializer_list<Access> targets) {
   Step step{.extents = std::move(extents)};
   const loops::Register value =
       append(step, {.kind = loops::Instruction::Kind::Load, .dtype = from.dtype}, from);

@@ -10,7 +10,7 @@ namespace {
 
 class Building : public testing::Test {
  protected:
-  Value input(Dims sizes, DType dtype = DType::F32) {
+  Value input(Sizes sizes, DType dtype = DType::F32) {
     return b.input(Type::contiguous(dtype, std::move(sizes)));
   }
   std::string type(Value value) const { return to_text(b.type(value)); }
