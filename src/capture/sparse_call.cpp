@@ -77,7 +77,7 @@ bool can_call_on_sparse(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arg
 at::Tensor call_on_sparse(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments,
                           std::optional<c10::SymIntArrayRef> sizes) {
   static const c10::OperatorHandle on_sparse =
-      c10::Dispatcher::singleton().findSchemaOrThrow(runtime::kOnSparse.data(), "");
+      c10::Dispatcher::singleton().findSchemaOrThrow(runtime::kOnSparse, "");
   std::vector<c10::SymInt> operand_sizes;
   c10::impl::GenericList converted(c10::AnyType::get());
   for (const IValue& argument : arguments) {

@@ -114,7 +114,7 @@ Returned construct(const Call& call) {
   if (Interception::recorder()->sizes().is_backward()) {
     parts[0] = parts[0].clone();
   }
-  const IValue real = call.run_kernel();
+  IValue real = call.run_kernel();
   if (!is_sparse(real)) {
     refuse(unsupported_tensor_refusal(unsupported_kind(real.toTensor()).value()));
     return real;
@@ -269,7 +269,7 @@ Returned add_to_dense(const Call& call) {
   const Tensor terms = alpha.isTensor()            ? parts[1].mul(alpha.toTensor())
                        : alpha.toScalar().equal(1) ? parts[1]
                                                    : parts[1].mul(alpha.toScalar());
-  Tensor self = call.self();
+  const Tensor& self = call.self();
   return parts[0].size(0) == 1
              ? self.index_add_(0, parts[0][0], terms)
              : self.index_put_(positions_of(parts[0]), terms, /*accumulate=*/true);
@@ -372,7 +372,7 @@ Returned by_kernel(const Call& call) {
     return std::nullopt;
   }
   const std::optional<c10::SymDimVector> sizes = sizes_of_result(name, call);
-  const Tensor result = call_on_sparse(
+  Tensor result = call_on_sparse(
       *op, call.arguments, sizes ? std::optional<c10::SymIntArrayRef>(*sizes) : std::nullopt);
   if (!call.is_in_place()) {
     return result;

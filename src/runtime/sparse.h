@@ -18,7 +18,6 @@
 #include <stoker/ir/type.h>
 
 #include <span>
-#include <string_view>
 
 namespace stoker::runtime {
 
@@ -29,7 +28,7 @@ namespace stoker::runtime {
 /// list of its layout, whether it is coalesced, and its parts, and has its sizes in
 /// `operand_sizes`. A dense result is its own part. `real_sizes` is empty if the result has the
 /// `sizes` that were foreseen. `compressed_axis` is for the shape rule alone.
-constexpr std::string_view kOnSparse = "stoker::on_sparse";
+constexpr const char* kOnSparse = "stoker::on_sparse";
 
 struct SparseForm {
   c10::Layout layout = c10::kSparse;
