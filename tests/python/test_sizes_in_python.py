@@ -289,6 +289,14 @@ def test_checkpoints_and_given_gradients_pin_nothing(reentrant):
     assert_serves(lambda: step, leaf)
 
 
+def test_an_int_that_has_become_a_size_is_inherited_too():
+    def forward(x):
+        count = int(torch.arange(len(x)).max()) + 1
+        return Flatten.apply(x.reshape([count, 4]) * 2, count)
+
+    assert_serves(lambda: forward, leaf, run=differentiate)
+
+
 def test_a_rerun_makes_its_own_arrays_of_sizes():
     def forward(x):
         weights = torch.as_tensor(np.arange(len(x)) * 2.0).float()

@@ -153,7 +153,8 @@ class SizeLoan {
     }
     const py::object stand_in = operand.is_value() ? for_value(operand) : for_items(slot);
     tape_.shadow().take(&slot);
-    Py_DECREF(reader_.keep(std::exchange(slot, Py_NewRef(stand_in.ptr()))));
+    tape_.shadow().flight().replaced.push_back(
+        py::reinterpret_steal<py::object>(std::exchange(slot, Py_NewRef(stand_in.ptr()))));
   }
 
  private:
@@ -258,7 +259,8 @@ void select_ahead(Reader& reader, PyObject*& tensor, PyObject*& subscript) {
       check(PySequence_DelItem(items.ptr(), index));
     }
   }
-  Py_DECREF(reader.keep(std::exchange(subscript, py::tuple(items).release().ptr())));
+  reader.tape().shadow().flight().replaced.push_back(py::reinterpret_steal<py::object>(
+      std::exchange(subscript, py::tuple(items).release().ptr())));
   Py_DECREF(std::exchange(tensor, checked(THPVariable_Wrap(selected)).release().ptr()));
 }
 

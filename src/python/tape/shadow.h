@@ -65,6 +65,8 @@ class Shadow {
     std::vector<std::pair<Py_ssize_t, ValueId>> ints;
     /// The objects that native code only takes items from, or that an op takes as scalars.
     std::vector<PyObject*> spared;
+    /// What has been taken out of its slots, and may still be referred to.
+    std::vector<py::object> replaced;
     /// The call on the tape that it makes.
     ValueId call = kNoValue;
     /// Whether it calls a Python function directly, and no frame has begun yet.
@@ -74,7 +76,7 @@ class Shadow {
 
     bool is_idle() const {
       return call == kNoValue && !scope && passed.empty() && offers.empty() && items.empty() &&
-             ints.empty() && spared.empty();
+             ints.empty() && spared.empty() && replaced.empty();
     }
   };
 

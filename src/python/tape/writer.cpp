@@ -607,7 +607,7 @@ void TapeWriter::find_needed() {
 void TapeWriter::pin_what_backward_may_see() {
   shadow_.visit_places([this](PyObject* owner, const Accessor& /*place*/, const Operand& held) {
     if (!is_lasting(owner) && !escaping_.has_written(owner) &&
-        tape_.instructions[held.value].op != Op::kSize) {
+        !(values_[held.value].size && PyLong_CheckExact(held.object))) {
       pin(held.value);
     }
   });

@@ -245,12 +245,12 @@ std::optional<std::vector<Operand>> TapeWriter::bounds_of(const Operand& slice) 
 std::vector<HeldSize> TapeWriter::held_sizes(KeepAlive& keep) {
   std::vector<HeldSize> held;
   shadow_.visit_places([&](PyObject* owner, const Accessor& accessor, const Operand& operand) {
-    if (const Tape::Instruction& source = tape_.instructions[operand.value];
-        source.op == Tape::Op::kSize && !is_lasting(owner) &&
+    if (const std::optional<Size> size = values_[operand.value].size;
+        size && PyLong_CheckExact(operand.object) && !is_lasting(owner) &&
         accessor.read(owner) == operand.object) {
       keep(accessor.key);
       PyObject* holder = keep(checked(PyCell_New(owner)));
-      held.push_back({holder, accessor, operand.object, source.size});
+      held.push_back({holder, accessor, operand.object, *size});
     }
   });
   return held;
