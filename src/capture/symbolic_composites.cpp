@@ -16,6 +16,7 @@
 #include "capture/dispatch.h"
 #include "capture/schema.h"
 #include "capture/size_tracker.h"
+#include "capture/sized_op.h"
 #include "capture/sizes.h"
 #include "capture/sym_nodes.h"
 
@@ -252,6 +253,12 @@ Tensor fill_diagonal(Arguments arguments) {
   return matrix;
 }
 
+/// For code that reads the size of a storage, which no tensor's metadata shows.
+bool pin_first(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  pin_arguments(*SizeTracker::active(), arguments_of(op, stack));
+  return false;
+}
+
 template <Substitute kSubstitute>
 void add_substitute(torch::Library& library, std::initializer_list<const char*> ops) {
   for (const char* op : ops) {
@@ -270,6 +277,7 @@ TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
   add_substitute<returning<fill_diagonal>>(library, {"fill_diagonal_"});
   add_substitute<unpinned<is_layered>>(library, {"lstm.input"});
   add_substitute<unpinned<has_normalized_sizes>>(library, {"rms_norm"});
+  add_substitute<pin_first>(library, {"as_strided_scatter"});
   add_substitute<upsample>(
       library,
       {"upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec",

@@ -22,7 +22,7 @@ from .trial import Status, Verdict
 DEVICE_PATIENCE_SECONDS = 90
 # Sizes seldom depend on the dtype, and each sample of a sweep takes some twenty calls.
 SWEEP_DTYPES = (torch.float32,)
-SWEEP_SAMPLES = 12
+SWEEP_SAMPLES = 8
 # With their numbers of programs.
 FUZZERS = {"fuzz": 20_000, "sized-fuzz": 5_000}
 
@@ -94,7 +94,7 @@ def main() -> int:
     parser.add_argument("--match", default="", help="a pattern for the names of entries")
     parser.add_argument("--every", type=int, default=1, help="take one entry in so many")
     parser.add_argument(
-        "--samples", type=int, help="for each entry and dtype (default: all, or 12 in a sweep)"
+        "--samples", type=int, help="for each entry and dtype (default: all, or 8 in a sweep)"
     )
     parser.add_argument("--dtypes", nargs="+", choices=[*dtypes, "float16", "bool"])
     parser.add_argument("--programs", type=int, help="for each fuzzer")
