@@ -72,6 +72,10 @@ std::vector<Region*> ShapeCall::items(std::string_view name) {
   return found;
 }
 
+bool ShapeCall::has_integers(std::string_view name) const {
+  return !ir::any_leaf({get(name)}, [](const Argument& leaf) { return !ir::size_in(leaf); });
+}
+
 std::optional<ir::Size> ShapeCall::integral(std::string_view name) const {
   const auto* operand = std::get_if<Argument::Operand>(&get(name).value);
   if (operand == nullptr) {

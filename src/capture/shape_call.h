@@ -39,6 +39,8 @@ class ShapeCall {
   /// Of a list of optional tensors. None is null.
   std::vector<Region*> items(std::string_view name);
 
+  /// Whether it is an integer, a size, or a list of those.
+  bool has_integers(std::string_view name) const;
   /// Empty for a float. A run-time scalar is a size only if it was made from one.
   std::optional<ir::Size> integral(std::string_view name) const;
   ir::Size size(std::string_view name) const { return integral(name).value(); }

@@ -41,6 +41,9 @@ class SignatureMatch {
       return true;
     }
     const std::vector<Sizes*> tensors = call_.sizes_in(name);
+    if (tensors.empty() && !call_.has_integers(name)) {
+      return false;
+    }
     Sizes& sizes = tensors.empty() ? kept_.emplace_back(call_.list(name)) : *tensors.front();
     const Words words = words_in(argument.substr(colon + 1));
     return !words.empty() && words.front() == "~" ? is_broadcast(sizes, std::span(words).subspan(1))

@@ -36,6 +36,17 @@ Size evenly_divided(Size size, Size divisor) {
   return size / divisor;
 }
 
+/// ATen gives a convolution to oneDNN from these sizes on. Over volumes, its own kernels do not keep
+/// channels last, and so the choice shows in the strides.
+void guard_choice_of_kernel(const ir::Type& input, const ir::Type& weight) {
+  constexpr int64_t kLargeBatch = 16;
+  constexpr int64_t kLargeVolume = 20480;
+  if (input.rank() == 5 && !(input.is_contiguous() && weight.is_contiguous())) {
+    (void)(weight.sizes[3] * weight.sizes[4] == 1 && input.sizes[0] < kLargeBatch);
+    (void)(input.sizes[0] == 1 && input.numel() > kLargeVolume);
+  }
+}
+
 }  // namespace
 
 Shapes padded(ShapeCall& call) {
@@ -74,6 +85,7 @@ Shapes reflected(ShapeCall& call) {
 Shapes convolved(ShapeCall& call) {
   Sizes& input = call.sizes("input");
   Sizes& weight = call.sizes("weight");
+  guard_choice_of_kernel(call.region("input").type, call.region("weight").type);
   const size_t axes = weight.size() - 2;
   const bool is_transposed = call.flag("transposed");
   const Size groups = call.size("groups");

@@ -9,8 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance import fuzz
-from conformance.suites import calling
-from conformance.trial import Sample, Status, judge
+from conformance.idioms import idiom_samples
+from conformance.sizes import judge_sizes
+from conformance.suites import Choice, calling
+from conformance.trial import Sample, Status, Verdict, judge
 from torch.nn.utils import rnn
 from twins import CALLS, leaf, twins
 
@@ -19,24 +21,65 @@ import stoker
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def test_a_slice_of_pytorchs_samples_replays():
+def statuses_of(*options):
     # In another process, because importing the samples changes PyTorch's global settings.
-    options = ["--only", "ops", "modules", "optimizers", "--every", "20", "--samples", "1"]
     command = [sys.executable, "-m", "tests.conformance", *options]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
-    statuses = [line.split()[0] for line in run.stdout.splitlines()]
+    return [line.split()[0] for line in run.stdout.splitlines()]
+
+
+def test_a_slice_of_pytorchs_samples_replays():
+    statuses = statuses_of("--only", "ops", "modules", "optimizers", "--every", "20", "--samples", "1")
     assert statuses.count("generated") > statuses.count("aten") > statuses.count("eager")
 
 
-def test_random_programs_match_eager():
+def test_a_slice_of_the_sweep_replays_at_new_sizes():
+    suites = ["sized-ops", "sized-modules", "sized-idioms"]
+    statuses = statuses_of("--only", *suites, "--every", "20", "--samples", "1")
+    assert statuses.count("generated") + statuses.count("aten") > 3 * statuses.count("pinned")
+
+
+@pytest.mark.parametrize(
+    "idiom",
+    [
+        "n m | F.pad(x.T, (0, -len(x) % 2))",
+        "n m | x.max(), x.floor().add(x - x.detach()).min()",
+        "n 5 | torch.randn_like(x), torch.randn_like(x, dtype=torch.bfloat16)",
+        "b 3 n m | F.interpolate(x, scale_factor=1.5, mode='bilinear')",
+        "b 2 3 3 4 | f(x.movedim(4, 1)) | nn.Conv3d(4, 2, 1)",
+        "n | torch.searchsorted(x.sort()[0], 0.5)",
+        "n b 3 | f(x) | nn.LSTM(3, 5)",
+        "b n 4 | f(x) | nn.RMSNorm(4)",
+    ],
+)
+def test_an_op_that_reads_its_sizes_replays_at_new_ones(idiom):
+    [sample] = idiom_samples(idiom, Choice())
+    verdict = judge_sizes(sample)
+    assert verdict.status < Status.PINNED, verdict.detail
+
+
+def test_the_sweep_names_what_pins_and_reports_what_is_wrong():
+    [sample] = idiom_samples("n 2 | torch.kron(x, x)", Choice())
+    assert judge_sizes(sample) == Verdict(Status.PINNED, "aten::kron")
+    limits = iter([1000, 30])
+
+    def build(copy_of):
+        limit = next(limits, 1000)
+        return calling(lambda x: x[:limit] + 1, (torch.ones(3),), {}, [], copy_of)
+
+    assert judge_sizes(Sample("", build)).status == Status.WRONG
+
+
+@pytest.mark.parametrize(("varying", "count"), [(False, 60), (True, 15)])
+def test_random_programs_match_eager(varying, count):
     replayed = 0
-    for seed in range(60):
-        program = fuzz.generate(seed)
+    for seed in range(count):
+        program = fuzz.generate(seed, varying)
         outcome = fuzz.run(program)
         assert outcome.fault is None, f"seed {seed}\n{program}"
         replayed += outcome.replays > 0
-    assert replayed > 40
+    assert replayed > count * 2 // 3
 
 
 def test_shrinking_keeps_only_what_fails():

@@ -15,20 +15,27 @@ from twins import CALLS, assert_same, error_of, leaf, snapshot
 import stoker
 
 
-def run_random_layers(count):
-    command = [sys.executable, "-m", "tests.conformance.layers", "--count", str(count)]
+def run_random_layers(count, *options):
+    command = [sys.executable, "-m", "tests.conformance.layers", "--count", str(count), *options]
     run = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()
     assert f"{count} layers, 0 wrong" in run.stdout.decode()
+    return run.stdout.decode()
 
 
 def test_random_layers_of_each_kind_match_float64():
     run_random_layers(2 * len(layers.KINDS))
 
 
+def test_random_layers_of_each_kind_replay_at_new_sizes():
+    count = len(layers.KINDS)
+    assert f"{count} replayed at new sizes" in run_random_layers(count, "--varying")
+
+
 @pytest.mark.slow
-def test_many_random_layers_match_float64():
-    run_random_layers(1000)
+@pytest.mark.parametrize("options", [(), ("--varying",)])
+def test_many_random_layers_match_float64(options):
+    run_random_layers(1000, *options)
 
 
 @pytest.mark.parametrize(("error", "passes"), [(1e-6, True), (1e-4, False), (torch.nan, False)])
