@@ -187,7 +187,7 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"masked_scatter"}, signature("self: S, mask: ~ S -> S")},
       {{"masked_scatter_backward"}, signature("sizes: S -> S")},
       {{"histc"}, signature("bins: n -> n")},
-      {{"searchsorted", "bucketize"}, signature("self: S -> S")},
+      {{"searchsorted", "bucketize"}, signature("self: S -> S | ->")},
       {{"isin"}, signature("elements: S -> S")},
       {{"embedding"}, signature("weight: v d, indices: I -> I d")},
       {{"embedding_dense_backward"}, signature("indices: I, grad_output: I d, num_weights: v -> v d")},

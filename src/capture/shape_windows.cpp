@@ -36,8 +36,8 @@ Size evenly_divided(Size size, Size divisor) {
   return size / divisor;
 }
 
-/// ATen gives a convolution to oneDNN from these sizes on. Over volumes, its own kernels do not keep
-/// channels last, and so the choice shows in the strides.
+/// ATen gives a convolution to oneDNN from these sizes on. Over volumes, its own kernels do not
+/// keep channels last, and so the choice shows in the strides.
 void guard_choice_of_kernel(const ir::Type& input, const ir::Type& weight) {
   constexpr int64_t kLargeBatch = 16;
   constexpr int64_t kLargeVolume = 20480;

@@ -30,7 +30,9 @@ def statuses_of(*options):
 
 
 def test_a_slice_of_pytorchs_samples_replays():
-    statuses = statuses_of("--only", "ops", "modules", "optimizers", "--every", "20", "--samples", "1")
+    statuses = statuses_of(
+        "--only", "ops", "modules", "optimizers", "--every", "20", "--samples", "1"
+    )
     assert statuses.count("generated") > statuses.count("aten") > statuses.count("eager")
 
 

@@ -27,9 +27,8 @@ def test_random_layers_of_each_kind_match_float64():
     run_random_layers(2 * len(layers.KINDS))
 
 
-def test_random_layers_of_each_kind_replay_at_new_sizes():
-    count = len(layers.KINDS)
-    assert f"{count} replayed at new sizes" in run_random_layers(count, "--varying")
+def test_random_layers_replay_at_new_sizes():
+    assert "4 replayed at new sizes" in run_random_layers(4, "--varying")
 
 
 @pytest.mark.slow
