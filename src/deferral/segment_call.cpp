@@ -82,6 +82,7 @@ class SegmentCall final : public driver::Call {
 
   void run() override { segment.catch_up(); }
   uint64_t shapes() override { return hash_of(segment.position().id, live); }
+  bool has_symbolic_shapes() override { return true; }
   driver::Preparation prepare(driver::HostGuard* model) override;
   driver::Observation observe() override;
   void complete() override {

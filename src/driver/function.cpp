@@ -39,7 +39,8 @@ std::optional<capture::Refusal> ask_policy(const Request& request) {
   if (auto reason = programs.with_policy(std::mem_fn(&RecordingPolicy::skip_reason))) {
     return reason;
   }
-  const uint64_t shapes = programs.class_of_shapes(request.call.shapes());
+  const uint64_t own = request.call.shapes();
+  const uint64_t shapes = request.call.has_symbolic_shapes() ? own : programs.class_of_shapes(own);
   const int64_t replays = programs.counters().read().replays;
   return programs.with_policy([&](RecordingPolicy& policy) {
     return policy.admits(shapes, replays) ? std::nullopt : policy.refusal();

@@ -218,6 +218,8 @@ class Call {
   virtual void descend() { run(); }
   /// A hash of the sizes of the call's tensors, as far as they are quick to find.
   virtual uint64_t shapes() = 0;
+  /// Whether that hash is already the same for all the sizes that one program may serve.
+  virtual bool has_symbolic_shapes() { return false; }
 
   /// Whether the call is a part of another that the host is following, and so must simply run.
   virtual bool is_nested() { return false; }

@@ -92,10 +92,25 @@ TEST(Sizes, SegmentsAfterACountServeEveryCount) {
   EXPECT_EQ(expect_same_at_new_sizes(choose).replays, 2 * kLastCalls);
 }
 
+TEST(Sizes, ManySegmentsOfFixedSizesEachGetAProgram) {
+  constexpr int kSegments = 12;
+  const Served served = expect_same([](Twin& twin) {
+    twin.train([&](Tensor x) {
+      for (int segment = 0; segment < kSegments; ++segment) {
+        x = segment % 2 == 0 ? x.sin() : torch::cat({x, x.narrow(0, 0, 1)});
+        twin.see(x.sum().item<double>());
+      }
+      return x;
+    });
+  });
+  EXPECT_GE(served.stats.replays + served.stats.spot_checks, kSegments * (kCalls - 3))
+      << served.explanation;
+}
+
 TEST(Sizes, AnOpWithNoRuleRunsOnItsOwn) {
   const Served served = expect_same([](Twin& twin) {
     const auto step =
-        twin.compile([&](const Tensor& x) { return train(twin, torch::renorm(x, 2, 0, 1).i0()); });
+        twin.compile([&](const Tensor& x) { return train(twin, torch::linalg_cross(x, x.sin())); });
     for (int64_t count = 6; count < 46; ++count) {
       twin.see(step(random({count, 3})));
     }
