@@ -83,7 +83,7 @@ bench: $(TOOLS) build ## Time the ten workloads against every PyTorch mode
 	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-bench-cpp: install ## Time four libtorch training steps, plain and compiled
+bench-cpp: install ## Time five libtorch training steps, plain and compiled
 	cmake -S benchmarks/libtorch -B build/bench-cpp -G Ninja -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_PREFIX_PATH="$(PREFIX)"
 	cmake --build build/bench-cpp

@@ -367,7 +367,7 @@ void NodeRun::call(Scope& scope, const std::shared_ptr<BackwardProgram>& program
   }
 }
 
-void NodeRun::run(c10::function_ref<void(size_t)> after) {
+void NodeRun::run(c10::function_ref<void(size_t)> evaluate) {
   leaf_locks_.clear();
 
   // The hooks have been called, so the nodes are given plain saved tensors while they run. Unless
@@ -385,8 +385,7 @@ void NodeRun::run(c10::function_ref<void(size_t)> after) {
   }
 
   for (size_t index = 0; index < visits_.size(); ++index) {
-    walk_.evaluate(*visits_[index]);
-    after(index);
+    evaluate(index);
   }
 }
 
@@ -413,8 +412,16 @@ driver::Observation NodeRun::observe() {
       member->follow(tensor);
     }
   }
-  run([&, pins = symbols.pins()](size_t node) mutable {
-    if (std::exchange(pins, symbols.pins()) != symbols.pins() && !is_spot_check_) {
+  run([&](size_t node) {
+    const GraphWalk::Visit& visit = *visits_[node];
+    const size_t pins = symbols.pins();
+    // A formula that takes no symbols says so by throwing. It has changed nothing by then.
+    if (!pattern_.is_exact() && engine::is_built_in(engine::innermost(*visit.node))) {
+      walk_.evaluate(visit, [&] { shown.withdraw(); });
+    } else {
+      walk_.evaluate(visit);
+    }
+    if (symbols.pins() != pins && !is_spot_check_) {
       program_->note_pin(node);
     }
   });

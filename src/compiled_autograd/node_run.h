@@ -33,7 +33,7 @@ class NodeRun final : public driver::Call {
   void call(Scope& scope, const std::shared_ptr<BackwardProgram>& program);
 
   void run() override {
-    run([](size_t /*node*/) {});
+    run([this](size_t node) { walk_.evaluate(*visits_[node]); });
   }
   uint64_t shapes() override { return driver::hash_of_shapes(arguments_); }
   driver::Preparation prepare(driver::HostGuard* model) override;
@@ -69,8 +69,8 @@ class NodeRun final : public driver::Call {
   void connect();
   void unpack();
   void lock_leaves();
-  /// Calls `after` with the index of each node that has run.
-  void run(c10::function_ref<void(size_t)> after);
+  /// `evaluate` runs the node of this index.
+  void run(c10::function_ref<void(size_t)> evaluate);
 
   GraphWalk& walk_;
   Visits visits_;

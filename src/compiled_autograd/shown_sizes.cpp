@@ -18,9 +18,16 @@ c10::SymDimVector& shape_wanted_by(const engine::Edge& edge) {
 
 }  // namespace
 
-ShownSizes::~ShownSizes() {
+void ShownSizes::withdraw() {
+  for (const size_t source : pattern_.sources) {
+    symbols_.pin(pattern_[source]);
+  }
+  restore();
+}
+
+void ShownSizes::restore() {
   const capture::PlainSizes plain;
-  for (engine::Node* node : nodes_) {
+  for (engine::Node* node : std::exchange(nodes_, {})) {
     visit_sizes(*node, [](c10::SymInt& size) { size = size.guard_int(__FILE__, __LINE__); });
   }
   // Where several nodes share an edge, the first saw it as it was.

@@ -20,14 +20,17 @@ class ShownSizes {
       : pattern_(pattern), symbols_(symbols) {}
   ShownSizes(const ShownSizes&) = delete;
   ShownSizes& operator=(const ShownSizes&) = delete;
-  ~ShownSizes();
+  ~ShownSizes() { restore(); }
 
   /// These become the recording's next arguments.
   void show_arguments(const Details& details, std::span<const at::Tensor> arguments) const;
   void show_nodes(const Details& details, std::span<const engine::GraphWalk::Visit* const> visits,
                   torch::dynamo::autograd::TensorArgs& saved);
+  /// Pins all symbols, and gives the nodes plain sizes again.
+  void withdraw();
 
  private:
+  void restore();
   void show_members(engine::Node& node, const Details::Entry& integers);
   void show_shape(const engine::Edge& edge, const Details::Entry& outgoing);
 

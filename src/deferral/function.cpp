@@ -123,6 +123,8 @@ void Function::operator()(c10::function_ref<void()> body, Witness witness) {
     return body();
   }
   const uint64_t first_node = at::sequence_number::peek();
+  const driver::Counters& counters = compiled_.programs().counters();
+  const driver::Cost replayed = counters.replayed();
   Deferrer call(std::move(tree), compiled_, where_);
   try {
     body();
@@ -139,7 +141,7 @@ void Function::operator()(c10::function_ref<void()> body, Witness witness) {
       end != first_node && !call.tally().ran_backward) {
     RecentForwards::of_this_thread().add(weak_from_this(), first_node, end);
   }
-  account_for(call);
+  account_for(call, counters.replayed() - replayed);
 }
 
 std::shared_ptr<OpTree> Function::admit() {
@@ -160,7 +162,7 @@ std::shared_ptr<OpTree> Function::admit() {
   return policy_.admits() || compiled_.programs().settings().fullgraph ? tree_ : nullptr;
 }
 
-void Function::account_for(const Deferrer& call) {
+void Function::account_for(const Deferrer& call, driver::Cost replayed) {
   driver::ProgramCache& programs = compiled_.programs();
   const Deferrer::Tally& tally = call.tally();
   const std::optional<std::string>& departure = call.segment().first_departure();
@@ -171,7 +173,10 @@ void Function::account_for(const Deferrer& call) {
     programs.counters().add(&Stats::eager_calls);
   }
   std::unique_lock lock(mutex_);
-  const bool backs_off = policy_.note_call(tally.compiled_ops, tally.eager_ops);
+  const bool backs_off = policy_.note_call({.replayed = replayed,
+                                            .segments = tally.served_segments,
+                                            .eager_ops = tally.eager_ops,
+                                            .learnt_ops = call.segment().learnt_ops()});
   lock.unlock();
   if (backs_off) {
     report(tally.foreign_kind

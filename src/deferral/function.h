@@ -45,7 +45,7 @@ class Function : public std::enable_shared_from_this<Function> {
  private:
   /// Null if the call should run eagerly.
   std::shared_ptr<OpTree> admit();
-  void account_for(const Deferrer& call);
+  void account_for(const Deferrer& call, driver::Cost replayed);
   void report(capture::Refusal refusal);
 
   driver::Function compiled_;

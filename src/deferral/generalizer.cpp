@@ -180,18 +180,26 @@ void infer_results(Step& step, ir::SymbolValues values, c10::ArrayRef<c10::IValu
   recorder.record(*step.operation->op, stack, [&] { stack = returns; });
 
   const capture::PlainSizes plain;
+  const auto is_known = [&](ir::Size size) { return tracker.symbols().is_known_early(size); };
+  bool is_foreseen = !recorder.refusal();
   for (Step::Made& made : step.made) {
     capture::Layout layout = tracker.layout_of(value_at(returns, made.place).toTensor());
-    made.type.sizes = std::move(layout.sizes);
-    made.type.strides = std::move(layout.strides);
-    made.bytes = made.type.bytes();
+    is_foreseen = is_foreseen && std::ranges::all_of(layout.sizes, is_known) &&
+                  std::ranges::all_of(layout.strides, is_known);
+    if (is_foreseen) {
+      made.type.sizes = std::move(layout.sizes);
+      made.type.strides = std::move(layout.strides);
+      made.bytes = made.type.bytes();
+    }
   }
-  if (recorder.refusal()) {
+  if (!is_foreseen) {
     for (const auto& [position, size] : step.sizes.formulas) {
       symbols.pin(size);
     }
   }
-  step.sizes.guards = tracker.env().guards();
+  // Whether a mask chooses as many rows as it is given is for the program to check.
+  std::ranges::copy_if(tracker.env().guards(), std::back_inserter(step.sizes.guards), is_known,
+                       &ir::Guard::size);
 }
 
 }  // namespace stoker::deferral

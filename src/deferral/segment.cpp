@@ -157,7 +157,7 @@ Segment::Fate Segment::run_and_learn(const OpKey& key, const Step* known, Stack&
   step.slots = slots_.size() + static_cast<int>(step.made.size());
   const std::vector<Step::Made> made = step.made;
   const bool runs_alone = step.runs_alone;
-  if (known == nullptr && !first_departure_) {
+  if (known == nullptr && learnt_ops_++ == 0) {
     first_departure_ = position_->departure_of(key);
   }
   if (known == nullptr && !runs_alone && tree_->takes_symbols()) {

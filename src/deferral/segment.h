@@ -70,6 +70,8 @@ class Segment {
   bool draws() const { return draws_; }
   /// Completes "it ...", if the tree has learnt anything.
   const std::optional<std::string>& first_departure() const { return first_departure_; }
+  /// How many steps the call has added to the tree.
+  int64_t learnt_ops() const { return learnt_ops_; }
 
   /// Whether an op can join that runs under these settings, and on this stream if any.
   bool suits(const capture::KernelSettings& settings,
@@ -128,6 +130,7 @@ class Segment {
   /// Each with the depth of its step.
   std::vector<std::pair<int, std::function<void()>>> undo_;
   std::optional<std::string> first_departure_;
+  int64_t learnt_ops_ = 0;
 };
 
 class Runner;

@@ -129,6 +129,15 @@ std::vector<GraphWalk::Visit> in_engine_order(NodeSearch& search, size_t root_co
   return order;
 }
 
+variable_list apply_or_mend(Node& node, variable_list inputs, c10::function_ref<void()> mend) {
+  try {
+    return apply_with_post_hooks(node, inputs);
+  } catch (const c10::Error&) {
+    mend();
+  }
+  return apply_with_post_hooks(node, std::move(inputs));
+}
+
 }  // namespace
 
 variable_list apply_with_post_hooks(Node& node, variable_list inputs) {
@@ -207,13 +216,14 @@ void GraphWalk::call_pre_hooks(const Visit& visit) {
   });
 }
 
-void GraphWalk::evaluate(const Visit& visit) {
+void GraphWalk::evaluate(const Visit& visit, c10::function_ref<void()> mend) {
   Node& node = *visit.node;
   on_behalf_of(node, [&] {
     if (!keep_graph_) {
       node.will_release_variables();
     }
-    variable_list outputs = apply_with_post_hooks(node, take_inputs(visit));
+    variable_list outputs = mend ? apply_or_mend(node, take_inputs(visit), mend)
+                                 : apply_with_post_hooks(node, take_inputs(visit));
     retire(visit);
     if (AnomalyMode::is_enabled() && AnomalyMode::should_check_nan()) {
       check_for_nan(node, outputs);

@@ -68,8 +68,9 @@ class GraphWalk {
   /// Lets the hooks that come before a node replace its inputs. A node that only receives has those
   /// of its tensors called, but not its own.
   void call_pre_hooks(const Visit& visit);
-  /// Applies the node to its inputs, calls its post hooks, and sends the outputs on.
-  void evaluate(const Visit& visit);
+  /// Applies the node to its inputs, calls its post hooks, and sends the outputs on. If `mend` is
+  /// given and the node throws, that is called and the node gets a second try.
+  void evaluate(const Visit& visit, c10::function_ref<void()> mend = nullptr);
   /// Drops the node's inputs and, unless the graph is kept, what it saved. For a node whose work
   /// has been done by other means.
   void retire(const Visit& visit);

@@ -389,7 +389,7 @@ WITH_SIZES = {
     "loss": lambda x: F.cross_entropy(F.layer_norm(x, [4]).flatten(0, 1), x.argmax(2).flatten()),
     "mask": lambda x: x.sin()[x[..., 0] > 0].exp().mean(0),
     "pooled": lambda x: F.avg_pool2d(x.permute(2, 0, 1).contiguous(), 2, padding=1).sigmoid(),
-    "no rule": lambda x: torch.linalg.cross(x[..., :3], x[..., 1:]).cos(),
+    "no rule": lambda x: torch.pdist(x.sum(1)).cos(),
     "checkpoint": lambda x: checkpoint(attention, x.sin(), use_reentrant=False),
 }
 

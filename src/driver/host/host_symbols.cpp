@@ -7,18 +7,23 @@
 
 namespace stoker::driver {
 
+namespace {
+
 using capture::SizeSite;
+
+/// The host shows which sizes of its arguments vary.
+bool is_left_to_the_recording(const SizeSite& site) {
+  return site.kind == SizeSite::Kind::Number || site.kind == SizeSite::Kind::Count;
+}
+
+}  // namespace
 
 HostSymbols::HostSymbols(std::span<const at::Tensor> numbers, const capture::Varies& varies)
     : tracker_(capture::Interception::recorder()->sizes()) {
-  if (varies) {
-    tracker_.generalize([varies](const SizeSite& site, int64_t value) {
-      return site.kind != SizeSite::Kind::Size && site.kind != SizeSite::Kind::Stride &&
-             varies(site, value);
-    });
-  } else {
-    tracker_.generalize(nullptr);
-  }
+  const auto varies_here = [varies](const SizeSite& site, int64_t value) {
+    return is_left_to_the_recording(site) && varies(site, value);
+  };
+  tracker_.generalize(varies ? capture::Varies(varies_here) : nullptr);
   for (const at::Tensor& number : numbers) {
     capture::add_argument(number);
     symbols_.push_back(capture::symbol_for(number));
@@ -28,7 +33,7 @@ HostSymbols::HostSymbols(std::span<const at::Tensor> numbers, const capture::Var
 HostSymbols::HostSymbols(ir::SymbolValues values)
     : tracker_(capture::Interception::recorder()->sizes()) {
   tracker_.generalize(
-      [](const SizeSite& site, int64_t /*value*/) { return site.kind == SizeSite::Kind::Number; });
+      [](const SizeSite& site, int64_t /*value*/) { return is_left_to_the_recording(site); });
   for (const int64_t value : values) {
     symbols_.push_back(tracker_.size_at({SizeSite::Kind::Number, symbols_.size()}, value));
   }

@@ -17,7 +17,7 @@ class HostSymbols {
   /// the values of the symbols. The program checks each that `varies`, which may be null, turns
   /// down.
   HostSymbols(std::span<const at::Tensor> numbers, const capture::Varies& varies);
-  /// For a recording that is never replayed, whose symbols are then these very ones.
+  /// For a recording that is never replayed, whose first symbols are then these very ones.
   explicit HostSymbols(ir::SymbolValues values);
 
   c10::SymInt to_sym_int(ir::Size size) const;

@@ -131,9 +131,10 @@ constexpr int kMostShortLivedPrograms = 8;
 // Deferral.
 
 /// A path is replayed on its third call, which among a few dozen shapes comes by then.
-constexpr int64_t kMostCallsWithoutGain = 64;
-/// A replayed op saves about as much as matching costs on this many that run eagerly.
-constexpr int64_t kEagerOpsPaidByAReplayedOne = 4;
+constexpr int64_t kCallsJudgedTogether = 64;
+/// What deferral adds to an op that runs eagerly all the same, and to one that the tree learns.
+constexpr Cost kMatchedOp = 400;
+constexpr Cost kLearntOp = 5 * kMicrosecond;
 constexpr int kMostSetsOfConstants = 4;
 constexpr int64_t kMostOpsInASegment = 25'000;
 /// More turns than this in one program would only take longer to compile.
@@ -507,15 +508,23 @@ void RecordingPolicy::note_refusal(capture::Refusal reason, Severity severity) {
   end_attempt();
 }
 
-bool DeferralPolicy::note_call(int64_t replayed_ops, int64_t eager_ops) {
-  const bool has_gained = kEagerOpsPaidByAReplayedOne * replayed_ops >= eager_ops;
-  calls_without_gain_ = has_gained ? 0 : calls_without_gain_ + 1;
-  if (calls_without_gain_ < kMostCallsWithoutGain) {
+bool DeferralPolicy::note_call(const Call& call) {
+  const Cost gain = (call.replayed / 2) - (kReplay * call.segments) -
+                    (kMatchedOp * call.eager_ops) - (kLearntOp * call.learnt_ops);
+  gain_ += gain;
+  // The first calls also pay for learning what later ones replay.
+  is_excused_ = is_excused_ || (gain > 0 && !has_been_judged_);
+  if (++calls_ < kCallsJudgedTogether) {
     return false;
   }
-  calls_without_gain_ = 0;
-  back_off_.begin(/*is_chosen=*/true);
-  return true;
+  const bool has_lost = gain_ < 0 && !is_excused_;
+  calls_ = gain_ = 0;
+  is_excused_ = false;
+  has_been_judged_ = true;
+  if (has_lost) {
+    back_off_.begin(/*is_chosen=*/true);
+  }
+  return has_lost;
 }
 
 bool DeferralPolicy::keeps_changing(int constants) { return constants >= kMostSetsOfConstants; }

@@ -224,9 +224,18 @@ class DeferralPolicy {
  public:
   /// Accounts for a call, and says whether to defer its ops.
   bool admits() { return !back_off_.skips(); }
-  /// Accounts for a call that was deferred, with the number of ops that it ran each way. Returns
-  /// whether `admits` will now turn calls down for a while.
-  bool note_call(int64_t replayed_ops, int64_t eager_ops);
+  /// What became of one call's ops.
+  struct Call {
+    /// What those that were replayed would have cost.
+    Cost replayed = 0;
+    int64_t segments = 0;
+    int64_t eager_ops = 0;
+    /// Those of the eager ones that were new.
+    int64_t learnt_ops = 0;
+  };
+  /// Accounts for a call that was deferred. Returns whether `admits` will now turn calls down for a
+  /// while.
+  bool note_call(const Call& call);
 
   /// Whether an op that has had so many sets of constants, at one place, should run on its own.
   static bool keeps_changing(int constants);
@@ -243,7 +252,12 @@ class DeferralPolicy {
 
  private:
   BackOff back_off_;
-  int64_t calls_without_gain_ = 0;
+  /// Since the calls were last judged.
+  int64_t calls_ = 0;
+  Cost gain_ = 0;
+  /// Set once any of the first calls has gained, until those are judged.
+  bool is_excused_ = false;
+  bool has_been_judged_ = false;
 };
 
 /// Whether a program that exists is still worth running. Threads may race here, which only shifts

@@ -32,8 +32,8 @@ void driver::Counters::add_replay(Cost cost) {
   if (budget_ != nullptr) {
     budget_->note_replay(cost);
   }
+  replayed_ += cost;
   if (is_chosen_) {
-    replayed_ += cost;
     ++budget_->inner_replays;
     std::atomic_ref(totals.inner_replays).fetch_add(1, std::memory_order_relaxed);
   }

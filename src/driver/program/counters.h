@@ -35,7 +35,7 @@ class Counters {
   void limit_cost(Cost cost) { most_cost_ = cost; }
   void add(int64_t Stats::* counter, int64_t amount = 1);
   Stats read() const;
-  /// The sum of the costs, for a function that descent chose.
+  /// The sum of the costs.
   Cost replayed() const { return replayed_; }
 
  private:

@@ -90,6 +90,11 @@ TEST(Sizes, SegmentsAfterACountServeEveryCount) {
     return train(twin, x.index_select(0, chosen));
   };
   EXPECT_EQ(expect_same_at_new_sizes(choose).replays, 2 * kLastCalls);
+  const auto mask = [](Twin& twin, const Tensor& x) {
+    const Tensor chosen = twin.net->forward(x).index({torch::arange(x.size(0)) % 3 != 1});
+    return twin.update(chosen.square().mean());
+  };
+  EXPECT_EQ(expect_same_at_new_sizes(mask).replays, 2 * kLastCalls);
 }
 
 TEST(Sizes, ManySegmentsOfFixedSizesEachGetAProgram) {
@@ -109,9 +114,10 @@ TEST(Sizes, ManySegmentsOfFixedSizesEachGetAProgram) {
 
 TEST(Sizes, AnOpWithNoRuleRunsOnItsOwn) {
   const Served served = expect_same([](Twin& twin) {
-    const auto step =
-        twin.compile([&](const Tensor& x) { return train(twin, torch::linalg_cross(x, x.sin())); });
-    for (int64_t count = 6; count < 46; ++count) {
+    const auto step = twin.compile([&](const Tensor& x) {
+      return twin.update(torch::pdist(twin.net->forward(x).tanh()).mean());
+    });
+    for (int64_t count = 6; count < 60; ++count) {
       twin.see(step(random({count, 3})));
     }
   });

@@ -575,6 +575,23 @@ TEST(RecordingPolicy, StopsMakingProgramsForAnyShapesThatDoNotPay) {
   EXPECT_LT(recordings, 20);
 }
 
+TEST(DeferralPolicy, BacksOffOnlyWhereLearningCostsMoreThanReplaysSave) {
+  const auto deferred_calls = [](int64_t period) {
+    DeferralPolicy policy;
+    int64_t deferred = 0;
+    for (int64_t call = 0; call < kMany; ++call) {
+      if (policy.admits()) {
+        policy.note_call(++deferred % period == 0
+                             ? DeferralPolicy::Call{.eager_ops = 100, .learnt_ops = 100}
+                             : DeferralPolicy::Call{.replayed = tensor_cost(kStep), .segments = 1});
+      }
+    }
+    return deferred;
+  };
+  EXPECT_EQ(deferred_calls(20), kMany);
+  EXPECT_LT(deferred_calls(2), kMany / 100);
+}
+
 TEST(BackwardPolicy, WantsASettledPassWithManySmallOps) {
   EXPECT_TRUE(BackwardPolicy::is_worth_a_scope(kStep, 1'000));
   EXPECT_FALSE(BackwardPolicy::is_worth_a_scope(kStep, 1));
