@@ -390,6 +390,7 @@ WITH_SIZES = {
     "mask": lambda x: x.sin()[x[..., 0] > 0].exp().mean(0),
     "pooled": lambda x: F.avg_pool2d(x.permute(2, 0, 1).contiguous(), 2, padding=1).sigmoid(),
     "no rule": lambda x: torch.pdist(x.sum(1)).cos(),
+    "formula with no symbols": lambda x: torch.block_diag(x[0], x[:, 0]).sin(),
     "checkpoint": lambda x: checkpoint(attention, x.sin(), use_reentrant=False),
 }
 

@@ -2,6 +2,8 @@
 
 #include <stoker/export.h>
 
+#include <thread>
+
 #include "temporary_folder.h"
 #include "twins.h"
 
@@ -175,6 +177,22 @@ TEST(Sizes, AForwardAndItsBackwardPassServeThemAll) {
     });
     EXPECT_GE(served.stats.replays, 10) << served.explanation;
   }
+}
+
+TEST(Sizes, ThreadsShareTheProgramsForThem) {
+  const auto body = [](const Tensor& x) { return x.sin().view({-1}).cumsum(0) / x.size(0); };
+  const auto f = stoker::compile(body, {.backend = "reference"});
+  const auto call_often = [&](int64_t first) {
+    for (int64_t count = first; count < 120; count += 3) {
+      const Tensor x = random({count, 3});
+      EXPECT_TRUE(f(x).allclose(body(x), 1e-9));
+    }
+  };
+  {
+    const std::array threads{std::jthread(call_often, 4), std::jthread(call_often, 5),
+                             std::jthread(call_often, 6)};
+  }
+  EXPECT_GT(f.stats().replays, 60) << f.explain();
 }
 
 class SizesExport : public testing::Test {
