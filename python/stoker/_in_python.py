@@ -13,6 +13,23 @@ import torch
 _native_index = functools.partial(operator.index)
 _native_reduce = functools.partial(functools.reduce)
 _native_infer_size = functools.partial(torch._C._infer_size)
+_native_sparse = functools.partial(torch.sparse_coo_tensor)
+
+
+def _sparse_coo_tensor(indices: Any, values: Any, size: Any = None) -> torch.Tensor:
+    """torch's own takes plain ints for the sizes."""
+    if (
+        size is None
+        or type(indices) is not torch.Tensor
+        or not isinstance(values, torch.Tensor)
+        or indices.dtype != torch.int64
+        or not (indices.is_cpu and values.is_cpu)
+        or torch.sparse.check_sparse_tensor_invariants.is_enabled()
+    ):
+        return _native_sparse(indices, values, *(() if size is None else (size,)))
+    model = indices.new_zeros(()).expand(size)
+    sparse: torch.Tensor = torch.ops.stoker.sparse_coo_like(indices, values, model)
+    return sparse
 
 
 def _sum(items: Iterable[Any], /, start: Any = 0) -> Any:
@@ -169,6 +186,7 @@ IN_PYTHON |= {
     "reversed": _reversed,
     "setitem": _setitem,
     "Size": lambda items: torch.Size(_list(items)),
+    "sparse_coo_tensor": _sparse_coo_tensor,
     "sum": _sum,
     "tolist": _tolist,
     "tuple": lambda items: tuple(_list(items)),

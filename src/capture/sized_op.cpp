@@ -39,7 +39,7 @@ bool takes_symbols(const OperatorHandle& op, c10::DispatchKeySet keys,
     return !tensor.is_cpu() || unsupported_kind(tensor) || tensor.is_complex();
   };
   if (!keys.has_any(kTransforms) &&
-      (is_sparse_op(op, arguments) || op.operator_name().name == runtime::kOnSparse)) {
+      (is_sparse_op(op, arguments) || op.operator_name().name.starts_with("stoker::"))) {
     return true;
   }
   return has_trait(op, Trait::Aten) && !keys.has_any(kTransforms) &&

@@ -6,6 +6,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_embedding_bag_sparse_backward.h>
 #include <ATen/ops/_sparse_addmm.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
@@ -372,8 +373,8 @@ Returned by_kernel(const Call& call) {
     return std::nullopt;
   }
   const std::optional<c10::SymDimVector> sizes = sizes_of_result(name, call);
-  Tensor result = call_on_sparse(
-      *op, call.arguments, sizes ? std::optional<c10::SymIntArrayRef>(*sizes) : std::nullopt);
+  Tensor result = call_on_sparse(*op, call.arguments,
+                                 sizes ? std::optional<c10::SymIntArrayRef>(*sizes) : std::nullopt);
   if (!call.is_in_place()) {
     return result;
   }
@@ -417,6 +418,12 @@ void product(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit
   torch::jit::push(*stack, at::_sparse_addmm(zeros, a, b, /*beta=*/0, /*alpha=*/1));
 }
 
+/// Stands in for Python's `torch.sparse_coo_tensor`, which takes plain integers for the sizes.
+Tensor coo_like(const Tensor& indices, const Tensor& values, const Tensor& model) {
+  return at::_sparse_coo_tensor_unsafe_symint(indices, values, model.sym_sizes(),
+                                              values.options().layout(c10::kSparse));
+}
+
 void refuse_inferred_sizes(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                            torch::jit::Stack* stack) {
   refuse({.cause = "it makes a sparse tensor whose sizes follow from its indices",
@@ -431,6 +438,11 @@ TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
   library.impl("aten::_sparse_mm", torch::CppFunction::makeFromBoxedFunction<sparse::product>());
   library.impl("aten::sparse_coo_tensor.indices",
                torch::CppFunction::makeFromBoxedFunction<sparse::refuse_inferred_sizes>());
+}
+
+TORCH_LIBRARY_FRAGMENT(stoker, library) {
+  library.def("sparse_coo_like(Tensor indices, Tensor values, Tensor model) -> Tensor");
+  library.impl("sparse_coo_like", c10::DispatchKey::CompositeImplicitAutograd, &sparse::coo_like);
 }
 
 bool is_sparse_op(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {

@@ -43,6 +43,7 @@ constexpr auto kTraitRows = std::to_array<TraitRow>({
     {"stoker::*", {Builtin, OnlyComputes}},
     // Its strings name one of ATen's functions, to which it passes none.
     {"stoker::on_sparse", {HarmlessStrings, SizesFromValues}},
+    {"stoker::sparse_coo_like", {NeverExported}, {OnlyComputes}},
     {"profiler::*", {Builtin, Bookkeeping, NeverExported}},
     {"c10d::*", {Builtin, Collective, SideEffect, ReturnsWork, NeverExported}},
     {"_c10d_functional::*",

@@ -77,6 +77,7 @@ def graph_step(compile_, product):
 
 PRODUCTS = {
     "sparse.mm": torch.sparse.mm,
+    "spmm": torch.spmm,
     "matmul": lambda a, x: a @ x,
     "addmm": lambda a, x: torch.addmm(x, a, x, beta=0.5, alpha=0.25),
 }
@@ -105,6 +106,18 @@ def test_graphs_of_any_size_as_arguments(layout, product):
     def scenario(compile_):
         step = graph_step(compile_, product)
         return lambda i: step(torch.randn(13 + i, 5), adjacency(layout, 13 + i, 100 + 7 * i))
+
+    replays_as_eager(scenario)
+
+
+def test_an_adjacency_that_the_step_makes_from_edges():
+    def product(edges, x):
+        weights = torch.full((edges.size(1),), 0.2)
+        return torch.sparse_coo_tensor(edges, weights, (len(x), len(x))) @ x
+
+    def scenario(compile_):
+        step = graph_step(compile_, product)
+        return lambda i: step(torch.randn(13 + i, 5), torch.randint(13 + i, (2, 100 + 7 * i)))
 
     replays_as_eager(scenario)
 

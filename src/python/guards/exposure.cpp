@@ -62,6 +62,10 @@ bool takes_a_varying_tensor(const TapeWriter& /*tape*/, Given operands) {
   return varying_sizes(operands[0].object).has_value();
 }
 
+bool ends_with_a_shape(const TapeWriter& tape, Given operands) {
+  return operands.size() < 3 || takes_shapes(tape, operands.last(1));
+}
+
 struct SizeHider {
   bool (*applies)(const TapeWriter&, Given);
   size_t fewest_operands;
@@ -87,6 +91,8 @@ constexpr auto kSizeHiders = std::to_array<SizeHider>({
      "builtins.enumerate builtins.max builtins.min builtins.sum math.prod"},
     {loops_over_sizes<0>, 1, kAnyNumber, "builtins.zip", "strict"},
     {loops_over_sizes<1>, 2, kAnyNumber, "builtins.map"},
+    {ends_with_a_shape, 2, 3,
+     "torch.sparse_coo_tensor torch._C._VariableFunctionsClass.sparse_coo_tensor", "size"},
     {filters_shapes, 2, 2, "builtins.filter"},
     {reduces_sizes, 2, 3, "_functools.reduce"},
 });

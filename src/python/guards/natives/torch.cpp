@@ -323,6 +323,7 @@ constexpr Row kTorchFunctions[] = {
      "_view_func _view_func_unsafe as_subclass bfloat16 bool byte cdouble cfloat char cpu double "
      "element_size float half int long ndimension new_tensor short type"},
     {kReadsAll, "torch", "tensor"},
+    {kReadsAll, "torch torch._C._VariableFunctionsClass", "dsmm hsmm saddmm spmm"},
     {kReadsAll, kTop, "_LegacyVariableBase _has_storage _is_functional_tensor"},
     {kReadsAll, "torch._C._nn", "_parse_to"},
     {{wraps_array}, "torch",
