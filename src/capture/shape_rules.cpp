@@ -49,6 +49,9 @@ bool has_k_elements(ShapeCall& call) {
   return self.empty() || call.size("k") <= self[call.axis("dim", std::ssize(self))];
 }
 
+/// The rows of a grouped product are padded to an alignment, and so are dense only at some widths.
+bool has_constant_columns(ShapeCall& call) { return call.sizes("mat2").back().is_constant(); }
+
 bool has_whole_groups(ShapeCall& call) {
   const ir::Type& images = call.region(call.has("input") ? "input" : "self").type;
   return ir::guard_equal(images.sizes[1] % call.size(call.has("group") ? "group" : "groups"), 0) &&
@@ -118,10 +121,14 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
       {{"addmm"}, signature("mat1: m k, mat2: k n, self: ~ m n -> m n")},
       {{"addbmm"}, signature("batch1: b m k, batch2: b k n, self: ~ m n -> m n")},
       {{"baddbmm"}, signature("batch1: b m k, batch2: b k n, self: ~ b m n -> b m n")},
+      {{"_grouped_mm"},
+       signature("self: m k, mat2: g k n, offs: g -> m n | self: m k, mat2: k n, offs: g -> g m n",
+                 has_constant_columns)},
       {{"linalg_cross"}, signature("self: L 3 T, other: ~ L 3 T -> L 3 T")},
       {{"_cdist_forward"}, signature("x1: B m k, x2: B n k -> B m n")},
       {{"_cdist_backward"}, signature("x1: B m k, x2: B n k, grad: B m n, cdist: B m n -> B m k")},
       {{"linalg_cholesky_ex"}, signature("self: B n n -> B n n, B")},
+      {{"linalg_inv_ex"}, signature("A: B n n -> B n n, B")},
       {{"linalg_solve_triangular"}, signature("B: C m n, self: C k k -> C m n")},
 
       // Normalisation.
@@ -176,7 +183,7 @@ std::vector<ShapeRuleRow> shape_rule_rows() {
                  "grad_output: t b h, grad_hy: b h, grad_cy: b h -> t b i, g i, g h, g, g, b h, b h")},
 
       // Indexing.
-      {{"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"}, indexed},
+      {{"index", "index_put", "_index_put_impl"}, indexed},
       {{"gather", "scatter", "scatter_add", "scatter_reduce"}, gathered},
       {{"index_select"}, signature("self: L n T, index: i -> L i T | self: L n T, index: -> L 1 T")},
       {{"index_add", "index_copy", "index_reduce"},

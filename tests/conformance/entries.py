@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from .exclusions import NOT_RESIZED, is_excluded
+from .exclusions import NOT_RESIZED, UNSPECIFIED_WHEN_RESIZED, is_excluded
 from .idioms import idiom_entries
 from .sizes import judge_sizes
 from .suites import Choice, Entry, module_entries, op_entries, optimizer_entries
@@ -42,6 +42,7 @@ def judge_entry(index: int, suite: str, choice: Choice, backend: str | None) -> 
     ops: frozenset[str] = frozenset()
     for sample in entry.samples(choice):
         sample.has_values &= not is_excluded(entry.name, sample.label)
+        sample.has_values &= suite not in SWEEPS or entry.name not in UNSPECIFIED_WHEN_RESIZED
         sample.device = choice.device
         verdict = SUITES[suite][1](sample, backend)
         ops |= verdict.ops

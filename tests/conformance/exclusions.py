@@ -49,6 +49,12 @@ NOT_RESIZED = {
     "resize_",
     "resize_as_",
 }
+# At some sizes that eager accepts, it leaves their results uninitialised. Idioms cover the values.
+UNSPECIFIED_WHEN_RESIZED = {
+    "nn.MultiMarginLoss",
+    "nn.functional.multi_margin_loss",
+    "nn.functional.pad.circular",
+}
 
 
 def is_excluded(entry: str, label: str) -> bool:

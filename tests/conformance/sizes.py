@@ -9,8 +9,6 @@ import re
 import warnings
 from collections.abc import Iterator
 
-import torch
-
 import stoker
 
 from .compare import aliasing, duplicate, first_fault, snapshot
@@ -162,8 +160,5 @@ def judge_sizes(sample: Sample, backend: str | None = None) -> Verdict:
 
 
 def ops_with_shape_rules() -> set[str]:
-    table = SHAPE_RULES.read_text().partition("// clang-format off")[2]
-    names = re.findall(r'"(\w+)"', table.partition("// clang-format on")[0])
-    return {
-        name for name in names if hasattr(torch.ops.aten, name) or name + "_" in dir(torch.Tensor)
-    }
+    rows = re.findall(r'\{\{(".*?")\},', SHAPE_RULES.read_text(), re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(rows)))

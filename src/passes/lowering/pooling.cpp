@@ -233,7 +233,14 @@ Expr spread(Expr shares, const Slides& slides) {
     return shares;
   }
   for (const Slide& slide : slides) {
-    shares = fold(shares.unsqueeze(slide.axis + 1), slide);
+    if (slide.size.is_constant() || slide.kernel != slide.stride || slide.padding != 0) {
+      shares = fold(shares.unsqueeze(slide.axis + 1), slide);
+    } else {
+      // The windows tile the axis but for a remainder. Unlike updates, this fuses with its users.
+      const Expr position = shares.iota(slide.size).along(slide.axis, shares.rank());
+      const Expr window = position / slide.kernel;
+      shares = where(window < slide.count, gather(shares, slide.axis, window), 0);
+    }
   }
   return shares;
 }

@@ -86,6 +86,10 @@ TEST(SymbolicLowering, WindowsFitEveryRemainder) {
   expect_generated({image}, "avg_pool2d($0, [2], [2], [0], true, true, none)", {"f32" + more});
   expect_generated({"f32" + more, image},
                    "avg_pool2d_backward($0, $1, [3], [2], [1], false, false, none)", {image});
+  expect_generated({"f32" + half, image},
+                   "avg_pool2d_backward($0, $1, [2], [2], [0], false, true, none)", {image});
+  expect_generated({"f32" + more, image},
+                   "avg_pool2d_backward($0, $1, [2], [2], [0], true, true, none)", {image});
 }
 
 TEST(SymbolicLowering, InterpolationCopiesWhereSizesCoincide) {
