@@ -200,7 +200,14 @@ def test_sizes_are_stored_and_appended():
     assert_serves(make, run=run)
 
 
+def routed(x, count):
+    experts = (torch.arange(len(x)) * 2 % 5).clamp(max=2)
+    parts = x.repeat(3, 1).split(torch.bincount(experts.repeat(3), minlength=3).tolist())
+    return [part.mean(0) for part in parts]
+
+
 FROM_VALUES = {
+    "split": routed,
     "mask": lambda x, n: (len(kept := x[x[:, 0] > -9]), kept.shape, kept.sum() / len(kept) ** 0.5),
     "maximum": lambda x, n: x.new_ones(int(torch.arange(len(x)).max()) + 1),
     "argument": lambda x, n: (torch.arange(n), x.new_ones(2, n), torch.arange(999)[n : n + 3]),
@@ -335,6 +342,21 @@ def test_a_default_device_pins_nothing():
             return torch.arange(x.shape[0])[:, None] * x.view(len(x), 4)[: x.size(0) - 1].sum()
 
     assert_serves(lambda: step)
+
+
+def test_enable_serves_a_step_whose_sizes_never_recur():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8)))
+
+    def step(x):
+        model.zero_grad()
+        (model(x).view(2 * len(x), 2).sum() / len(x)).backward()
+
+    stoker.enable(backend="reference")
+    before = stoker.stats()
+    for count in range(10, 40):
+        step(*rows(count))
+    after = stoker.stats()
+    assert after.replays - before.replays >= 22 and after.recordings - before.recordings <= 4
 
 
 def dynamos(x, count):

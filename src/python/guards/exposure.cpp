@@ -120,6 +120,14 @@ py::object function_behind_cache(Reader& reader, const Callee& callee) {
   return py::handle(callee[0]).attr(wrapped);
 }
 
+/// Whether the running function might split a tensor. Other lists of ints are better checked whole,
+/// since the code may need their values before the program runs.
+bool may_split() {
+  const Frame frame(PyEval_GetFrame());
+  const py::handle names = frame.code()->co_names;
+  return names.contains("split") || names.contains("split_with_sizes");
+}
+
 bool hides_values(const TapeWriter& tape, const Callee& callee) {
   static PyObject* const length = intern("__len__");
   PyObject* first = callee[0];
@@ -146,7 +154,8 @@ bool hides_values(const TapeWriter& tape, const Callee& callee) {
                CodeOwner::kPlatform;
   }
   if (callee.name == "torch._C.TensorBase.tolist") {
-    return !callee.is_bound && holds_few_floats(first);
+    return !callee.is_bound &&
+           (holds_few_floats(first) || (holds_few_counts(first) && may_split()));
   }
   return callee.owner() == "_operator" && std::ranges::any_of(callee.operands, &Operand::is_value);
 }

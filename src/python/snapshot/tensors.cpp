@@ -10,6 +10,7 @@
 
 #include "capture/facts.h"
 #include "capture/recording.h"
+#include "capture/sizes.h"
 #include "engine/nodes.h"
 #include "python/cpython/objects.h"
 
@@ -68,6 +69,17 @@ bool holds_few_floats(PyObject* tensor) {
   return THPVariable_CheckExact(tensor) && holds_floats(tensor) &&
          !capture::unsupported_kind(THPVariable_Unpack(tensor)) &&
          THPVariable_Unpack(tensor).numel() <= kMostFloats;
+}
+
+bool holds_few_counts(PyObject* tensor) {
+  constexpr int64_t kMostCounts = 64;
+  if (!THPVariable_CheckExact(tensor) || capture::shape_env() == nullptr) {
+    return false;
+  }
+  const at::Tensor& counts = THPVariable_Unpack(tensor);
+  return !capture::unsupported_kind(counts) && counts.is_cpu() && counts.dim() == 1 &&
+         c10::isIntegralType(counts.scalar_type(), /*includeBool=*/false) &&
+         counts.numel() <= kMostCounts;
 }
 
 bool has_history(PyObject* tensor) { return engine::has_history(THPVariable_Unpack(tensor)); }

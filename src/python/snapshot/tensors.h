@@ -20,6 +20,8 @@ PyObject* accumulator_hooks(PyObject* tensor, bool after);
 bool holds_floats(PyObject* tensor);
 /// Whether it is a plain tensor of no more floats than a step would log.
 bool holds_few_floats(PyObject* tensor);
+/// Whether it is a plain vector of no more ints than a router has experts, which could be sizes.
+bool holds_few_counts(PyObject* tensor);
 /// Whether it has a `grad_fn`.
 bool has_history(PyObject* tensor);
 bool share_storage(PyObject* first, PyObject* second);
