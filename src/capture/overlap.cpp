@@ -6,6 +6,7 @@
 
 #include "capture/facts.h"
 #include "capture/schema.h"
+#include "ir/shape_env.h"
 #include "runtime/aten_types.h"
 
 namespace stoker::capture {
@@ -60,7 +61,28 @@ bool any_overlap(std::vector<Extent> extents, const Conflicts& conflicts) {
   return false;
 }
 
+void guard_overlap(const Region& a, const Region& b) {
+  if (a.end().hint() <= b.begin().hint()) {
+    (void)(a.end() <= b.begin());
+  } else if (b.end().hint() <= a.begin().hint()) {
+    (void)(b.end() <= a.begin());
+  } else if (a.begin().hint() == b.begin().hint() && a.end().hint() == b.end().hint()) {
+    ir::guard_equal(a.begin(), b.begin());
+    ir::guard_equal(a.end(), b.end());
+  }
+}
+
 }  // namespace
+
+void guard_overlaps(std::span<const Region> operands, std::span<const int> written) {
+  for (const int index : written) {
+    for (const Region& other : operands) {
+      if (other.buffer == operands[index].buffer && !other.empty()) {
+        guard_overlap(operands[index], other);
+      }
+    }
+  }
+}
 
 bool writes_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   return op.schema().is_mutable() &&

@@ -378,6 +378,9 @@ void Recorder::record_call(const c10::OperatorHandle& op, torch::jit::Stack& sta
     refuse({.cause = concat(spec.name, " writes to two tensors that share memory"),
             .remedy = "Give it each tensor once."});
   }
+  if (sizes_.has_symbols()) {
+    guard_overlaps(event.operands, spec.mutated);
+  }
   std::optional<int> generator_state;
   if (has_trait(op, Trait::Random)) {
     generator_state = draws_.locate(generator_among(arguments));

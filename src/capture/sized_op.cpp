@@ -197,7 +197,9 @@ bool SizedOp::set_dense(const at::Tensor& tensor, const ir::Sizes& sizes, const 
 
 bool SizedOp::infer(std::span<const at::Tensor> fresh, Event& event, ir::CallSpec& spec) {
   const ShapeRule rule = find_shape_rule(op_);
-  if (rule == nullptr) {
+  // An `out=` argument is an operand, so its sizes must be known before the call.
+  if (rule == nullptr ||
+      (has_trait(op_, Trait::SizesFromValues) && std::ranges::any_of(written_, &Written::is_out))) {
     return false;
   }
   std::vector<at::Tensor> results(fresh.begin(), fresh.end());

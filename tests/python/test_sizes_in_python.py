@@ -166,6 +166,11 @@ def test_a_cache_that_is_keyed_by_a_size_is_replayed_once_sizes_recur():
     assert step.stats().replays > 0, step.explain()
 
 
+def test_powers_of_a_size_do_not_wrap():
+    ours = assert_serves(lambda: lambda x: (x * 2, len(x) ** 4), unseen=(38, 302))
+    assert ours(*rows(60000))[1] == 60000**4
+
+
 def test_a_size_is_not_taken_for_a_constant_that_equals_it():
     def step(x):
         return x.shape[1], x.shape[0], 4, x.new_ones(4, x.shape[0])

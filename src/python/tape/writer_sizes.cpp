@@ -66,7 +66,7 @@ class SizeArithmetic {
       case ScalarOp::Sub:
         return a - b;
       case ScalarOp::Mul:
-        return a * b;
+        return multiply(a, b);
       case ScalarOp::Pow:
         return power(a, b);
       case ScalarOp::Min:
@@ -92,16 +92,25 @@ class SizeArithmetic {
     return op == ScalarOp::FloorDiv ? quotient : a - (quotient * b);
   }
 
-  std::optional<Size> power(Size base, Size exponent) const {
+  bool is_small(Size size) {
+    constexpr int64_t kLimit = int64_t{1} << kMostBitsOfSize;
+    return env_.is_less(size, kLimit) && env_.is_less(-kLimit, size);
+  }
+
+  /// Python's ints never wrap, and a power of a size soon would. So its factors are guarded.
+  std::optional<Size> multiply(Size a, Size b) {
+    const bool is_power =
+        std::ranges::any_of(ir::symbols_in(a), [&](int symbol) { return ir::mentions(b, symbol); });
+    return !is_power || (is_small(a) && is_small(b)) ? std::optional(a * b) : std::nullopt;
+  }
+
+  std::optional<Size> power(Size base, Size exponent) {
     if (!exponent.is_constant() || exponent < 0 || exponent > kHighestPower) {
       return std::nullopt;
     }
-    Size result = 1;
-    for (int64_t factors = exponent; factors > 0; --factors) {
-      if (std::abs(result.at(env_.hints())) >> kMostBitsOfSize != 0) {
-        return std::nullopt;
-      }
-      result *= base;
+    std::optional<Size> result = 1;
+    for (int64_t factors = exponent; result && factors > 0; --factors) {
+      result = multiply(*result, base);
     }
     return result;
   }
