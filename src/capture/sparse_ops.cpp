@@ -41,6 +41,8 @@ bool is_coalesced(const Tensor& sparse) {
   return runtime::form_of(*sparse.unsafeGetTensorImpl()).is_coalesced;
 }
 
+bool has_no_entries(const Tensor& sparse) { return parts_of(sparse).back().sym_size(0) == 0; }
+
 struct Call {
   const c10::OperatorHandle& op;
   /// With a wrapped number for each run-time scalar.
@@ -190,8 +192,14 @@ Returned multiply(const Call& call) {
   if (!scales(call)) {
     return std::nullopt;
   }
-  if (!call.is_in_place() || !call.self().is_sparse()) {
+  if (!call.self().is_sparse()) {
     return scale_values(call, call.is_in_place() ? "aten::mul_" : "aten::mul");
+  }
+  if (!call.is_in_place()) {
+    const Tensor product = scale_values(call, "aten::mul").value().toTensor();
+    return has_no_entries(product)
+               ? assemble_sparse(c10::kSparse, product.sym_sizes(), parts_of(product), true)
+               : product;
   }
   // In COO it gives the tensor new values, and forgets that it was coalesced.
   SparseParts parts = parts_of(call.self());
@@ -212,7 +220,7 @@ Returned transpose(const Call& call) {
   const SparseParts parts = parts_of(self);
   if (self.is_sparse()) {
     return assemble_sparse(c10::kSparse, sizes, std::array{parts[0].flip(0), parts[1].clone()},
-                           false);
+                           has_no_entries(self) && is_coalesced(self));
   }
   return assemble_sparse(self.layout() == c10::kSparseCsr ? c10::kSparseCsc : c10::kSparseCsr,
                          sizes, parts, false);

@@ -298,3 +298,12 @@ def test_export(tmp_path):
     assert "graph.crow_indices" in loaded.state()
     for ids in torch.randint(30, (3, 12)):
         assert loaded(ids).item() == pytest.approx(step(ids), 1e-5)
+
+
+@pytest.mark.parametrize("is_coalesced", [False, True])
+def test_a_tensor_without_entries_is_coalesced_as_in_eager(is_coalesced):
+    def scenario(compile_):
+        f = compile_(lambda a: (a.t(), a * 2))
+        return lambda _: f(torch.zeros(3, 3).to_sparse()._coalesced_(is_coalesced))
+
+    replays_as_eager(scenario)
