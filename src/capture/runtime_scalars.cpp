@@ -24,8 +24,10 @@ namespace {
 thread_local ScalarScope* innermost_scope = nullptr;
 thread_local ScalarCall* innermost_call = nullptr;
 
-/// The same memory, as a wrapped number or as a plain tensor.
+/// The same memory, as a wrapped number or as a plain tensor. A Python mode must not see this, or
+/// the reading of a number below, since it would be given the number in place of its tensor.
 at::Tensor alias_of(const at::Tensor& scalar, bool is_wrapped) {
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   at::Tensor alias = scalar.tensor_data();
   alias.unsafeGetTensorImpl()->set_wrapped_number(is_wrapped);
   return alias;
@@ -50,6 +52,7 @@ std::optional<c10::Scalar> number_in(const c10::IValue& value) {
     return std::nullopt;
   }
   const NoInterception no_interception;
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   const c10::Scalar number = value.toTensor().item();
   return number.isBoolean() || number.isComplex() ? std::nullopt : std::optional(number);
 }

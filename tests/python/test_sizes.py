@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from twins import assert_same, describe, error_of, leaf
 
 import stoker
@@ -266,6 +267,66 @@ def test_errors_at_other_sizes_are_eagers():
     for m, n in [(30, 31), (19, 19), (10, 10)]:
         a, b = torch.randn(m, 4), torch.randn(n, 4)
         assert error_of(lambda: compiled(a, b)) == error_of(lambda: f(a, b)) is not None
+
+
+def test_operands_that_come_to_overlap_give_eagers_error():
+    def f(x):
+        x[:8].copy_(x[-8:])
+
+    compiled = serves_every_size(calling(f, lambda n: (torch.randn(n),)))
+    x = torch.randn(12)
+    assert error_of(lambda: compiled(x)) == error_of(lambda: f(x)) is not None
+
+
+def test_a_count_in_an_out_argument_is_pinned():
+    def f(x):
+        return torch.nonzero(x, out=torch.empty(0, dtype=torch.int64))
+
+    compiled = stoker.compile(f, fullgraph=True, backend="reference")
+    for n in (*LEARNING[:4], *[23] * 8):
+        assert compiled(torch.ones(n)).equal(f(torch.ones(n)))
+    assert compiled.stats().replays > 0
+
+
+def test_a_gradient_penalty_from_the_first_call():
+    def f(x):
+        return x.tanh().mean(0)
+
+    def penalty_of(function, x):
+        (gradient,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
+
+    compiled = stoker.compile(f, backend="reference")
+    for n in LEARNING:
+        x = torch.randn(n, 4, requires_grad=True)
+        torch.testing.assert_close(penalty_of(compiled, x), penalty_of(f, x))
+    assert compiled.stats().replays > 0
+
+
+def test_a_second_backward_through_freed_nodes_gives_eagers_error():
+    def f(x):
+        y = x.tanh()
+        return y.sum(), y.mean(0)
+
+    compiled = stoker.compile(f, backend="reference")
+    for n in LEARNING:
+        x = torch.randn(n, 4, requires_grad=True)
+        first, second = compiled(x)
+        first.backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            second.sum().backward()
+    assert compiled.stats().replays > 0
+
+
+@pytest.mark.filterwarnings("ignore::stoker.EagerWarning")
+def test_a_backward_pass_that_divides_by_a_size_runs_under_a_mode():
+    compiled = stoker.compile(lambda x: x / len(x), backend="reference")
+    for n in LEARNING:
+        x = torch.randn(n, requires_grad=True)
+        loss = compiled(x).sum()
+        with FlopCounterMode(display=False):
+            loss.backward()
+        torch.testing.assert_close(x.grad, torch.full((n,), 1 / n))
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ void CompiledBackward::unpack_the_rest() {
 }
 
 std::optional<int> CompiledBackward::changed_input() {
+  const ir::SizeScope sizes(symbols_);
   const Signature& signature = variant_->program.signature();
   for (size_t stretch = 0; stretch < signature.memory().size(); ++stretch) {
     const capture::Wiring::Memory& memory = signature.memory()[stretch];

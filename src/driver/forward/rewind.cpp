@@ -36,9 +36,10 @@ capture::ByteRange range_of(const capture::Wiring::Memory& memory, const at::Ten
   return {byte_offset(root) - memory.roots.front().second, memory.bytes};
 }
 
-uint64_t sample_of(const capture::Wiring::Memory& memory, const at::Tensor& root) {
+/// The range counts from the root's first element.
+uint64_t sample_around(const at::Tensor& root, capture::ByteRange range) {
   return root.defined() && root.has_storage()
-             ? capture::sample_of(root.storage(), range_of(memory, root))
+             ? capture::sample_of(root.storage(), {byte_offset(root) + range.offset, range.size})
              : 0;
 }
 
@@ -366,23 +367,25 @@ bool WeakMemory::restore() {
 RerunForecast::RerunForecast(std::span<const capture::Wiring::Memory> memory,
                              std::span<const at::Tensor> roots) {
   for (const capture::Wiring::Memory& stretch : memory) {
-    const at::Tensor& root = roots[stretch.roots.front().first];
+    const auto [index, distance] = stretch.roots.front();
+    const at::Tensor& root = roots[index];
     if (!root.defined() || is_buffer(stretch, root)) {
       continue;
     }
     if (stretch.written) {
       bytes_written_ += stretch.bytes;
     } else {
-      inputs_.push_back({&stretch, version_of(root), sample_of(stretch, root)});
+      const capture::ByteRange range{-distance, stretch.bytes};
+      inputs_.push_back({index, range, version_of(root), sample_around(root, range)});
     }
   }
 }
 
 bool RerunForecast::would_fail(std::span<const at::Tensor> roots) const {
   return bytes_written_ > kMostBytesKept || std::ranges::any_of(inputs_, [&](const Input& input) {
-           const at::Tensor& root = roots[input.memory->roots.front().first];
+           const at::Tensor& root = roots[input.root];
            return version_of(root) != input.version ||
-                  sample_of(*input.memory, root) != input.sample;
+                  sample_around(root, input.range) != input.sample;
          });
 }
 

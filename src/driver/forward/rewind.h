@@ -151,7 +151,8 @@ class RerunForecast {
 
  private:
   struct Input {
-    const capture::Wiring::Memory* memory;
+    int root;
+    capture::ByteRange range;
     int64_t version;
     uint64_t sample;
   };
