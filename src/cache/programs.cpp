@@ -15,6 +15,7 @@
 #include "ir/parse.h"
 #include "ir/scalars.h"
 #include "ir/scanner.h"
+#include "ir/symbols.h"
 #include "support/check.h"
 
 namespace stoker::cache {
@@ -109,6 +110,19 @@ bool can_be_stored(const ir::Node& node) {
          (node.op != ir::Op::Call || !ir::has_opaque(node.call().arguments));
 }
 
+/// A joint graph takes the gradient of a result whose size its forward part counts. Passes put
+/// inputs first, and the parser rejects a symbol ahead of its definition.
+bool defines_a_size_of_an_input(const ir::Graph& graph) {
+  std::vector<int> given;
+  for (const ir::Value input : graph.inputs()) {
+    std::ranges::copy(ir::symbols_in(graph[input]), std::back_inserter(given));
+  }
+  return std::ranges::any_of(graph.nodes(), [&](const ir::Node& node) {
+    return node.op == ir::Op::Call &&
+           std::ranges::find_first_of(given, node.call().defines) != given.end();
+  });
+}
+
 /// The passes start with no assumptions, so that the entry has all the guards that they rest on.
 std::string make_entry(c10::function_ref<Prepared()> make, const OriginTable& origins) {
   ir::ShapeEnv env(ir::SizeScope::values());
@@ -156,7 +170,7 @@ Prepared decode(std::string_view entry, const OriginTable& origins) {
 
 Prepared prepare(const DiskCache& disk, const ir::Graph& source, std::span<const int64_t> settings,
                  c10::function_ref<Prepared()> make) {
-  if (!std::ranges::all_of(source.nodes(), can_be_stored)) {
+  if (!std::ranges::all_of(source.nodes(), can_be_stored) || defines_a_size_of_an_input(source)) {
     return make();
   }
   const OriginTable origins(source);

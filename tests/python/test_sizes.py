@@ -377,6 +377,20 @@ def test_a_compiled_forward(backend):
     serves_every_size(scenario, backend)
 
 
+def test_a_forward_whose_result_is_counted(backend):
+    def scenario(compile_):
+        forward = compile_(lambda x: x.tanh()[x > 0])
+
+        def call(n):
+            x = leaf(n)
+            y = forward(x)
+            return y, torch.autograd.grad(y.square().sum(), x)
+
+        return call
+
+    serves_every_size(scenario, backend)
+
+
 def test_a_forward_between_eager_layers():
     def scenario(compile_):
         first, model = nn.Linear(5, 5), mlp()
