@@ -171,6 +171,15 @@ def test_powers_of_a_size_do_not_wrap():
     assert ours(*rows(60000))[1] == 60000**4
 
 
+@pytest.mark.parametrize("scale", [lambda n: n * 10**7 + 1, lambda n: n**4 * n**2])
+def test_spot_checks_pass_when_an_int_grows_large(monkeypatch, scale):
+    monkeypatch.setenv("STOKER_CHECK", "1")
+    step = compiled(lambda x: x * scale(len(x)))
+    for count in (8, 14, 20, 26, 32, 38, 200, 302):
+        assert step(torch.ones(count)).equal(torch.ones(count) * scale(count))
+    assert step.stats().replays > 0
+
+
 def test_a_size_is_not_taken_for_a_constant_that_equals_it():
     def step(x):
         return x.shape[1], x.shape[0], 4, x.new_ones(4, x.shape[0])

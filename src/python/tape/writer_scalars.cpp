@@ -89,6 +89,9 @@ bool TapeWriter::can_lower(ValueId id) const {
 
 bool TapeWriter::can_reach_ops(ValueId id) const {
   PyObject* number = values_[id].object.ptr();
+  if (tape_.instructions[id].op == Tape::Op::kSize) {
+    return true;
+  }
   if (tape_.instructions[id].is_late) {
     return !PyBool_Check(number) && can_lower(id);
   }

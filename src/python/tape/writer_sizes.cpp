@@ -13,6 +13,8 @@ using ir::Size;
 
 /// Larger ints are hashes and seeds. The product of two of these cannot overflow.
 constexpr size_t kMostBitsOfSize = 31;
+/// Widths and counts of layers are below this, so multiplying by one leaves no guard.
+constexpr int64_t kLargeCoefficient = int64_t{1} << 20;
 constexpr int64_t kHighestPower = 4;
 /// How many steps of arithmetic are taken back, in search of an int's source.
 constexpr int kDeepestDerivation = 8;
@@ -97,11 +99,16 @@ class SizeArithmetic {
     return env_.is_less(size, kLimit) && env_.is_less(-kLimit, size);
   }
 
-  /// Python's ints never wrap, and a power of a size soon would. So its factors are guarded.
+  /// Python's ints never wrap. A power or a large multiple of a size might, so its factors are
+  /// guarded.
   std::optional<Size> multiply(Size a, Size b) {
     const bool is_power =
         std::ranges::any_of(ir::symbols_in(a), [&](int symbol) { return ir::mentions(b, symbol); });
-    return !is_power || (is_small(a) && is_small(b)) ? std::optional(a * b) : std::nullopt;
+    const bool is_large = std::ranges::any_of(
+        ir::monomials_of(a * b),
+        [](const ir::Monomial& term) { return std::abs(term.coefficient) >= kLargeCoefficient; });
+    return (is_power || is_large) && !(is_small(a) && is_small(b)) ? std::nullopt
+                                                                   : std::optional(a * b);
   }
 
   std::optional<Size> power(Size base, Size exponent) {
@@ -160,10 +167,10 @@ bool TapeWriter::holds_sizes(PyObject* container) const {
 }
 
 std::optional<Size> TapeWriter::size_in(const Operand& operand) const {
-  if (!small_int(operand.object) || (operand.is_value() && !is_size(operand))) {
-    return std::nullopt;
+  if (operand.is_value()) {
+    return is_size(operand) ? values_[operand.value].size : std::nullopt;
   }
-  return operand.is_value() ? values_[operand.value].size : Size(PyLong_AsLongLong(operand.object));
+  return small_int(operand.object);
 }
 
 std::optional<Operand> TapeWriter::fold(const TapedCall& call) {
