@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <array>
+#include <functional>
 #include <unordered_set>
 
 #include "capture/recording.h"
@@ -172,11 +173,14 @@ void Function::account_for(const Deferrer& call, driver::Cost replayed) {
   } else if (tally.served_segments == 0) {
     programs.counters().add(&Stats::eager_calls);
   }
+  const driver::Cost invested =
+      programs.with_policy(std::mem_fn(&driver::RecordingPolicy::invested));
   std::unique_lock lock(mutex_);
   const bool backs_off = policy_.note_call({.replayed = replayed,
                                             .segments = tally.served_segments,
                                             .eager_ops = tally.eager_ops,
-                                            .learnt_ops = call.segment().learnt_ops()});
+                                            .learnt_ops = call.segment().learnt_ops(),
+                                            .invested = invested});
   lock.unlock();
   if (backs_off) {
     report(tally.foreign_kind

@@ -135,6 +135,11 @@ constexpr int64_t kCallsJudgedTogether = 64;
 /// What deferral adds to an op that runs eagerly all the same, and to one that the tree learns.
 constexpr Cost kMatchedOp = 400;
 constexpr Cost kLearntOp = 5 * kMicrosecond;
+/// A step whose ops keep changing, as a loop over a sequence makes them, needs ever more programs.
+/// It is given up once it is this far behind and still falling. Two falls may be a first program
+/// and one for a short batch.
+constexpr int kMostFallsInARow = 2;
+constexpr Cost kMostOverdrawn = kAllowance / 4;
 constexpr int kMostSetsOfConstants = 4;
 constexpr int64_t kMostOpsInASegment = 25'000;
 /// More turns than this in one program would only take longer to compile.
@@ -417,6 +422,7 @@ std::optional<capture::Refusal> RecordingPolicy::limit(Demand demand, bool desce
 }
 
 void RecordingPolicy::spend(Cost cost) {
+  invested_ += cost;
   const Cost covered = std::min(cost, attempt_.prepaid);
   attempt_.prepaid -= covered;
   const Cost most = is_chosen() ? kMostChargedInADrought - drought_.charged : cost;
@@ -512,12 +518,17 @@ bool DeferralPolicy::note_call(const Call& call) {
   const Cost gain = (call.replayed / 2) - (kReplay * call.segments) -
                     (kMatchedOp * call.eager_ops) - (kLearntOp * call.learnt_ops);
   gain_ += gain;
+  balance_ = std::min(balance_ + gain, kMostFunds) -
+             (call.invested - std::exchange(invested_, call.invested));
   // The first calls also pay for learning what later ones replay.
   is_excused_ = is_excused_ || (gain > 0 && !has_been_judged_);
   if (++calls_ < kCallsJudgedTogether) {
     return false;
   }
-  const bool has_lost = gain_ < 0 && !is_excused_;
+  const bool has_fallen = balance_ < std::exchange(balance_when_judged_, balance_);
+  falls_in_a_row_ = has_fallen ? falls_in_a_row_ + 1 : 0;
+  const bool has_lost = (gain_ < 0 && !is_excused_) ||
+                        (falls_in_a_row_ > kMostFallsInARow && balance_ < -kMostOverdrawn);
   calls_ = gain_ = 0;
   is_excused_ = false;
   has_been_judged_ = true;

@@ -110,6 +110,8 @@ class RecordingPolicy {
   /// Accounts for a call with these shapes that was not up for recording.
   void note_miss(uint64_t shapes);
   const Work& work() const { return work_; }
+  /// What all recordings and programs so far have cost.
+  Cost invested() const { return invested_; }
 
   /// Accounts for a call that no program covers. Returns why it has to run eagerly, if that does
   /// not depend on its shapes.
@@ -210,6 +212,7 @@ class RecordingPolicy {
   uint64_t shapes_ = 0;
   Repeats forward_repeats_;
   Repeats backward_repeats_;
+  Cost invested_ = 0;
   int64_t replays_seen_ = 0;
   int64_t unasked_calls_ = 0;
   int64_t credit_;
@@ -232,6 +235,8 @@ class DeferralPolicy {
     int64_t eager_ops = 0;
     /// Those of the eager ones that were new.
     int64_t learnt_ops = 0;
+    /// See `RecordingPolicy::invested`.
+    Cost invested = 0;
   };
   /// Accounts for a call that was deferred. Returns whether `admits` will now turn calls down for a
   /// while.
@@ -252,6 +257,11 @@ class DeferralPolicy {
 
  private:
   BackOff back_off_;
+  /// What calls have gained, less what their programs cost.
+  Cost balance_ = 0;
+  Cost invested_ = 0;
+  Cost balance_when_judged_ = 0;
+  int falls_in_a_row_ = 0;
   /// Since the calls were last judged.
   int64_t calls_ = 0;
   Cost gain_ = 0;

@@ -592,6 +592,22 @@ TEST(DeferralPolicy, BacksOffOnlyWhereLearningCostsMoreThanReplaysSave) {
   EXPECT_LT(deferred_calls(2), kMany / 100);
 }
 
+TEST(DeferralPolicy, BacksOffWhereProgramsKeepCostingMoreThanTheySave) {
+  const auto deferred_calls = [](int64_t programs) {
+    DeferralPolicy policy;
+    int64_t deferred = 0;
+    for (int64_t call = 0; call < kMany; ++call) {
+      if (policy.admits()) {
+        const Cost invested = 100 * tensor_cost(kStep) * std::min(++deferred, programs);
+        policy.note_call({.replayed = tensor_cost(kStep), .segments = 1, .invested = invested});
+      }
+    }
+    return deferred;
+  };
+  EXPECT_EQ(deferred_calls(100), kMany);
+  EXPECT_LT(deferred_calls(kMany), kMany / 50);
+}
+
 TEST(BackwardPolicy, WantsASettledPassWithManySmallOps) {
   EXPECT_TRUE(BackwardPolicy::is_worth_a_scope(kStep, 1'000));
   EXPECT_FALSE(BackwardPolicy::is_worth_a_scope(kStep, 1));
