@@ -180,6 +180,14 @@ def test_spot_checks_pass_when_an_int_grows_large(monkeypatch, scale):
     assert step.stats().replays > 0
 
 
+def test_spot_checks_pass_when_a_step_towards_a_size_is_below_two(monkeypatch):
+    monkeypatch.setenv("STOKER_CHECK", "1")
+    step = compiled(lambda n: torch.ones(n // 10 + 3))
+    for n in (21, 33, 47, 59, 65, 72, 12, 5):
+        assert step(n).shape == (n // 10 + 3,)
+    assert step.stats().replays > 0
+
+
 def test_a_size_is_not_taken_for_a_constant_that_equals_it():
     def step(x):
         return x.shape[1], x.shape[0], 4, x.new_ones(4, x.shape[0])

@@ -319,6 +319,7 @@ class TapeWriter {
   at::Tensor lower(ValueId id);
 
   bool is_early(ir::Size size) const;
+  bool can_derive_size(ValueId id, int depth) const;
   std::optional<ir::Size> derive_size(ValueId id, int depth);
 
   Snapshot& snapshot_;

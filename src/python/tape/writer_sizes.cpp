@@ -196,25 +196,34 @@ std::optional<Operand> TapeWriter::fold(const TapedCall& call) {
   return Operand{keep_(py::int_(result->at(env.hints()))), add_size(*result)};
 }
 
-/// The int as arithmetic on others that become symbols, so that `i + 32` is known to be 32 more
-/// than `i`.
+/// Whether the int is arithmetic on others that can be sizes. A step on the way may be below 2.
 // NOLINTNEXTLINE(misc-no-recursion): bounded by kDeepestDerivation
-std::optional<Size> TapeWriter::derive_size(ValueId id, int depth) {
-  const Tape::Instruction instruction = tape_.instructions[id];
+bool TapeWriter::can_derive_size(ValueId id, int depth) const {
+  const Tape::Instruction& instruction = tape_.instructions[id];
   if (depth == kDeepestDerivation || !instruction.scalar || *instruction.scalar > ScalarOp::Neg ||
       (*instruction.scalar > ScalarOp::Mod && *instruction.scalar != ScalarOp::Neg)) {
-    return std::nullopt;
+    return false;
   }
-  const auto operands = std::span(instruction.operands).subspan(1);
-  const auto can_be_size = [this](Recipe::PieceId operand) {
+  // NOLINTNEXTLINE(misc-no-recursion): likewise
+  const auto can_be_size = [&](Recipe::PieceId operand) {
     const Recipe::Piece& piece = tape_.recipe[operand];
     const std::optional<int64_t> number = small_int(object_of(operand));
     return number && (piece.kind != Recipe::Kind::kValue || values_[piece.index].size ||
-                      (*number >= 2 && can_reach_ops(piece.index)));
+                      (can_reach_ops(piece.index) &&
+                       (*number >= 2 || can_derive_size(piece.index, depth + 1))));
   };
-  if (!std::ranges::all_of(operands, can_be_size)) {
+  return std::ranges::all_of(std::span(instruction.operands).subspan(1), can_be_size);
+}
+
+/// The int as arithmetic on others that become symbols, so that `i + 32` is known to be 32 more
+/// than `i`.
+// NOLINTNEXTLINE(misc-no-recursion): likewise
+std::optional<Size> TapeWriter::derive_size(ValueId id, int depth) {
+  if (!can_derive_size(id, depth)) {
     return std::nullopt;
   }
+  const Tape::Instruction instruction = tape_.instructions[id];
+  const auto operands = std::span(instruction.operands).subspan(1);
   ir::Sizes sizes;
   for (const Recipe::PieceId operand : operands) {
     const Recipe::Piece piece = tape_.recipe[operand];
