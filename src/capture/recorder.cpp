@@ -736,6 +736,8 @@ Trace Recorder::finish(std::vector<at::Tensor>& results) && {
   }
   trace_.warnings = warnings_.warnings();
   trace_.progress.guards += std::ssize(trace_.roots);
+  trace_.progress.integers =
+      std::ranges::count(trace_.symbols.sites, SizeSite::Kind::Number, &SizeSite::kind);
   if (!trace_.ran_backward) {
     trace_.progress.work.nodes = static_cast<int64_t>(at::sequence_number::peek() - first_node_);
   }

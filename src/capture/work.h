@@ -31,6 +31,8 @@ struct Progress {
   /// The host's instructions that were traced, and the places and tensors that need a guard.
   int64_t instructions = 0;
   int64_t guards = 0;
+  /// The host's integers that became symbols.
+  int64_t integers = 0;
   /// Whether it is known that the recording will not be replayed.
   bool is_refused = false;
 };

@@ -46,6 +46,17 @@ def test_a_data_loader(start):
     matches_eager(scenario, "enable")
 
 
+def test_the_rows_that_a_loader_picks_are_not_compiled():
+    def scenario(_):
+        model, optimizer = make()
+        data = torch.utils.data.TensorDataset(torch.randn(640, 4), torch.randn(640, 2))
+        for _ in range(10):
+            yield [train(model, optimizer, x, y) for x, y in DataLoader(data, 64, shuffle=True)]
+
+    run = matches_eager(scenario, "enable")
+    assert "__next__` (" not in run.explanation and "fetch` (" not in run.explanation
+
+
 def test_a_breakpoint_stops_on_every_call():
     class Debugger(bdb.Bdb):
         stops = 0

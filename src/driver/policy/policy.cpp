@@ -73,6 +73,9 @@ constexpr int kMostLessonsInAnAttempt = 4;
 /// Each recording costs one credit and each replay adds one. A few dozen shapes, at two recordings
 /// each, must fit before the first replay.
 constexpr int64_t kMostCredit = 160;
+/// More integers than this are no sizes but data, such as the rows that a loader picks. Any that is
+/// 0 or 1 would need a program of its own.
+constexpr int64_t kMostIntegers = 12;
 /// A call that takes any shapes always seems to recur, although its guards may never hold twice.
 /// This allows for a first program, and for a few more branches.
 constexpr int kMostRecordingsInDebt = 12;
@@ -462,7 +465,8 @@ std::optional<capture::Refusal> RecordingPolicy::loss(const Progress& progress,
   // With eager's own bits nothing is fused, and what ATen makes is copied into the arena.
   Work work = progress.work;
   work.bytes = is_exact ? -work.bytes : work.bytes;
-  if (!is_chosen() || saving(work) > kGuard * progress.guards) {
+  if (!is_chosen() ||
+      (saving(work) > kGuard * progress.guards && progress.integers <= kMostIntegers)) {
     return std::nullopt;
   }
   return {{.cause = "a replay of it would cost more than it saves",
