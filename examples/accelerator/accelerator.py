@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-import stoker  # noqa: F401  The library links to stoker's, which this loads.
+import stoker  # The library links to stoker's, which this loads.
 
 NAME = "sim"
-# Where stoker's own build puts it.
-LIBRARY = Path(__file__).parents[2] / "build" / "examples" / "accelerator" / "libaccelerator.so"
+# Where stoker's own build puts it. In a checkout, the extension is a link into that build.
+LIBRARY = Path(stoker._C.__file__).resolve().parent / "examples" / "accelerator" / "libaccelerator.so"
 
 default_generators: list[torch.Generator] = []
 # A checkpoint saves the state of a device's generator only if it finds this set.

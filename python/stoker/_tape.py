@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from types import FrameType, FunctionType
@@ -49,6 +50,16 @@ def grown(length: int, growth: int, limit: int | None) -> int:
 def check_index(items: Any, index: Any, growth: int) -> None:
     """Raises an error if there is no such item, once a sequence has grown by that much."""
     (items if hasattr(items, "shape") else range(len(items) + growth))[index]
+
+
+def _holds(compare: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
+    return bool(compare(left, right))
+
+
+# From Python 3.13, one instruction compares and takes the truth of the result.
+TESTS = {
+    name: partial(_holds, getattr(operator, name)) for name in ("lt", "le", "eq", "ne", "gt", "ge")
+}
 
 
 def count_columns(rows: list[Any]) -> int:

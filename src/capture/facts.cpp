@@ -143,6 +143,7 @@ constexpr std::array kSwitches{
     Switch{"anomaly detection", detects_anomalies, true},
     Switch{"a dispatch mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); },
            true},
+    Switch{"a node creation hook", has_node_creation_hooks, true},
     Switch{"a function mode", at::impl::torch_function_mode_enabled, true},
 };
 

@@ -4,6 +4,7 @@
 // run in their place: they call the ops that ATen would, and so give the same strides and the same
 // autograd graph. See Note [Recording sizes].
 
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>

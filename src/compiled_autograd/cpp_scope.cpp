@@ -9,10 +9,10 @@ namespace stoker {
 namespace {
 
 /// A pass inside a deferred call is a part of that.
-std::optional<engine::variable_list> run_in_scope(const engine::BackwardRequest& request) {
+std::optional<engine::variable_list> run_in_scope(const BackwardRequest& request) {
   const auto scope = compiled_autograd::Scope::current();
-  return scope && !capture::Diversion::is_on() ? std::optional(scope->execute(request))
-                                               : std::nullopt;
+  const bool takes_it = scope && !request.forbids_sums && !capture::Diversion::is_on();
+  return takes_it ? std::optional(scope->execute(request)) : std::nullopt;
 }
 
 std::shared_ptr<compiled_autograd::Scope> make_scope(const CompiledAutograd::Options& options) {

@@ -29,7 +29,6 @@
 
 namespace stoker::compiled_autograd {
 
-using engine::BackwardRequest;
 using engine::Edge;
 using engine::edge_list;
 using engine::GraphWalk;

@@ -345,7 +345,7 @@ void Deferrer::finish(c10::function_ref<void()> look) {
 
 void Deferrer::abandon() { cut("", /*may_compile=*/false); }
 
-engine::variable_list Deferrer::take_backward(const engine::BackwardRequest& request) {
+engine::variable_list Deferrer::take_backward(const BackwardRequest& request) {
   tally_.ran_backward = true;
   if (driver::DeferralPolicy::is_a_loop(segment_.position().depth, passes_in_segment_)) {
     cut("the next turns of a loop");
@@ -354,6 +354,7 @@ engine::variable_list Deferrer::take_backward(const engine::BackwardRequest& req
   walked_.reset();
   const capture::Modes modes = capture::Modes::current();
   const bool is_watched = began_under_hooks_ || capture::has_saved_tensor_hooks() ||
+                          request.forbids_sums ||
                           modes.refusal(/*function_modes_are_guarded=*/false);
   const auto graph = is_watched ? std::nullopt : BackwardGraph::of(request, history_);
   const Step* start = nullptr;
@@ -389,8 +390,8 @@ engine::variable_list Deferrer::take_backward(const engine::BackwardRequest& req
 }
 
 /// Null if the graph did not become a step.
-const Step* Deferrer::mark_backward(const engine::BackwardRequest& request,
-                                    const BackwardGraph& graph, const capture::Modes& modes) {
+const Step* Deferrer::mark_backward(const BackwardRequest& request, const BackwardGraph& graph,
+                                    const capture::Modes& modes) {
   c10::List<at::Tensor> sums;
   sums.reserve(graph.leaves.size());
   for (const torch::autograd::AccumulateGrad* leaf : graph.leaves) {
@@ -415,8 +416,8 @@ bool Deferrer::skip_backward(const Step& start, const BackwardGraph& graph) {
   return false;
 }
 
-engine::variable_list Deferrer::walk_backward(const engine::BackwardRequest& request,
-                                              const Step& start, const BackwardGraph& graph,
+engine::variable_list Deferrer::walk_backward(const BackwardRequest& request, const Step& start,
+                                              const BackwardGraph& graph,
                                               const std::vector<bool>& had_gradient) {
   if (is_worth_a_shortcut(segment_, graph)) {
     walked_.emplace();

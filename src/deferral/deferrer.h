@@ -41,7 +41,7 @@ class Deferrer final : capture::OpSink, Pending {
   /// Takes a call of a routine, whose arguments are the whole stack. `undo` is called if an earlier
   /// op fails before it has run.
   void take_routine(const Operation& routine, Stack& stack, std::function<void()> undo);
-  engine::variable_list take_backward(const engine::BackwardRequest& request);
+  engine::variable_list take_backward(const BackwardRequest& request);
 
   /// The function has returned. `look` may look at the segment, before its pending ops run.
   void finish(c10::function_ref<void()> look);
@@ -67,10 +67,10 @@ class Deferrer final : capture::OpSink, Pending {
   void run_alone(c10::ArrayRef<c10::IValue> arguments, c10::function_ref<void()> run);
   void follow_pending_ops();
   void wait_for_rivals() const;
-  const Step* mark_backward(const engine::BackwardRequest& request, const BackwardGraph& graph,
+  const Step* mark_backward(const BackwardRequest& request, const BackwardGraph& graph,
                             const capture::Modes& modes);
   bool skip_backward(const Step& start, const BackwardGraph& graph);
-  engine::variable_list walk_backward(const engine::BackwardRequest& request, const Step& start,
+  engine::variable_list walk_backward(const BackwardRequest& request, const Step& start,
                                       const BackwardGraph& graph,
                                       const std::vector<bool>& had_gradient);
   /// Runs the pending ops, and starts a new segment. `cause` is empty at the end of the call.

@@ -69,7 +69,7 @@ class RecentForwards {
 };
 
 /// A pass that runs through a compiled forward is a call of that function, all of it.
-std::optional<engine::variable_list> take_backward(const engine::BackwardRequest& request) {
+std::optional<engine::variable_list> take_backward(const BackwardRequest& request) {
   if (Deferrer::of_this_thread() != nullptr) {
     Deferrer* const active = Deferrer::active();
     return active != nullptr ? std::optional(active->take_backward(request)) : std::nullopt;

@@ -246,7 +246,7 @@ bool find_gradients(Shortcut& shortcut, const Segment& segment, const Step& star
 
 }  // namespace
 
-std::optional<BackwardGraph> BackwardGraph::of(const engine::BackwardRequest& request,
+std::optional<BackwardGraph> BackwardGraph::of(const BackwardRequest& request,
                                                const NodeHistory& history) {
   std::optional<BackwardGraph> graph;
   if (request.create_graph || !request.accumulate || !request.outputs.empty()) {

@@ -28,7 +28,7 @@ namespace stoker::deferral {
 /// The graph of a pass that may be skipped.
 struct BackwardGraph {
   /// None if it may not.
-  static std::optional<BackwardGraph> of(const engine::BackwardRequest& request,
+  static std::optional<BackwardGraph> of(const BackwardRequest& request,
                                          const NodeHistory& history);
 
   /// Where the part of the history begins that made it.

@@ -1,5 +1,6 @@
 #include "driver/record.h"
 
+#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
 #include <optional>

@@ -14,30 +14,22 @@ namespace {
 using torch::autograd::Engine;
 
 /// It runs no task of its own.
-struct StandInEngine final : Engine {
+struct StandInEngine final : EngineProxy {
   static StandInEngine& instance() {
     // Never destroyed: another thread may have been handed it just before it was released.
     static StandInEngine& engine = *new StandInEngine();
     return engine;
   }
 
-  variable_list execute(const edge_list& roots, const variable_list& gradients, bool keep_graph,
-                        bool create_graph, bool accumulate, const edge_list& outputs) override {
-    const BackwardRequest request{roots, gradients, keep_graph, create_graph, accumulate, outputs};
+  Engine& subject() override { return *real; }
+
+  variable_list run(const BackwardRequest& request) override {
     for (const StandIn::Handler handler : handlers) {
       if (auto results = handler != nullptr ? handler(request) : std::nullopt) {
         return *std::move(results);
       }
     }
     return run_on_real_engine(request);
-  }
-
-  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
-    return real.load()->make_anomaly_metadata();
-  }
-
-  std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return real.load()->get_default_saved_variable_hooks();
   }
 
   std::array<std::atomic<StandIn::Handler>, 2> handlers{};
@@ -55,8 +47,7 @@ Engine& real_engine() {
 }
 
 variable_list run_on_real_engine(const BackwardRequest& request) {
-  return real_engine().execute(request.roots, request.gradients, request.keep_graph,
-                               request.create_graph, request.accumulate, request.outputs);
+  return request.run_on(real_engine());
 }
 
 void StandIn::retain(Client client, Handler handler) {

@@ -6,24 +6,9 @@
 #include <optional>
 
 #include "engine/nodes.h"
-
-namespace torch::autograd {
-struct Engine;
-}  // namespace torch::autograd
+#include "support/torch_version.h"
 
 namespace stoker::engine {
-
-/// The arguments of `Engine::execute`.
-struct BackwardRequest {
-  edge_list roots;
-  variable_list gradients;
-  bool keep_graph = false;
-  bool create_graph = false;
-  /// False for `autograd.grad`, which returns the gradients that arrive at `outputs`.
-  bool accumulate = true;
-  /// Where the pass may stop. Empty means at every leaf.
-  edge_list outputs;
-};
 
 /// The default engine, or the one that stoker is standing in for.
 torch::autograd::Engine& real_engine();

@@ -1,5 +1,6 @@
 #include "optim/updater.h"
 
+#include <ATen/Context.h>
 #include <ATen/OpMathType.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>

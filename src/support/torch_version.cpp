@@ -2,6 +2,7 @@
 
 #include "support/torch_version.h"
 
+#include <ATen/ThreadLocalState.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/COW.h>
@@ -18,6 +19,23 @@
 #include "support/redirect.h"
 
 namespace stoker {
+
+bool has_node_creation_hooks() {
+#if TORCH_VERSION_MINOR >= 14
+  return !at::impl::NodeCreationHooks::empty();
+#else
+  return false;
+#endif
+}
+
+torch::autograd::variable_list BackwardRequest::run_on(torch::autograd::Engine& engine) const {
+#if TORCH_VERSION_MINOR >= 16
+  return engine.execute(roots, gradients, keep_graph, create_graph, accumulate, outputs,
+                        forbids_sums);
+#else
+  return engine.execute(roots, gradients, keep_graph, create_graph, accumulate, outputs);
+#endif
+}
 
 #if TORCH_VERSION_MINOR >= 13
 
@@ -62,9 +80,9 @@ void delete_node(torch::autograd::Node* node) {
   waiting = nullptr;
 }
 
-// torch 2.11 has the hook for copy-on-write alone: before it hands out a mutable pointer, a storage
-// asks `is_cow_data_ptr`, and then calls `materialize_cow_storage`. Both are redirected, so that a
-// storage with a materializer passes for one that is copied on write.
+// Before 2.13, torch has the hook for copy-on-write alone: before it hands out a mutable pointer, a
+// storage asks `is_cow_data_ptr`, and then calls `materialize_cow_storage`. Both are redirected, so
+// that a storage with a materializer passes for one that is copied on write.
 //
 // Real copy-on-write would move its memory at the first mutable pointer, be that only for a
 // read. It would also change its deleter, for which CUDA's allocator ignores `record_stream`.

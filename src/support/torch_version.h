@@ -4,15 +4,17 @@
 // version.
 
 #include <c10/core/StorageImpl.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/version.h>
 
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
-#if TORCH_VERSION_MAJOR != 2 || TORCH_VERSION_MINOR < 11 || TORCH_VERSION_MINOR == 12
-#error "stoker supports torch 2.11, and 2.13 or later"
+#if TORCH_VERSION_MAJOR != 2 || TORCH_VERSION_MINOR < 11 || TORCH_VERSION_MINOR > 16
+#error "stoker supports torch 2.11 to 2.16"
 #endif
 
 namespace stoker {
@@ -94,6 +96,61 @@ constexpr c10::DispatchKeySet kNamedTensorKeys;
 #else
 constexpr c10::DispatchKeySet kNamedTensorKeys(c10::DispatchKey::Named);
 #endif
+
+/// Whether this thread is inside `torch.autograd.graph.node_creation_hook`.
+bool has_node_creation_hooks();
+
+/// The arguments of `Engine::execute`.
+struct BackwardRequest {
+  torch::autograd::edge_list roots;
+  torch::autograd::variable_list gradients;
+  bool keep_graph = false;
+  bool create_graph = false;
+  /// False for `autograd.grad`, which returns the gradients that arrive at `outputs`.
+  bool accumulate = true;
+  /// Where the pass may stop. Empty means at every leaf.
+  torch::autograd::edge_list outputs;
+  /// Whether a second gradient for one input of a node is an error. Only torch's engine checks
+  /// that.
+  bool forbids_sums = false;
+
+  torch::autograd::variable_list run_on(torch::autograd::Engine& engine) const;
+};
+
+/// An engine that takes backward passes, and leaves all else to another.
+struct EngineProxy : torch::autograd::Engine {
+  using Edges = torch::autograd::edge_list;
+  using Tensors = torch::autograd::variable_list;
+
+  virtual Engine& subject() = 0;
+  virtual Tensors run(const BackwardRequest& request) = 0;
+
+#if TORCH_VERSION_MINOR >= 16
+  Tensors execute(const Edges& roots, const Tensors& gradients, bool keep_graph, bool create_graph,
+                  bool accumulate, const Edges& outputs, bool forbids_sums) final {
+    return run({roots, gradients, keep_graph, create_graph, accumulate, outputs, forbids_sums});
+  }
+#else
+  Tensors execute(const Edges& roots, const Tensors& gradients, bool keep_graph, bool create_graph,
+                  bool accumulate, const Edges& outputs) final {
+    return run({roots, gradients, keep_graph, create_graph, accumulate, outputs});
+  }
+#endif
+
+  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() final {
+    return subject().make_anomaly_metadata();
+  }
+
+  std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() final {
+    return subject().get_default_saved_variable_hooks();
+  }
+
+#if TORCH_VERSION_MINOR >= 14
+  std::vector<std::unique_ptr<torch::autograd::NodeCreationHook>> get_node_creation_hooks() final {
+    return subject().get_node_creation_hooks();
+  }
+#endif
+};
 
 /// How the error of `autograd.grad` names an input that has not been used.
 std::string unused_input_name(size_t index);

@@ -17,7 +17,9 @@ import stoker
 
 ROOT = Path(__file__).parents[2]
 ACCELERATOR = ROOT / "examples" / "accelerator"
-EMULATOR = ROOT / "build" / "tests" / "cpp" / "libcuda_on_accelerator.so"
+# In a checkout, the extension is a link into the build folder.
+BUILD = Path(stoker._C.__file__).resolve().parent
+EMULATOR = BUILD / "tests" / "cpp" / "libcuda_on_accelerator.so"
 # By `--device`: the backend of any function that a test compiles without naming one.
 BACKENDS = {"simulated": "auto", "emulated": "cuda-on-accelerator", "cuda": "cuda", "cpu": "auto"}
 STDERR = pytest.StashKey[int]()

@@ -14,7 +14,9 @@ from kinks import Kinks
 
 import stoker
 
-EMULATOR = Path(__file__).parents[2] / "build" / "tests" / "cpp" / "libcuda_emulator.so"
+# In a checkout, the extension is a link into the build folder.
+BUILD = Path(stoker._C.__file__).resolve().parent
+EMULATOR = BUILD / "tests" / "cpp" / "libcuda_emulator.so"
 # Turing, Ampere and Hopper.
 ARCHITECTURES = (75, 80, 90)
 WORKLOADS = [

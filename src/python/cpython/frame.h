@@ -1,12 +1,11 @@
 #pragma once
 
-// The inside of a running Python frame. Only frame.cpp and frame_hook.cpp use CPython's private
-// headers.
+// The inside of a running Python frame.
 
 #include <span>
 #include <string>
 
-#include "python/cpython/objects.h"
+#include "python/cpython/slot.h"
 
 namespace stoker::python {
 
@@ -29,10 +28,10 @@ class Frame {
   int offset() const;
 
   /// The operand stack, bottom first. Slots may be null.
-  std::span<PyObject*> stack() const;
-  PyObject** stack_bottom() const;
+  std::span<Slot> stack() const;
+  Slot* stack_bottom() const;
   /// The variables that the frame itself defines, arguments first, cells included.
-  std::span<PyObject*> variables() const;
+  std::span<Slot> variables() const;
   /// The cell that the argument of `LOAD_DEREF` stands for, and the variable's name.
   PyObject* cell(int argument) const;
   PyObject* cell_name(int argument) const;
@@ -40,28 +39,12 @@ class Frame {
   /// Whether an `except` or a `finally` of this frame would see an error of the instruction.
   bool is_in_try() const;
 
-  /// Asks for an event before each instruction, or no longer does.
-  void report_instructions(bool on) const;
+  /// Whether a trace function gets an event before each of its lines.
   void report_lines(bool on) const;
 
  private:
   PyFrameObject* frame_;
 };
-
-/// The instructions as they were compiled, before the interpreter specialised any.
-py::bytes bytecode_of(PyCodeObject* code);
-
-/// This thread's trace function.
-struct TraceFunction {
-  Py_tracefunc function = nullptr;
-  py::object argument;
-
-  static TraceFunction current();
-  void install() const;
-};
-
-/// Whether the thread is inside a trace function, as at a debugger's prompt, and gets no events.
-bool is_inside_trace_function();
 
 /// While one lives, Dynamo does not take over the frames that start on this thread.
 class DynamoPause {

@@ -1,25 +1,14 @@
 #include "python/cpython/frame_hook.h"
 
 #include <dlfcn.h>
-#include <frameobject.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <utility>
 
-#if PY_VERSION_HEX >= 0x030B0000
-#define Py_BUILD_CORE
-#include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
-#endif
+#include "python/cpython/internals.h"
 
 namespace stoker::python {
 namespace {
-
-#if PY_VERSION_HEX >= 0x030B0000
-using RawFrame = _PyInterpreterFrame;
-#else
-using RawFrame = PyFrameObject;
-#endif
 
 FrameHook frame_hook = nullptr;
 
@@ -32,34 +21,6 @@ _PyFrameEvalFunction current_evaluator() {
   return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Main());
 }
 
-PyCodeObject* code_in(RawFrame* frame) {
-#if PY_VERSION_HEX >= 0x030D0000
-  return reinterpret_cast<PyCodeObject*>(frame->f_executable);
-#else
-  return frame->f_code;
-#endif
-}
-
-PyObject* function_in([[maybe_unused]] const RawFrame* frame) {
-#if PY_VERSION_HEX >= 0x030C0000
-  return frame->f_funcobj;
-#elif PY_VERSION_HEX >= 0x030B0000
-  return reinterpret_cast<PyObject*>(frame->f_func);
-#else
-  return nullptr;
-#endif
-}
-
-RawFrame* innermost_frame(const PyThreadState* thread) {
-#if PY_VERSION_HEX >= 0x030D0000
-  return thread->current_frame;
-#elif PY_VERSION_HEX >= 0x030B0000
-  return thread->cframe->current_frame;
-#else
-  return thread->frame;
-#endif
-}
-
 /// Whether a function of the module with these globals is on the stack of any thread.
 bool is_running([[maybe_unused]] const PyObject* globals) {
 #if PY_VERSION_HEX >= 0x030B0000
@@ -67,12 +28,7 @@ bool is_running([[maybe_unused]] const PyObject* globals) {
        thread != nullptr; thread = PyThreadState_Next(thread)) {
     for (const RawFrame* frame = innermost_frame(thread); frame != nullptr;
          frame = frame->previous) {
-#if PY_VERSION_HEX >= 0x030C0000
-      if (frame->owner == FRAME_OWNED_BY_CSTACK) {
-        continue;
-      }
-#endif
-      if (frame->f_globals == globals) {
+      if (!is_entry_frame(frame) && frame->f_globals == globals) {
         return true;
       }
     }
@@ -102,13 +58,9 @@ PyCodeObject* NewFrame::caller() const {
   return caller == nullptr ? nullptr : code_in(caller);
 }
 
-std::span<PyObject*> NewFrame::variables() const {
-  auto* frame = static_cast<RawFrame*>(frame_);
-#if PY_VERSION_HEX >= 0x030B0000
-  return {frame->localsplus, frame->localsplus + code()->co_nlocals};
-#else
-  return {frame->f_localsplus, frame->f_localsplus + code()->co_nlocals};
-#endif
+std::span<Slot> NewFrame::variables() const {
+  Slot* slots = slots_in(static_cast<RawFrame*>(frame_));
+  return {slots, slots + code()->co_nlocals};
 }
 
 bool NewFrame::is_on_only_thread() const {
@@ -117,8 +69,8 @@ bool NewFrame::is_on_only_thread() const {
 
 NewFrame::Call NewFrame::call() const {
   const PyCodeObject& shape = *code();
-  const std::span<PyObject*> slots = variables();
-  const std::span<PyObject*> named = slots.subspan(shape.co_argcount, shape.co_kwonlyargcount);
+  const std::span<Slot> slots = variables();
+  const std::span<Slot> named = slots.subspan(shape.co_argcount, shape.co_kwonlyargcount);
   size_t next = shape.co_argcount + named.size();
 
   Call call{.values = {function()}};
@@ -129,7 +81,7 @@ NewFrame::Call NewFrame::call() const {
   }
   call.positional = std::ssize(call.values);
 
-  PyObject* others = (shape.co_flags & CO_VARKEYWORDS) != 0 ? slots[next] : nullptr;
+  PyObject* others = (shape.co_flags & CO_VARKEYWORDS) != 0 ? slots[next].get() : nullptr;
   if (named.empty() && (others == nullptr || PyDict_GET_SIZE(others) == 0)) {
     return call;
   }
@@ -153,9 +105,15 @@ PyObject* NewFrame::evaluate() {
 }
 
 void NewFrame::discard() {
-#if PY_VERSION_HEX >= 0x030C0000
-  // From Python 3.12 it is the evaluator that pops a frame, by a function that is not exported. An
-  // error that is thrown into a frame which has not started does only that.
+  // From Python 3.12 it is the evaluator that pops a frame.
+#if PY_VERSION_HEX >= 0x030D0000
+  if (frame_ != nullptr) {
+    const py::error_scope pending;
+    _PyEval_FrameClearAndPop(thread_, static_cast<RawFrame*>(frame_));
+  }
+#elif PY_VERSION_HEX >= 0x030C0000
+  // The function for that is not exported yet. An error that is thrown into a frame which has not
+  // started does only the same.
   if (frame_ != nullptr) {
     const py::error_scope pending;
     PyErr_SetNone(PyExc_GeneratorExit);

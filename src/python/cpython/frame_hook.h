@@ -8,7 +8,7 @@
 
 #include <span>
 
-#include "python/cpython/objects.h"
+#include "python/cpython/slot.h"
 #include "python/cpython/version.h"
 
 namespace stoker::python {
@@ -28,7 +28,7 @@ class NewFrame {
   PyCodeObject* caller() const;
   PyObject* function() const;
   /// Arguments first.
-  std::span<PyObject*> variables() const;
+  std::span<Slot> variables() const;
   /// Whether no other thread has a state in the interpreter.
   bool is_on_only_thread() const;
 

@@ -2,6 +2,12 @@
 
 #include <pybind11/pybind11.h>
 
+#if PY_VERSION_HEX < 0x030A0000 || PY_VERSION_HEX >= 0x030F0000
+#error "stoker supports Python 3.10 to 3.14"
+#elif defined(Py_GIL_DISABLED)
+#error "stoker relies on the GIL, and does not support a free-threaded build of Python"
+#endif
+
 namespace stoker::python {
 
 namespace py = pybind11;

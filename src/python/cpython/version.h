@@ -1,6 +1,6 @@
 #pragma once
 
-// What differs between versions of CPython, outside its frames.
+// What differs between versions of CPython, outside its frames and its bytecode.
 
 #include <cstdint>
 
@@ -10,22 +10,6 @@ namespace stoker::python {
 
 /// Whether a frame tells which function it runs. See `Frame::function`.
 constexpr bool kFramesKnowTheirFunction = PY_MINOR_VERSION >= 11;
-
-// The encoding of instructions. Their numbers come from the `opcode` module.
-
-/// How many low bits of the argument are flags, below the index of the name.
-constexpr int kLoadGlobalFlagBits = PY_MINOR_VERSION >= 11 ? 1 : 0;
-constexpr int kLoadAttributeFlagBits = PY_MINOR_VERSION >= 12 ? 1 : 0;
-constexpr int kComparisonFlagBits = PY_MINOR_VERSION >= 13 ? 5 : PY_MINOR_VERSION == 12 ? 4 : 0;
-/// Whether one of those flags has `COMPARE_OP` give the truth of its result.
-constexpr bool kComparisonsMayTest = PY_MINOR_VERSION >= 13;
-/// Where `MAKE_FUNCTION` finds its code. The top of the stack is 1.
-constexpr int kMakeFunctionCodeDepth = PY_MINOR_VERSION >= 11 ? 1 : 2;
-/// Where `CALL_FUNCTION_EX` finds its callable, if it has no keywords.
-constexpr int kUnpackingCallDepth = PY_MINOR_VERSION >= 13 ? 3 : 2;
-/// Whether an instruction with `EXTENDED_ARG` prefixes has a trace event of its own. Otherwise the
-/// only one comes at the first prefix.
-constexpr bool kTracesPastPrefixes = PY_MINOR_VERSION >= 12;
 
 /// The namespace of a class, borrowed. From Python 3.12, a built-in class has none in `tp_dict`.
 inline PyObject* class_namespace(PyTypeObject* type) {

@@ -11,6 +11,7 @@
 #include "capture/interception.h"
 #include "capture/work_meter.h"
 #include "driver/forward/compiled_backward.h"
+#include "python/cpython/tracing.h"
 #include "python/descent/descending_call.h"
 #include "python/descent/orphans.h"
 #include "python/descent/site.h"
@@ -48,7 +49,8 @@ bool is_in_autocast_scope() {
 /// Whether a replay here would do what eager does, for all who may be looking.
 bool may_serve_here() {
   // A debugger has to stop in the code that a replay would skip.
-  const bool is_traced = TraceFunction::current().function != nullptr || is_inside_trace_function();
+  const bool is_traced = TraceFunction::current().function != nullptr ||
+                         is_inside_trace_function() || has_monitoring_debugger();
   // A scope that spans steps goes on using its first casts of the weights, and no program does.
   const bool may_use_old_casts = descending.autocast_spans_backward && is_in_autocast_scope();
   // A checkpoint's hooks must see the same tensors when it recomputes, from another caller.

@@ -9,7 +9,7 @@
 namespace stoker::python {
 namespace {
 
-PyObject* first_argument(const PyCodeObject& code, std::span<PyObject*> variables) {
+PyObject* first_argument(const PyCodeObject& code, std::span<Slot> variables) {
   const auto unwrapped = [](PyObject* variable) {
     return variable != nullptr && PyCell_Check(variable) ? PyCell_GET(variable) : variable;
   };
@@ -42,7 +42,7 @@ bool is_receiver(PyObject* object) {
 }
 
 CallKey CallKey::of(PyCodeObject* code, const PyCodeObject* caller, PyObject* function,
-                    std::span<PyObject*> variables) {
+                    std::span<Slot> variables) {
   if (function == nullptr || !is_ordinary_function(code)) {
     return {code, caller};
   }

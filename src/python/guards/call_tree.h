@@ -22,7 +22,7 @@ struct CallKey {
 
   /// `variables` are the frame's, arguments first.
   static CallKey of(PyCodeObject* code, const PyCodeObject* caller, PyObject* function,
-                    std::span<PyObject*> variables);
+                    std::span<Slot> variables);
   bool operator==(const CallKey&) const = default;
 
   struct Hash {

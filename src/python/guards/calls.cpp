@@ -1,6 +1,7 @@
 #include "python/guards/calls.h"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/SmallVector.h>
 
 #include <algorithm>
 #include <array>
@@ -40,10 +41,6 @@ bool looks_at_its_caller(PyObject* callable) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {"builtins.eval", "builtins.exec", "builtins.globals", "builtins.locals", "sys._getframe"});
   return PyCFunction_Check(callable) && std::ranges::count(kNames, Native::of(callable).name) != 0;
-}
-
-void replace(PyObject*& slot, const py::object& object) {
-  Py_DECREF(std::exchange(slot, Py_NewRef(object.ptr())));
 }
 
 Continuation note_native_call(Reader& reader, PyObject* callable, Operands arguments,
@@ -202,10 +199,10 @@ void note_callback(Reader& reader, PyObject* callback) {
   }
 }
 
-void relay(PyObject*& slot) {
+void relay(Slot& slot) {
   static PyObject* const function = imported("stoker._tracing", "relay");
   if (PyCallable_Check(slot) != 0 && !is_traced(slot) && !looks_at_its_caller(slot)) {
-    replace(slot, checked(PyMethod_New(function, slot)));
+    slot.replace(checked(PyMethod_New(function, slot)));
   }
 }
 
@@ -213,12 +210,12 @@ Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
   if (const std::optional<Continuation> taped = follow_call(reader, site)) {
     return *taped;
   }
-  PyObject*& slot = site.callable;
-  const Operands arguments = site.arguments;
+  Slot& slot = site.callable;
+  if (!is_traced(slot) && !is_python_callable(slot)) {
+    relay_callbacks(site);
+  }
+  const c10::SmallVector<PyObject*, 8> arguments(site.arguments.begin(), site.arguments.end());
   if (!is_traced(slot)) {
-    if (!is_python_callable(slot)) {
-      relay_callbacks(site);
-    }
     return note_call(reader, slot, arguments);
   }
   PyObject* self = PyMethod_Check(slot) ? PyMethod_GET_SELF(slot) : nullptr;
@@ -229,13 +226,13 @@ Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
     static PyObject* const name = intern("_torchdynamo_orig_callable");
     reader.get_attribute(function, name);
     if (const py::object original = py::getattr(function, name, py::none()); !original.is_none()) {
-      replace(slot, self == nullptr ? original : checked(PyMethod_New(original.ptr(), self)));
+      slot.replace(self == nullptr ? original : checked(PyMethod_New(original.ptr(), self)));
     }
   }
   return note_call(reader, slot, arguments);
 }
 
-void note_result(Reader& reader, const Continuation& continuation, PyObject*& result) {
+void note_result(Reader& reader, const Continuation& continuation, Slot& result) {
   if (continuation.kind == Continuation::Kind::kNumber) {
     reader.tape().read_number(result, /*is_of_floats=*/continuation.subject == Py_True);
   } else if (continuation.kind == Continuation::Kind::kCached) {

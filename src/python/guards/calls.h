@@ -36,8 +36,8 @@ void note_callback(Reader& reader, PyObject* callback);
 
 /// The slots of the operand stack that a call takes.
 struct CallSite {
-  PyObject*& callable;
-  std::span<PyObject*> arguments;
+  Slot& callable;
+  std::span<Slot> arguments;
   /// A tuple that names the last of the arguments, or null.
   PyObject* keywords = nullptr;
 };
@@ -45,10 +45,10 @@ struct CallSite {
 /// As `note_call`, but may put something else in the place of the callable or of a callback.
 Continuation note_or_divert_call(Reader& reader, const CallSite& site);
 /// Replaces the callback in a slot of a frame with a relay, if it needs one.
-void relay(PyObject*& slot);
+void relay(Slot& slot);
 
 /// `result` is the slot of the operand stack that holds what the instruction gave.
-void note_result(Reader& reader, const Continuation& continuation, PyObject*& result);
+void note_result(Reader& reader, const Continuation& continuation, Slot& result);
 /// For a call whose result stays in native code.
 void note_unseen_result(Reader& reader, const Continuation& continuation);
 

@@ -168,23 +168,23 @@ py::object in_python(const Callee& callee) {
                                                 : borrow(function);
 }
 
-bool replace_callee(PyObject*& slot, py::object function) {
+bool replace_callee(Slot& slot, py::object function) {
   if (!function) {
     return false;
   }
-  Py_DECREF(std::exchange(slot, function.release().ptr()));
+  slot.replace(std::move(function));
   return true;
 }
 
 }  // namespace
 
-bool expose_sizes(Reader& reader, const Callee& callee, PyObject*& slot) {
+bool expose_sizes(Reader& reader, const Callee& callee, Slot& slot) {
   return has_symbols() && replace_callee(slot, hides_sizes(reader.tape(), callee)
                                                    ? in_python(callee)
                                                    : function_behind_cache(reader, callee));
 }
 
-void expose_values(const TapeWriter& tape, const Callee& callee, PyObject*& slot) {
+void expose_values(const TapeWriter& tape, const Callee& callee, Slot& slot) {
   if (hides_values(tape, callee)) {
     replace_callee(slot, in_python(callee));
   }

@@ -9,8 +9,8 @@
 namespace stoker::python {
 
 /// For one that would pin sizes, or make of them an int that is none. Returns whether it did.
-bool expose_sizes(Reader& reader, const Callee& callee, PyObject*& slot);
+bool expose_sizes(Reader& reader, const Callee& callee, Slot& slot);
 /// For the other values, once the call is known to stay off the tape.
-void expose_values(const TapeWriter& tape, const Callee& callee, PyObject*& slot);
+void expose_values(const TapeWriter& tape, const Callee& callee, Slot& slot);
 
 }  // namespace stoker::python

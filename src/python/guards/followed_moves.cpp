@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "python/cpython/version.h"
 #include "python/guards/followed_sequences.h"
 #include "python/guards/follower.h"
 #include "python/snapshot/tensors.h"
@@ -15,11 +14,11 @@ constexpr Py_ssize_t kMostRows = 1024;
 
 // Variables and the stack.
 
-void copy_shadow(Shadow& shadow, PyObject*& from, PyObject*& to) {
+void copy_shadow(Shadow& shadow, Slot& from, Slot& to) {
   shadow.put(&to, {from, shadow.at(&from)});
 }
 
-PyObject*& variable(const Instruction& it, int index) { return it.frame.variables().data()[index]; }
+Slot& variable(const Instruction& it, int index) { return it.frame.variables().data()[index]; }
 
 Followed load_fast(const Instruction& it) {
   copy_shadow(shadow_of(it), variable(it, it.argument), it.slot(0));
@@ -48,7 +47,7 @@ Followed access_two(const Instruction& it) {
   int depth = 0;
   for (const auto& [index, stores] :
        {std::pair(it.argument >> 4, stores_first), std::pair(it.argument & 15, stores_second)}) {
-    PyObject*& local = variable(it, index);
+    Slot& local = variable(it, index);
     if (stores) {
       shadow.put(&local, shadow.take(&it.slot(++depth)));
     } else {
@@ -78,7 +77,7 @@ Followed copy_two_to_top(const Instruction& it) {
   return std::nullopt;
 }
 
-void swap_shadows(Shadow& shadow, PyObject*& first, PyObject*& second) {
+void swap_shadows(Shadow& shadow, Slot& first, Slot& second) {
   const Operand was_first = shadow.take(&first);
   shadow.put(&first, shadow.take(&second));
   shadow.put(&second, was_first);
@@ -158,7 +157,7 @@ Followed build_map(const Instruction& it) {
 Followed build_map_of_known_keys(const Instruction& it) {
   Shadow& shadow = shadow_of(it);
   for (int index = shadow.has_slots() ? 0 : it.argument; index < it.argument; ++index) {
-    add_item(shadow, PyTuple_GET_ITEM(it.slot(1), index),
+    add_item(shadow, PyTuple_GET_ITEM(it.peek(1), index),
              shadow.take(&it.slot(it.argument + 1 - index)));
   }
   return std::nullopt;
@@ -254,13 +253,13 @@ void expose_items(const Instruction& it) {
                              : tape.compute({.operands = {{imported_already("operator", "getitem")},
                                                           whole,
                                                           {it.reader.keep(py::int_(index))}}});
-    PyObject*& slot = PySequence_Fast_ITEMS(items.ptr())[index];
-    slot = Py_NewRef(id != kNoEntry ? place.read(whole.object) : item.object);
+    Slot slot(borrow(id != kNoEntry ? place.read(whole.object) : item.object));
     tape.shadow().put(items.ptr(), place,
                       tape.needs_shadow(item) ? tape.adopt(slot, item) : Operand());
+    items[index] = py::handle(slot.get());
   }
   tape.shadow().take(&it.slot(1));
-  Py_DECREF(it.reader.keep(std::exchange(it.slot(1), items.release().ptr())));
+  it.reader.keep(it.slot(1).replace(items));
 }
 
 Followed unpack(const Instruction& it) {
@@ -296,12 +295,14 @@ Followed unpack_arguments(const Instruction& it) {
   static PyObject* const count_columns = imported("stoker._tape", "count_columns");
   static PyObject* const column = imported("stoker._tape", "column");
   TapeWriter& tape = it.reader.tape();
-  PyObject*& callable = it.slot(kUnpackingCallDepth);
-  PyObject* rows = it.slot(1);
+  const UnpackingCall layout(it.argument);
+  Slot& callable = it.slot(layout.callable_depth);
+  PyObject* rows = it.peek(layout.positional_depth);
+  const bool has_keywords = layout.has_slot_for_keywords && it.peek(1) != nullptr;
   const auto is_row = [](py::handle row) {
     return PyTuple_Check(row.ptr()) || PyList_Check(row.ptr());
   };
-  if (it.argument != 0 || callable != as_object(&PyZip_Type) || !PyList_CheckExact(rows) ||
+  if (has_keywords || callable != as_object(&PyZip_Type) || !PyList_CheckExact(rows) ||
       !tape.is_live(rows) ||
       !std::all_of(PySequence_Fast_ITEMS(rows), PySequence_Fast_ITEMS(rows) + Py_SIZE(rows),
                    is_row)) {
@@ -315,8 +316,8 @@ Followed unpack_arguments(const Instruction& it) {
         tape.compute({.operands = {{column}, {rows}, {it.reader.keep(py::int_(index))}}});
     columns.append(py::handle(one.object));
   }
-  Py_DECREF(std::exchange(callable, Py_NewRef(imported_already("builtins", "iter"))));
-  Py_DECREF(std::exchange(it.slot(1), py::make_tuple(columns).release().ptr()));
+  callable.replace(borrow(imported_already("builtins", "iter")));
+  it.slot(layout.positional_depth).replace(py::make_tuple(columns));
   return kNative;
 }
 
@@ -381,17 +382,17 @@ Followed take_next(const Instruction& it) {
 // clang-format off
 constexpr InstructionRow<Follower> kMoving[] = {
     {{no_values, 0, true},
-     "NOP RESUME PRECALL KW_NAMES EXTENDED_ARG JUMP_FORWARD JUMP_BACKWARD JUMP_ABSOLUTE "
+     "NOP NOT_TAKEN RESUME PRECALL KW_NAMES EXTENDED_ARG JUMP_FORWARD JUMP_BACKWARD JUMP_ABSOLUTE "
      "JUMP_BACKWARD_NO_INTERRUPT DELETE_ATTR DELETE_SUBSCR DELETE_DEREF DELETE_GLOBAL MAKE_CELL "
      "SETUP_FINALLY POP_BLOCK POP_EXCEPT END_FOR SET_ADD SET_UPDATE"},
-    {{load_fast, 0, true}, "LOAD_FAST LOAD_FAST_CHECK"},
+    {{load_fast, 0, true}, "LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW"},
     {{load_fast_and_clear, 0, true}, "LOAD_FAST_AND_CLEAR"},
     {{store_fast, 0, true}, "STORE_FAST"},
     {{delete_fast, 0, true}, "DELETE_FAST"},
-    {{access_two<false, false>, 0, true}, "LOAD_FAST_LOAD_FAST"},
+    {{access_two<false, false>, 0, true}, "LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW_LOAD_FAST_BORROW"},
     {{access_two<true, false>, 0, true}, "STORE_FAST_LOAD_FAST"},
     {{access_two<true, true>, 0, true}, "STORE_FAST_STORE_FAST"},
-    {{pop_top, 0, true}, "POP_TOP"},
+    {{pop_top, 0, true}, "POP_TOP POP_ITER"},
     {{copy_to_top<0>, 0, true}, "COPY"},
     {{copy_to_top<1>, 0, true}, "DUP_TOP"},
     {{copy_two_to_top, 0, true}, "DUP_TOP_TWO"},

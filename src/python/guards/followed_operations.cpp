@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "python/cpython/version.h"
 #include "python/guards/call_kinds.h"
 #include "python/guards/followed_sequences.h"
 #include "python/guards/follower.h"
@@ -104,7 +103,7 @@ Followed test_membership(const Instruction& it) {
   // In a rerun the container may hold other items by now.
   const py::tuple stand_in =
       answer.object == Py_True ? py::tuple(py::make_tuple(py::handle(item.object))) : py::tuple();
-  Py_DECREF(std::exchange(it.slot(1), Py_NewRef(stand_in.ptr())));
+  it.slot(1).replace(stand_in);
   return kNative;
 }
 
@@ -195,7 +194,22 @@ bool apply_to_sequences(const Instruction& it, const Operator& what, bool in_pla
          follow_comparison(it.reader, left, right);
 }
 
-Followed apply_operator(const Instruction& it, const Operator& what, bool in_place) {
+/// What replays call. A comparison that goes on to test its result gives a `bool`, also of NumPy's
+/// numbers and arrays.
+PyObject* function_for(const Operator& what, std::span<const Operand> operands, bool writes,
+                       bool tests) {
+  static PyObject* const testing = imported("stoker._tape", "TESTS");
+  const auto is_builtin = [](const Operand& one) {
+    return PyFloat_CheckExact(one.object) || PyLong_Check(one.object) ||
+           PyUnicode_CheckExact(one.object);
+  };
+  return tests && !std::ranges::all_of(operands, is_builtin)
+             ? PyDict_GetItemString(testing, what.name)
+             : special(writes ? "i" : "", what.name);
+}
+
+Followed apply_operator(const Instruction& it, const Operator& what, bool in_place,
+                        bool tests = false) {
   TapeWriter& tape = it.reader.tape();
   const std::array operands{operand_at(it, 2), operand_at(it, 1)};
   const auto [left, right] = operands;
@@ -238,7 +252,7 @@ Followed apply_operator(const Instruction& it, const Operator& what, bool in_pla
   const auto is_real = [](PyObject* one) { return PyFloat_Check(one) || PyLong_Check(one); };
   return begin_taped_call(
       it.reader,
-      {.operands = {{special(writes ? "i" : "", what.name)}, take_at(it, 2), take_at(it, 1)},
+      {.operands = {{function_for(what, operands, writes, tests)}, take_at(it, 2), take_at(it, 1)},
        .effect = writes ? Effect::kWritesArray : Effect::kNone,
        .scalar = is_real(left.object) && is_real(right.object) ? what.scalar : std::nullopt,
        .written = writes ? left.object : nullptr},
@@ -257,28 +271,41 @@ Followed fixed_operator(const Instruction& it) {
 }
 
 Followed compare(const Instruction& it) {
-  // From Python 3.13 the instruction may also test its result, which an array does not allow.
-  const bool tests_array = kComparisonsMayTest && (it.argument & 16) != 0 &&
-                           (!is_number(it.slot(1)) || !is_number(it.slot(2)));
-  return tests_array ? std::nullopt
-                     : apply_operator(it, kComparisons[it.argument >> kComparisonFlagBits], false);
+  return apply_operator(it, kComparisons[it.argument >> kComparisonFlagBits], /*in_place=*/false,
+                        /*tests=*/(it.argument & kComparisonTests) != 0);
 }
 
-Followed apply_to_top(const Instruction& it, const char* name, std::optional<ScalarOp> scalar) {
+Followed apply_to_top(const Instruction& it, PyObject* function, std::optional<ScalarOp> scalar) {
   if (!operand_at(it, 1).is_value()) {
     return std::nullopt;
   }
   const bool is_real = PyFloat_Check(it.slot(1)) || PyLong_Check(it.slot(1));
-  return begin_taped_call(it.reader,
-                          {.operands = {{special("", name)}, take_at(it, 1)},
-                           .scalar = is_real ? scalar : std::nullopt},
-                          it.slot(1));
+  return begin_taped_call(
+      it.reader,
+      {.operands = {{function}, take_at(it, 1)}, .scalar = is_real ? scalar : std::nullopt},
+      it.slot(1));
 }
 
-Followed negate(const Instruction& it) { return apply_to_top(it, "neg", ScalarOp::Neg); }
-Followed invert(const Instruction& it) { return apply_to_top(it, "invert", std::nullopt); }
+Followed negate(const Instruction& it) {
+  return apply_to_top(it, special("", "neg"), ScalarOp::Neg);
+}
+Followed invert(const Instruction& it) {
+  return apply_to_top(it, special("", "invert"), std::nullopt);
+}
 Followed deny(const Instruction& it) {
-  return is_constant(it.slot(1)) ? apply_to_top(it, "not", ScalarOp::Not) : test_truth(it);
+  return is_constant(it.slot(1)) ? apply_to_top(it, special("", "not"), ScalarOp::Not)
+                                 : test_truth(it);
+}
+
+/// This needs no guard yet: it may be for a `not`, and a jump guards what it tests.
+Followed convert_to_bool(const Instruction& it) {
+  if (PyBool_Check(it.peek(1))) {
+    shadow_of(it).flight().pushes = 0;
+    return kNative;
+  }
+  return is_constant(it.peek(1))
+             ? apply_to_top(it, imported_already("operator", "truth"), ScalarOp::Truth)
+             : test_truth(it);
 }
 
 // Attributes and items.
@@ -350,12 +377,12 @@ bool picks_anew(TapeWriter& tape, PyObject* container, const Operand& key, bool 
 }
 
 /// A tensor takes an array as an index by making a tensor of it.
-void convert_index(TapeWriter& tape, PyObject*& slot) {
+void convert_index(TapeWriter& tape, Slot& slot) {
   const Operand index = tape.operand_of(slot);
   if (index.is_value() && is_array(slot) && !tape.is_late({&index, 1})) {
     const Operand tensor =
         tape.compute({.operands = {{imported_already("torch", "tensor")}, index}});
-    Py_DECREF(std::exchange(slot, Py_NewRef(tensor.object)));
+    slot.replace(borrow(tensor.object));
   }
 }
 
@@ -510,7 +537,7 @@ Followed format_top(const Instruction& it, int count, const std::string& pattern
 
 /// The text that its `__format__` returns is the instruction's result.
 Followed format_tensor(const Instruction& it, int count) {
-  for (PyObject*& slot : it.stack.last(count)) {
+  for (Slot& slot : it.stack.last(count)) {
     shadow_of(it).pin(shadow_of(it).take(&slot));
     it.reader.use(slot, Depth::kDeep);
   }
@@ -556,7 +583,6 @@ constexpr InstructionRow<Follower> kComputing[] = {
     {{test_truth, 0},
      "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE "
      "POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE"},
-    {{test_truth}, "TO_BOOL"},
     {{test_truth_and_keep<true>, 0}, "JUMP_IF_TRUE_OR_POP"},
     {{test_truth_and_keep<false>, 0}, "JUMP_IF_FALSE_OR_POP"},
 
@@ -575,6 +601,7 @@ constexpr InstructionRow<Follower> kComputing[] = {
     {{negate}, "UNARY_NEGATIVE"},
     {{invert}, "UNARY_INVERT"},
     {{deny}, "UNARY_NOT"},
+    {{convert_to_bool}, "TO_BOOL"},
 
     {{load_from_value<kLoadAttributeFlagBits>}, "LOAD_ATTR"},
     {{load_from_value<0>}, "LOAD_METHOD"},

@@ -212,7 +212,7 @@ bool follow_list_method(Reader& reader, const Callee& callee) {
   return true;
 }
 
-bool follow_starred_unpacking(Reader& reader, PyObject*& top, int before, int after) {
+bool follow_starred_unpacking(Reader& reader, Slot& top, int before, int after) {
   if (!has_shadows(reader, reader.tape().operand_at(top)) || Py_SIZE(top) < before + after) {
     return false;
   }

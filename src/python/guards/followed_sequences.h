@@ -16,7 +16,7 @@ bool follow_repetition(Reader& reader, const Operand& sequence, const Operand& c
 /// For `list.insert` and its like. The shadows of the arguments are then the caller's to remove.
 bool follow_list_method(Reader& reader, const Callee& callee);
 /// `a, *rest, z = sequence`, which is in `top`, with that many names before and after the star.
-bool follow_starred_unpacking(Reader& reader, PyObject*& top, int before, int after);
+bool follow_starred_unpacking(Reader& reader, Slot& top, int before, int after);
 
 /// `==` and `!=`, and `in`, of sizes. The answer is guarded.
 bool follow_comparison(Reader& reader, const Operand& left, const Operand& right);

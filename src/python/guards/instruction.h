@@ -5,6 +5,7 @@
 #include <sstream>
 #include <string>
 
+#include "python/cpython/bytecode.h"
 #include "python/cpython/frame.h"
 #include "python/guards/reader.h"
 
@@ -24,17 +25,17 @@ struct FrameTrace {
 struct Instruction {
   Reader& reader;
   const Frame& frame;
-  std::span<PyObject*> stack;
+  std::span<Slot> stack;
   int argument;
   int opcode;
   FrameTrace& frame_trace;
 
   /// 1 is the top. Null beyond the bottom.
   PyObject* peek(size_t depth) const {
-    return depth <= stack.size() ? stack[stack.size() - depth] : nullptr;
+    return depth <= stack.size() ? stack[stack.size() - depth].get() : nullptr;
   }
   /// As `peek`. 0 and below are the slots that it may push to.
-  PyObject*& slot(int depth) const { return stack.data()[std::ssize(stack) - depth]; }
+  Slot& slot(int depth) const { return stack.data()[std::ssize(stack) - depth]; }
   PyObject* name(int shift = 0) const {
     return PyTuple_GET_ITEM(frame.code()->co_names, argument >> shift);
   }
@@ -49,16 +50,15 @@ struct InstructionRow {
 };
 
 template <class Entry>
-std::array<Entry, 256> by_opcode(std::span<const InstructionRow<Entry>> rows, Entry otherwise) {
-  std::array<Entry, 256> entries{};
+std::array<Entry, kOpcodeCount> by_opcode(std::span<const InstructionRow<Entry>> rows,
+                                          Entry otherwise) {
+  std::array<Entry, kOpcodeCount> entries{};
   entries.fill(otherwise);
-  const py::dict opcodes = py::module_::import("opcode").attr("opmap");
   for (const InstructionRow<Entry>& row : rows) {
     std::istringstream names(row.names);
     for (std::string name; names >> name;) {
-      // Larger numbers belong to instructions that only the compiler uses.
-      if (opcodes.contains(name) && py::cast<size_t>(opcodes[name.c_str()]) < entries.size()) {
-        entries[py::cast<size_t>(opcodes[name.c_str()])] = row.entry;
+      if (const std::optional<int> opcode = opcode_named(name)) {
+        entries[*opcode] = row.entry;
       }
     }
   }

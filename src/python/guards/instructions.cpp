@@ -1,5 +1,5 @@
-// One table serves Python 3.10 to 3.13: it goes by the names of instructions, and those that the
-// running version lacks are passed over. An instruction that is not in the table refuses the
+// One table serves every version of Python: it goes by the names of instructions, and those that
+// the running version lacks are passed over. An instruction that is not in the table refuses the
 // recording.
 
 #include "python/guards/instructions.h"
@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "python/cpython/version.h"
 #include "python/guards/native_paths.h"
 #include "python/guards/taped_instructions.h"
 #include "support/check.h"
@@ -23,9 +22,8 @@ using Note = Continuation (*)(const Instruction&);
 Continuation nothing(const Instruction& /*instruction*/) { return kNative; }
 
 Continuation unknown(const Instruction& it) {
-  const py::object name = py::module_::import("opcode").attr("opname")[py::int_(it.opcode)];
   it.reader.refuse(
-      concat("it runs the instruction ", text_of(name.ptr()), ", which stoker cannot follow"),
+      concat("it runs the instruction ", name_of_opcode(it.opcode), ", which stoker cannot follow"),
       "Move that code out of the function.");
   return kNative;
 }
@@ -55,6 +53,11 @@ Continuation compare_objects(const Instruction& it) {
 /// A bit of the argument says whether a format lies above the value.
 Continuation format_value(const Instruction& it) {
   return (it.argument & 4) != 0 ? use_top<2, Depth::kDeep>(it) : use_top<1, Depth::kDeep>(it);
+}
+
+/// A field of a template string: a value, the text of its expression, and perhaps a format.
+Continuation interpolate(const Instruction& it) {
+  return (it.argument & 1) != 0 ? use_top<3, Depth::kDeep>(it) : use_top<2, Depth::kDeep>(it);
 }
 
 /// The argument is one of `INTRINSIC_PRINT` and the rest.
@@ -146,7 +149,7 @@ Continuation load_cell(const Instruction& it) {
 Continuation store_cell(const Instruction& it) {
   PyObject* cell = it.frame.cell(it.argument);
   // From Python 3.12, a comprehension makes its cells after the frame has begun.
-  if (std::ranges::count(it.frame.variables(), cell) > 0) {
+  if (std::ranges::count(it.frame.variables(), cell, &Slot::get) > 0) {
     it.reader.note_fresh(cell);
   }
   it.reader.set_cell(cell, it.frame.cell_name(it.argument), it.peek(1));
@@ -221,7 +224,7 @@ Continuation name_keywords(const Instruction& it) {
 template <size_t extra>
 Continuation call(const Instruction& it) {
   const size_t count = it.argument;
-  const std::span<PyObject*> slots = it.stack.last(count + 2 + extra).first(count + 2);
+  const std::span<Slot> slots = it.stack.last(count + 2 + extra).first(count + 2);
   PyObject* keywords = extra == 0 ? std::exchange(it.frame_trace.keywords, nullptr) : it.peek(1);
   return note_or_divert_call(
       it.reader, {slots[slots[0] == nullptr ? 1 : 0],
@@ -231,48 +234,51 @@ Continuation call(const Instruction& it) {
 template <size_t extra>
 Continuation call_function(const Instruction& it) {
   const size_t count = it.argument;
-  const std::span<PyObject*> slots = it.stack.last(count + 1 + extra).first(count + 1);
+  const std::span<Slot> slots = it.stack.last(count + 1 + extra).first(count + 1);
   return note_or_divert_call(it.reader,
                              {slots[0], slots.subspan(1), extra == 0 ? nullptr : it.peek(1)});
 }
 
 /// `positional` is a tuple or a list. `keywords` is a dictionary that the frame has just made, or
 /// null.
-Continuation call_unpacked(Reader& reader, PyObject*& callable, PyObject*& positional,
-                           PyObject* keywords) {
-  const py::list all = members_of(positional);
-  const auto count = static_cast<Py_ssize_t>(all.size());
+Continuation call_unpacked(Reader& reader, Slot& callable, Slot& positional, PyObject* keywords) {
+  const py::list given = members_of(positional);
   const py::tuple names = keywords == nullptr ? py::tuple() : py::tuple(members_of(keywords));
-  for (const py::handle name : names) {
-    check(PyList_Append(all.ptr(), PyDict_GetItem(keywords, name.ptr())));
-  }
-  const std::span arguments(PySequence_Fast_ITEMS(all.ptr()), all.size());
-  const std::vector before(arguments.begin(), arguments.end());
+  // Shadows go by the addresses of these.
+  std::vector<Slot> arguments;
+  arguments.reserve(given.size() + names.size());
   Shadow& shadow = reader.tape().shadow();
-  for (Py_ssize_t index = 0; shadow.has_places() && index < std::ssize(arguments); ++index) {
-    const ValueId value =
-        index < count
-            ? shadow.at(positional, Accessor::index(index))
-            : shadow.at(keywords, Accessor::item(PyTuple_GET_ITEM(names.ptr(), index - count)));
-    shadow.put(&arguments[index], {arguments[index], value});
+  const auto add = [&](py::handle argument, PyObject* holder, const Accessor& place) {
+    shadow.put(&arguments.emplace_back(borrow(argument)),
+               {argument.ptr(), shadow.at(holder, place)});
+  };
+  for (const py::handle argument : given) {
+    add(argument, positional, Accessor::index(std::ssize(arguments)));
   }
+  for (const py::handle name : names) {
+    add(PyDict_GetItem(keywords, name.ptr()), keywords, Accessor::item(name.ptr()));
+  }
+  const std::vector<PyObject*> before(arguments.begin(), arguments.end());
   const Continuation continuation = note_or_divert_call(reader, {callable, arguments, names.ptr()});
-  if (!std::ranges::equal(arguments, before)) {
-    Py_DECREF(
-        std::exchange(positional, checked(PyList_GetSlice(all.ptr(), 0, count)).release().ptr()));
+  if (!std::ranges::equal(arguments, before, {}, &Slot::get)) {
+    for (size_t index = 0; index < given.size(); ++index) {
+      given[index] = py::handle(arguments[index].get());
+    }
+    positional.replace(given);
     for (size_t index = 0; index < names.size(); ++index) {
-      check(
-          PyDict_SetItem(keywords, PyTuple_GET_ITEM(names.ptr(), index), arguments[count + index]));
+      check(PyDict_SetItem(keywords, PyTuple_GET_ITEM(names.ptr(), index),
+                           arguments[given.size() + index]));
     }
   }
   return continuation;
 }
 
 Continuation call_unpacking(const Instruction& it) {
-  const size_t with_keywords = it.argument & 1;
-  PyObject*& positional = it.stack.last(1 + with_keywords).front();
-  PyObject*& callable = it.stack.last(kUnpackingCallDepth + with_keywords).front();
-  PyObject* keywords = with_keywords != 0 && PyDict_Check(it.peek(1)) ? it.peek(1) : nullptr;
+  const UnpackingCall layout(it.argument);
+  Slot& positional = it.slot(layout.positional_depth);
+  Slot& callable = it.slot(layout.callable_depth);
+  PyObject* top = layout.has_slot_for_keywords ? it.peek(1) : nullptr;
+  PyObject* keywords = top != nullptr && PyDict_Check(top) ? top : nullptr;
   const bool is_sequence = PyTuple_Check(positional) || PyList_Check(positional);
   Shadow& shadow = it.reader.tape().shadow();
   shadow.pin(it.reader.tape().operand_at(positional));
@@ -296,8 +302,9 @@ Continuation call_unpacking(const Instruction& it) {
 
 constexpr InstructionRow<Note> kInstructionRows[] = {
     {nothing,
-     "EXTENDED_ARG NOP RESUME POP_TOP PUSH_NULL COPY SWAP DUP_TOP DUP_TOP_TWO ROT_TWO ROT_THREE "
-     "ROT_FOUR ROT_N "
+     "EXTENDED_ARG NOP NOT_TAKEN RESUME POP_TOP POP_ITER PUSH_NULL COPY SWAP DUP_TOP DUP_TOP_TWO "
+     "ROT_TWO ROT_THREE ROT_FOUR ROT_N "
+     "LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW "
      "LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST STORE_FAST "
      "STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST DELETE_FAST STORE_NAME LOAD_CLOSURE MAKE_CELL "
      "COPY_FREE_VARS SET_FUNCTION_ATTRIBUTE PRECALL IS_OP JUMP_FORWARD JUMP_BACKWARD "
@@ -315,7 +322,7 @@ constexpr InstructionRow<Note> kInstructionRows[] = {
      "JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP"},
     {use_top<1, Depth::kItems>,
      "GET_ITER GET_YIELD_FROM_ITER DICT_UPDATE DICT_MERGE "
-     "BEFORE_WITH SETUP_WITH"},
+     "BEFORE_WITH SETUP_WITH LOAD_SPECIAL"},
     {compare_objects, "COMPARE_OP"},
     {use_top<1, Depth::kDeep>,
      "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT SET_ADD SET_UPDATE FORMAT_SIMPLE CONVERT_VALUE "
@@ -327,7 +334,8 @@ constexpr InstructionRow<Note> kInstructionRows[] = {
      "BINARY_MATRIX_MULTIPLY BINARY_FLOOR_DIVIDE BINARY_MODULO BINARY_LSHIFT BINARY_RSHIFT "
      "BINARY_AND BINARY_OR BINARY_XOR INPLACE_MATRIX_MULTIPLY INPLACE_FLOOR_DIVIDE INPLACE_MODULO "
      "INPLACE_LSHIFT INPLACE_RSHIFT INPLACE_AND INPLACE_OR INPLACE_XOR FORMAT_WITH_SPEC MATCH_KEYS "
-     "COPY_DICT_WITHOUT_KEYS"},
+     "COPY_DICT_WITHOUT_KEYS BUILD_TEMPLATE"},
+    {interpolate, "BUILD_INTERPOLATION"},
     {format_value, "FORMAT_VALUE"},
     {call_intrinsic, "CALL_INTRINSIC_1"},
     {use_top<3, Depth::kDeep>, "BINARY_SLICE"},
@@ -370,18 +378,7 @@ constexpr InstructionRow<Note> kInstructionRows[] = {
 
 Continuation note_instruction(Reader& reader, const Frame& frame, FrameTrace& frame_trace) {
   static const std::array notes = by_opcode<Note>(kInstructionRows, unknown);
-  static const int prefix = py::module_::import("opcode").attr("EXTENDED_ARG").cast<int>();
-  const uint8_t* bytecode = frame_trace.bytecode;
-  int offset = frame.offset();
-  while (!kTracesPastPrefixes && bytecode[offset] == prefix) {
-    offset += 2;
-  }
-  const int opcode = bytecode[offset];
-  int argument = bytecode[offset + 1];
-  for (int shift = 8; offset >= 2 && bytecode[offset - 2] == prefix; shift += 8) {
-    offset -= 2;
-    argument |= bytecode[offset + 1] << shift;
-  }
+  const auto [opcode, argument] = decode(frame_trace.bytecode, frame.offset());
   const Instruction instruction{reader, frame, frame.stack(), argument, opcode, frame_trace};
   const std::optional<Continuation> followed = follow_values(instruction);
   return followed ? *followed : notes[opcode](instruction);

@@ -19,49 +19,50 @@ struct PlatformRule {
   std::string_view cause;
   std::string_view remedy;
   /// Given the frame's variables, arguments first.
-  void (*note)(Reader&, std::span<PyObject*>) = nullptr;
+  void (*note)(Reader&, std::span<Slot>) = nullptr;
   bool is_followed = false;
 };
 
 namespace {
 
 /// Guards the length of the hook table, so that a new hook is detected.
-void measure_hook_table(Reader& reader, std::span<PyObject*> variables) {
+void measure_hook_table(Reader& reader, std::span<Slot> variables) {
   reader.use(variables[1], Depth::kLength);
 }
 
-void get_module(Reader& reader, std::span<PyObject*> variables) { reader.get_module(variables[0]); }
+void get_module(Reader& reader, std::span<Slot> variables) { reader.get_module(variables[0]); }
 
 /// Before Python 3.12 a cached property has a lock, which guards only the filling of its cache.
-void ignore_lock(Reader& reader, std::span<PyObject*> variables) {
+void ignore_lock(Reader& reader, std::span<Slot> variables) {
   reader.ignore_state_of(py::getattr(variables[0], "lock", py::none()).ptr());
 }
 
 /// Once CUDA is initialised, this lock guards nothing.
-void ignore_cuda_lock(Reader& reader, std::span<PyObject*> /*variables*/) {
+void ignore_cuda_lock(Reader& reader, std::span<Slot> /*variables*/) {
   static PyObject* const lock = imported("torch.cuda", "_initialization_lock");
   reader.ignore_state_of(lock);
 }
 
 /// The token changes when any class is registered with an abstract one.
-void guard_abc_token(Reader& reader, std::span<PyObject*> /*variables*/) {
+void guard_abc_token(Reader& reader, std::span<Slot> /*variables*/) {
   static PyObject* const token = imported("abc", "get_cache_token");
   reader.guard_result(token, "abc.get_cache_token", {});
 }
 
 /// A hook that is added to a lasting tensor is refused, and is left as it was given.
-void relay_hook(Reader& reader, std::span<PyObject*> variables) {
+void relay_hook(Reader& reader, std::span<Slot> variables) {
   if (reader.find(variables[0]) == kNoEntry) {
     relay(variables[1]);
   }
 }
 
 /// The native function behind an overload has no name.
-void note_overload(Reader& reader, std::span<PyObject*> variables) {
+void note_overload(Reader& reader, std::span<Slot> variables) {
   const auto name =
       py::handle(variables[0]).attr("_schema").attr("name").attr("replace")("::", ".");
   const std::string full = concat("torch._ops.", text_of(name.ptr()));
-  const Operands arguments(PySequence_Fast_ITEMS(variables[1]), PyTuple_GET_SIZE(variables[1]));
+  PyObject* given = variables[1];
+  const Operands arguments(PySequence_Fast_ITEMS(given), PyTuple_GET_SIZE(given));
   apply_rule(rule_for_op(full), {reader, variables[0], full, arguments});
 }
 
@@ -73,6 +74,7 @@ constexpr auto kRules = std::to_array<PlatformRule>({
     {"importlib._bootstrap_external"},
     {"_frozen_importlib"},
     {"warnings"},
+    {"_py_warnings"},
     {"linecache"},
     {"traceback", "print_exc", kPrintsTraceback, kDefer},
     {"traceback", "print_exception", kPrintsTraceback, kDefer},

@@ -147,14 +147,13 @@ class SizeLoan {
   }
 
   /// The slot holds `operand`, which varies.
-  void replace(PyObject*& slot, const Operand& operand) {
+  void replace(Slot& slot, const Operand& operand) {
     if (operand.is_value() && !can_stand_in(operand)) {
       return;
     }
     const py::object stand_in = operand.is_value() ? for_value(operand) : for_items(slot);
     tape_.shadow().take(&slot);
-    tape_.shadow().flight().replaced.push_back(
-        py::reinterpret_steal<py::object>(std::exchange(slot, Py_NewRef(stand_in.ptr()))));
+    tape_.shadow().flight().replaced.push_back(slot.replace(stand_in));
   }
 
  private:
@@ -216,7 +215,7 @@ void lend_sizes(Reader& reader, Callee& callee, const CallSite& site) {
   const size_t first = callee.is_bound ? 1 : 0;
   for (size_t index = first; index < callee.operands.size(); ++index) {
     Operand& operand = callee.operands[index];
-    PyObject*& slot = site.arguments[index - first];
+    Slot& slot = site.arguments[index - first];
     if (capture::shape_env() == nullptr || !loan.varies(operand)) {
       continue;
     }
@@ -230,7 +229,7 @@ void lend_sizes(Reader& reader, Callee& callee, const CallSite& site) {
   }
 }
 
-void lend_sizes(Reader& reader, PyObject*& subscript) {
+void lend_sizes(Reader& reader, Slot& subscript) {
   SizeLoan loan(reader);
   // In a subscript, torch makes a tensor of a list.
   if (const Operand operand = reader.tape().operand_at(subscript);
@@ -239,7 +238,7 @@ void lend_sizes(Reader& reader, PyObject*& subscript) {
   }
 }
 
-void select_ahead(Reader& reader, PyObject*& tensor, PyObject*& subscript) {
+void select_ahead(Reader& reader, Slot& tensor, Slot& subscript) {
   const py::list items = members_of(
       PyTuple_CheckExact(subscript) ? subscript : py::make_tuple(py::handle(subscript)).ptr());
   const auto is_stand_in = [&](py::handle item) {
@@ -259,9 +258,8 @@ void select_ahead(Reader& reader, PyObject*& tensor, PyObject*& subscript) {
       check(PySequence_DelItem(items.ptr(), index));
     }
   }
-  reader.tape().shadow().flight().replaced.push_back(py::reinterpret_steal<py::object>(
-      std::exchange(subscript, py::tuple(items).release().ptr())));
-  Py_DECREF(std::exchange(tensor, checked(THPVariable_Wrap(selected)).release().ptr()));
+  reader.tape().shadow().flight().replaced.push_back(subscript.replace(py::tuple(items)));
+  tensor.replace(checked(THPVariable_Wrap(selected)));
 }
 
 }  // namespace stoker::python

@@ -157,7 +157,7 @@ std::optional<Callee> callee_of(TapeWriter& tape, const CallSite& site) {
     callee.is_bound = true;
     callee.operands.push_back(tape.operand_of(self));
   }
-  for (PyObject*& slot : site.arguments) {
+  for (Slot& slot : site.arguments) {
     callee.operands.push_back(tape.operand_at(slot));
   }
   return callee;
@@ -206,7 +206,7 @@ py::object make_caller() {
 
 }  // namespace
 
-Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot) {
+Continuation begin_taped_call(Reader& reader, TapedCall call, Slot& slot) {
   static const py::handle stand_in = imported("stoker._tape", "Logged");
   TapeWriter& tape = reader.tape();
   if (const std::optional<Operand> folded = tape.fold(call)) {
@@ -234,7 +234,7 @@ Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot) {
           return HostLog::Call{.result = result, .error = error, .is_own_array = is_own}.outcome();
         });
     // The call's operands are borrowed.
-    Py_DECREF(reader.keep(std::exchange(slot, stand_in(outcome).release().ptr())));
+    reader.keep(slot.replace(stand_in(outcome)));
   }
   return kNative;
 }
@@ -244,7 +244,7 @@ std::optional<Continuation> follow_call(Reader& reader, const CallSite& site) {
   Shadow& shadow = tape.shadow();
   std::optional<Callee> callee = callee_of(tape, site);
   const auto take_all = [&] {
-    for (PyObject*& slot : site.arguments) {
+    for (Slot& slot : site.arguments) {
       shadow.take(&slot);
     }
   };

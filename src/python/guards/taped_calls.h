@@ -18,6 +18,6 @@ void pass_arguments(Reader& reader, const CallSite& site);
 
 /// The running instruction is about to make the call. If a logged call stands in for it, `slot`
 /// gets an object that gives its outcome.
-Continuation begin_taped_call(Reader& reader, TapedCall call, PyObject*& slot);
+Continuation begin_taped_call(Reader& reader, TapedCall call, Slot& slot);
 
 }  // namespace stoker::python

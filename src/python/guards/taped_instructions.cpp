@@ -29,10 +29,10 @@ void land_instruction(Reader& reader, const Frame& frame, const Continuation& co
     return;
   }
   // From Python 3.13, a null lies above an attribute that is about to be called.
-  const std::span<PyObject*> stack = frame.stack();
-  PyObject** result =
-      stack.empty() ? nullptr
-                    : &stack.last(stack.back() == nullptr && stack.size() > 1 ? 2 : 1).front();
+  const std::span<Slot> stack = frame.stack();
+  Slot* result = stack.empty()
+                     ? nullptr
+                     : &stack.last(stack.back() == nullptr && stack.size() > 1 ? 2 : 1).front();
   Operand value;
   if (flight.call != kNoValue) {
     flight.scope.reset();

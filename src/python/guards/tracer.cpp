@@ -96,6 +96,7 @@ void Tracer::uninstall() {
   } else {
     reader_.refuse("it installs a trace function, as a debugger does", "Do that before the call.");
   }
+  events_.reset();
   collector_.reset();
 }
 
@@ -186,7 +187,7 @@ void Tracer::begin_frame(PyFrameObject* raw) {
     activation.code_owner = code.code_owner;
     activation.owns_line = true;
   }
-  frame.report_instructions(true);
+  events_.value().start(frame);
 }
 
 void Tracer::cover(const Frame& frame) {
@@ -204,7 +205,7 @@ void Tracer::cover(const Frame& frame) {
 void Tracer::stop_tracing_frames() {
   for (Activation& activation : std::span(stack_).subspan(1)) {
     Frame(activation.frame).report_lines(true);
-    Frame(activation.frame).report_instructions(false);
+    InstructionEvents::stop(Frame(activation.frame));
     activation.frame_trace = {};
     activation.ignores_callees = true;
   }
@@ -258,7 +259,7 @@ void Tracer::leave(PyFrameObject* raw) {
     options_.calls->leave(call);
   }
   if (was_followed) {
-    frame.report_instructions(false);
+    InstructionEvents::stop(frame);
   }
 }
 
@@ -272,7 +273,7 @@ void Tracer::handle(PyFrameObject* frame, int event) {
     return;
   }
   const bool is_followed = activation.frame_trace.bytecode != nullptr;
-  if (event == PyTrace_OPCODE && is_followed) {
+  if (event == InstructionEvents::kEvent && is_followed) {
     activation.is_silent = false;
     activation.reader->line = activation.line;
     activation.reader->line.call = activation.call;
@@ -318,7 +319,7 @@ int Tracer::trace(PyObject* /*argument*/, PyFrameObject* frame, int event, PyObj
                          "Please report this.");
   }
   const TraceFunction& chained = self->chained_;
-  if (chained.function == nullptr || event == PyTrace_OPCODE) {
+  if (chained.function == nullptr || event == InstructionEvents::kEvent) {
     return 0;
   }
   return chained.function(chained.argument.ptr(), frame, event, detail);

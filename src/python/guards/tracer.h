@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "python/cpython/tracing.h"
 #include "python/guards/call_tree.h"
 #include "python/guards/collector.h"
 #include "python/guards/instructions.h"
@@ -111,6 +112,7 @@ class Tracer {
   TraceFunction previous_;
   /// The trace function that events are forwarded to.
   TraceFunction chained_;
+  std::optional<InstructionEvents> events_{std::in_place, trace};
   std::optional<Collector> collector_{std::in_place};
   std::unordered_map<PyCodeObject*, Code> codes_;
   /// The first stands for the caller.

@@ -1,4 +1,4 @@
-// Uses private names of the module `warnings`, which Python 3.10 to 3.13 all have.
+// Uses private names of the module `warnings`.
 
 #include "python/guards/warnings.h"
 
@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "python/cpython/frame.h"
+#include "python/cpython/warning_state.h"
 #include "python/snapshot/tensors.h"
 #include "python/snapshot/values.h"
 #include "support/check.h"
@@ -36,7 +37,8 @@ PyObject* registry_key() {
 
 /// What `catch_warnings(record=True)` and an assignment to `showwarning` replace.
 py::tuple current_show_functions() {
-  return py::make_tuple(module().attr("showwarning"), module().attr("_showwarnmsg_impl"));
+  return py::make_tuple(module().attr("showwarning"), module().attr("_showwarnmsg_impl"),
+                        warning_log_id());
 }
 
 /// The frames above the running one are alive, so this borrows.
@@ -77,7 +79,7 @@ class WarningWatch::Hooks {
   void retain() {
     if (watches_++ == 0) {
       real_show_ = exchange(kShow, show_);
-      real_reset_ = exchange(kReset, reset_);
+      real_reset_ = exchange(kFiltersChanged, reset_);
     }
   }
 
@@ -86,7 +88,7 @@ class WarningWatch::Hooks {
       return;
     }
     exchange(kShow, real_show_);
-    exchange(kReset, real_reset_);
+    exchange(kFiltersChanged, real_reset_);
     for (const py::object& registry : std::exchange(registries_, {})) {
       replace_values(registry.ptr(), spy_.ptr(), Py_True);
     }
@@ -109,7 +111,6 @@ class WarningWatch::Hooks {
 
  private:
   static constexpr const char* kShow = "_showwarnmsg";
-  static constexpr const char* kReset = "_filters_mutated";
 
   /// A pattern that matches, and a mark in a registry that is false, on watched threads alone.
   struct Spy {};
@@ -170,9 +171,10 @@ WarningEvents::Place WarningEvents::locate(const Place& place) {
     frame = caller_of(frame);
   }
   static PyObject* const sys = intern("sys");
+  static PyObject* const file = intern(kFileBeyondTheStack);
   static PyObject* const nameless = intern("<string>");
   if (frame == nullptr) {
-    return {sys, 1, sys, PyModule_GetDict(py::module_::import("sys").ptr())};
+    return {file, kLineBeyondTheStack, sys, PyModule_GetDict(py::module_::import("sys").ptr())};
   }
   PyObject* name = PyDict_GetItemString(globals_of(frame), "__name__");
   return {Frame(frame).code()->co_filename, PyFrame_GetLineNumber(frame),
@@ -180,7 +182,7 @@ WarningEvents::Place WarningEvents::locate(const Place& place) {
 }
 
 py::object WarningEvents::action_for(const Event& event, const Place& place) {
-  for (const py::handle item : py::list(module().attr("filters"))) {
+  for (const py::handle item : py::list(warning_filters())) {
     const auto filter = py::cast<py::tuple>(item);
     const int line = filter[4].cast<int>();
     if (PyType_IsSubtype(as_type(event.category), as_type(filter[2].ptr())) != 0 &&
@@ -249,7 +251,7 @@ void WarningEvents::repeat() const {
 WarningWatch::WarningWatch(KeepAlive& keep)
     : keep_(keep),
       outer_(warning_watch),
-      filters_(module().attr("filters")),
+      filters_(warning_filters()),
       show_functions_(current_show_functions()),
       filter_(Hooks::instance().make_filter()) {
   check(PyList_Insert(filters_.ptr(), 0, filter_.ptr()));
@@ -275,8 +277,8 @@ WarningWatch::~WarningWatch() {
   warning_watch = outer_;
   const py::error_scope pending;
   // A `catch_warnings` that is still open has a copy of the list.
-  for (PyObject* filters :
-       {filters_.ptr(), PyDict_GetItemString(PyModule_GetDict(module().ptr()), "filters")}) {
+  const py::object current = warning_filters();
+  for (PyObject* filters : {filters_.ptr(), current.ptr()}) {
     if (const std::optional<Py_ssize_t> position = position_in(filters)) {
       PyList_SetSlice(filters, *position, *position + 1, nullptr);
     }
@@ -358,7 +360,7 @@ WarningEvents::Place WarningWatch::place_of(py::handle message, py::handle modul
     }
   }
   // Its `stacklevel` led past the last frame.
-  if (text_of(place.file) == "sys") {
+  if (text_of(place.file) == kFileBeyondTheStack) {
     return WarningEvents::locate({.level = std::numeric_limits<int>::max()});
   }
   return place;
@@ -408,7 +410,7 @@ bool WarningEvents::catches(const Event& warning) const {
 WarningEvents WarningWatch::finish() && {
   using enum WarningEvents::Event::Kind;
   std::vector<WarningEvents::Event>& events = warnings_.events_;
-  const py::list filters = module().attr("filters");
+  const py::list filters = warning_filters();
   const std::optional<Py_ssize_t> position = position_in(filters.ptr());
   if (!position) {
     const std::string cause = "the warning filters are replaced while it runs";

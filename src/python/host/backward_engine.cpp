@@ -26,7 +26,6 @@
 namespace stoker::python {
 namespace {
 
-using compiled_autograd::BackwardRequest;
 using compiled_autograd::Scope;
 using engine::Edge;
 
@@ -99,11 +98,13 @@ struct BackwardCall {
   bool allow_unused = false;
 };
 
-/// None for a call that the engine would reject, which is left to raise its own error.
+/// None for a call that is left to the engine: one that it would reject with an error of its own,
+/// or that asks for its check on sums.
 std::optional<BackwardCall> parse(PyObject* arguments, PyObject* keywords) {
-  static std::array<const char*, 8> names = {"tensors",         "grad_tensors", "keep_graph",
-                                             "create_graph",    "inputs",       "allow_unreachable",
-                                             "accumulate_grad", nullptr};
+  static std::array<const char*, 9> names = {
+      "tensors", "grad_tensors",      "keep_graph",      "create_graph",
+      "inputs",  "allow_unreachable", "accumulate_grad", "disallow_implicit_grad_accumulation",
+      nullptr};
   PyObject* roots = nullptr;
   PyObject* gradients = nullptr;
   PyObject* inputs = nullptr;
@@ -111,11 +112,13 @@ std::optional<BackwardCall> parse(PyObject* arguments, PyObject* keywords) {
   int create = 0;
   int allow_unused = 0;
   int accumulate = 0;
+  int forbids_sums = 0;
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the C API's signature
-  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O!ii|O!ii",
+  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O!ii|O!iip",
                                   const_cast<char**>(names.data()), &PyTuple_Type, &roots,
                                   &PyTuple_Type, &gradients, &keep, &create, &PyTuple_Type, &inputs,
-                                  &allow_unused, &accumulate) == 0) {
+                                  &allow_unused, &accumulate, &forbids_sums) == 0 ||
+      forbids_sums != 0) {
     PyErr_Clear();
     return std::nullopt;
   }

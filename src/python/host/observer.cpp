@@ -51,19 +51,23 @@ Returned invoke_traced(Reader& reader, KeepAlive& keep, PyObject* callable, cons
                   "Use a version of CPython that the manual lists.");
   }
   const py::list values = given.list();
-  const Arguments arguments = given.with(values);
-  const auto [function, rest] = Invocation(callable, arguments);
-  const std::span slots(PySequence_Fast_ITEMS(values.ptr()), values.size());
+  std::vector<Slot> slots;
+  for (const py::handle value : values) {
+    slots.emplace_back(borrow(value));
+  }
   TapeWriter& tape = reader.tape();
   for (EntryId id = 0; tape.follows_state() && id < reader.snapshot().size(); ++id) {
     if (const Accessor place = reader.snapshot()[id].accessor;
         place.kind == Accessor::Kind::kArgument && reader.snapshot()[id].stage == 0) {
       tape.shadow().put(&slots[place.number],
                         tape.adopt(slots[place.number], tape.load_argument(id)));
+      values[place.number] = py::handle(slots[place.number].get());
     }
   }
-  PyObject* callee = function;
-  pass_arguments(reader, {callee, slots.last(rest.size()), rest.keywords});
+  const Arguments arguments = given.with(values);
+  const auto [function, rest] = Invocation(callable, arguments);
+  Slot callee(borrow(function));
+  pass_arguments(reader, {callee, std::span(slots).last(rest.size()), rest.keywords});
   const Continuation continuation =
       note_call(reader, function, {rest.values, static_cast<size_t>(rest.size())});
   Returned returned;

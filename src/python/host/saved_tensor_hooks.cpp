@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "python/cpython/frame.h"
+#include "python/cpython/tracing.h"
 #include "python/host/call.h"
 #include "python/snapshot/values.h"
 #include "support/hash.h"

@@ -1,4 +1,4 @@
-// Uses three of CPython's private functions, which Python 3.10 to 3.13 all export.
+// Uses three of CPython's private functions, which Python 3.10 to 3.14 all export.
 
 #include "python/snapshot/accessor.h"
 

@@ -226,8 +226,9 @@ bool GuardTable::sharing_holds(int stage) {
     }
   }
   for (const EntryId id : moved_) {
-    // An object with one reference is in one place.
-    if (entries_[id].stage != stage || Py_REFCNT(found_[id]) == 1) {
+    // An object with one reference is in one place, but any number of arguments may borrow it.
+    const bool is_argument = entries_[id].accessor.kind == Kind::kArgument;
+    if (entries_[id].stage != stage || (Py_REFCNT(found_[id]) == 1 && !is_argument)) {
       continue;
     }
     for (const EntryId other : distinct_) {

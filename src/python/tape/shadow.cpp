@@ -28,7 +28,7 @@ void Shadow::pin(const Operand& operand) const {
 /// Finds the parameter that the operand has become, in the frame that has just begun.
 void Shadow::receive(const Frame& frame, Flight::Passed& passed) {
   PyCodeObject* code = frame.code();
-  const std::span<PyObject*> variables = frame.variables();
+  const std::span<Slot> variables = frame.variables();
   const Py_ssize_t named = code->co_argcount + code->co_kwonlyargcount;
   const bool takes_more = (code->co_flags & CO_VARARGS) != 0;
   const auto contents = [](PyObject* variable) {
@@ -189,7 +189,7 @@ void Shadow::land_items(Flight& flight, PyObject* container) {
   });
 }
 
-Operand Shadow::land(std::span<PyObject*> stack, PyObject* result) {
+Operand Shadow::land(std::span<Slot> stack, PyObject* result) {
   Activation& frame = frames_.back();
   Flight& flight = frame.flight;
   Operand offer = land_ints(flight, flight.takes_offers ? result : nullptr);
@@ -201,8 +201,8 @@ Operand Shadow::land(std::span<PyObject*> stack, PyObject* result) {
   pin_loose_ends(flight);
 
   // A frame's variables lie below its stack.
-  PyObject* const* kept = stack.data() + std::max<Py_ssize_t>(std::ssize(stack) - flight.pushes, 0);
-  std::erase_if(frame.slots, [&](const Slot& slot) {
+  const Slot* kept = stack.data() + std::max<Py_ssize_t>(std::ssize(stack) - flight.pushes, 0);
+  std::erase_if(frame.slots, [&](const Held& slot) {
     const bool is_lost = slot.address >= kept || *slot.address != slot.operand.object;
     pin(is_lost ? slot.operand : Operand());
     return is_lost;
@@ -215,14 +215,14 @@ void Shadow::abandon() {
   Activation& frame = frames_.back();
   pin_loose_ends(frame.flight);
   frame.flight = {.pushes = 0};
-  std::erase_if(frame.slots, [&](const Slot& slot) {
+  std::erase_if(frame.slots, [&](const Held& slot) {
     pin(slot.address >= frame.stack ? slot.operand : Operand());
     return slot.address >= frame.stack;
   });
 }
 
 void Shadow::pin_variables() {
-  for (const Slot& slot : frames_.back().slots) {
+  for (const Held& slot : frames_.back().slots) {
     pin(slot.operand);
   }
   // Its cells are among these.
@@ -233,22 +233,22 @@ void Shadow::pin_variables() {
   }
 }
 
-ValueId Shadow::at(PyObject* const* slot) const {
-  const std::vector<Slot>& slots = frames_.back().slots;
-  const auto found = std::ranges::find(slots, slot, &Slot::address);
+ValueId Shadow::at(const Slot* slot) const {
+  const std::vector<Held>& slots = frames_.back().slots;
+  const auto found = std::ranges::find(slots, slot, &Held::address);
   return found == slots.end() ? kNoValue : found->operand.value;
 }
 
-void Shadow::put(PyObject* const* slot, const Operand& operand) {
+void Shadow::put(const Slot* slot, const Operand& operand) {
   take(slot);
   if (operand.is_value()) {
     frames_.back().slots.push_back({slot, operand});
   }
 }
 
-Operand Shadow::take(PyObject* const* slot) {
-  std::vector<Slot>& slots = frames_.back().slots;
-  const auto found = std::ranges::find(slots, slot, &Slot::address);
+Operand Shadow::take(const Slot* slot) {
+  std::vector<Held>& slots = frames_.back().slots;
+  const auto found = std::ranges::find(slots, slot, &Held::address);
   if (found == slots.end()) {
     return {};
   }

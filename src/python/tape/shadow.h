@@ -97,7 +97,7 @@ class Shadow {
   Flight& flight() { return frames_.back().flight; }
   /// The innermost frame's instruction has run. Returns the offer that its result is, if any.
   /// `result` may be null.
-  Operand land(std::span<PyObject*> stack, PyObject* result);
+  Operand land(std::span<Slot> stack, PyObject* result);
 
   /// It has raised an error. The handler, if any, may drop any part of the stack.
   void abandon();
@@ -107,11 +107,11 @@ class Shadow {
   void pin_variables();
 
   bool has_slots() const { return !frames_.back().slots.empty(); }
-  ValueId at(PyObject* const* slot) const;
+  ValueId at(const Slot* slot) const;
   /// The slot is about to hold `operand`.
-  void put(PyObject* const* slot, const Operand& operand);
+  void put(const Slot* slot, const Operand& operand);
   /// Removes the slot's shadow. The caller has to see to the value.
-  Operand take(PyObject* const* slot);
+  Operand take(const Slot* slot);
   void pin(const Operand& operand) const;
 
   // Places in objects.
@@ -129,15 +129,15 @@ class Shadow {
   bool is_spared(PyObject* object) const;
 
  private:
-  struct Slot {
-    PyObject* const* address;
+  struct Held {
+    const Slot* address;
     Operand operand;
   };
   struct Activation {
-    std::vector<Slot> slots;
+    std::vector<Held> slots;
     Flight flight;
     /// The bottom of its stack.
-    PyObject* const* stack = nullptr;
+    const Slot* stack = nullptr;
     bool is_followed = true;
     /// The frame, if it may be resumed.
     py::object resumable;

@@ -127,7 +127,7 @@ Operand TapeWriter::operand_of(PyObject* object) {
   return {object, id == kNoEntry ? kNoValue : load_entry(id)};
 }
 
-Operand TapeWriter::operand_at(PyObject* const& slot) {
+Operand TapeWriter::operand_at(const Slot& slot) {
   const ValueId value = shadow_.at(&slot);
   return value == kNoValue ? operand_of(slot) : Operand{slot, value};
 }
@@ -234,13 +234,13 @@ void TapeWriter::load_numbers(EntryId container) {
       continue;
     }
     if (const Operand loaded = load(owner, container, place); loaded.is_value()) {
-      auto own = borrow(item);
-      shadow_.put(owner, place, adopt(own.ptr(), loaded));
-      place.write(owner, own.ptr());
+      Slot own(borrow(item));
+      shadow_.put(owner, place, adopt(own, loaded));
+      place.write(owner, own);
       // A replay has nothing to store, unless the code writes to the place too.
       Entry& entry = snapshot_[snapshot_.place(container, place)];
       entry.written = true;
-      entry.stored = own.ptr();
+      entry.stored = own;
     }
   }
 }
@@ -275,7 +275,7 @@ void TapeWriter::label(size_t first, const std::string& name) {
   }
 }
 
-Operand TapeWriter::adopt(PyObject*& slot, const Operand& operand) {
+Operand TapeWriter::adopt(Slot& slot, const Operand& operand) {
   if (!operand.is_value() || !PyFloat_CheckExact(slot)) {
     return operand;
   }
@@ -285,11 +285,11 @@ Operand TapeWriter::adopt(PyObject*& slot, const Operand& operand) {
     own = checked(PyFloat_FromDouble(PyFloat_AS_DOUBLE(slot)));
     by_identity_.emplace(own.ptr(), operand.value);
   }
-  Py_DECREF(std::exchange(slot, Py_NewRef(own.ptr())));
+  slot.replace(own);
   return {slot};
 }
 
-void TapeWriter::read_number(PyObject*& slot, bool is_of_floats) {
+void TapeWriter::read_number(Slot& slot, bool is_of_floats) {
   const bool is_recording = capture::is_recording();
   if (!is_number(slot) || !(is_recording || options_.given)) {
     return;

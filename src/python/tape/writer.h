@@ -107,7 +107,7 @@ class TapeWriter {
 
   /// `operand_at` for an object that no shadow is known for.
   Operand operand_of(PyObject* object);
-  Operand operand_at(PyObject* const& slot);
+  Operand operand_at(const Slot& slot);
   /// Of a tuple or a list.
   std::vector<Operand> items_of(PyObject* sequence);
   /// The code reads one place, and `id` is the entry of `owner`, if it has one.
@@ -124,9 +124,9 @@ class TapeWriter {
   void spare(PyObject* container);
   /// `slot` holds `operand`'s object, and is to hold its value. The object may be replaced by an
   /// equal one. Returns the value if the slot needs a shadow.
-  Operand adopt(PyObject*& slot, const Operand& operand);
+  Operand adopt(Slot& slot, const Operand& operand);
   /// `slot` holds what the last op read from a tensor.
-  void read_number(PyObject*& slot, bool is_of_floats);
+  void read_number(Slot& slot, bool is_of_floats);
   /// Whether the tape looks into this lasting container anew on each replay.
   bool is_live(PyObject* container);
   /// Whether it may change it too.
@@ -171,7 +171,7 @@ class TapeWriter {
   /// Returns the logged call that stands in for it, if any. `end_call` or `fail_call` follows.
   const HostLog::Call* begin_call(const TapedCall& call);
   /// `result` may be null. Returns as `adopt` does.
-  Operand end_call(ValueId id, PyObject** result);
+  Operand end_call(ValueId id, Slot* result);
   void fail_call(ValueId id);
   /// A custom op runs Python code, which may read and change what the tape does.
   void note_custom_op();
@@ -306,7 +306,7 @@ class TapeWriter {
   std::vector<py::object> state_now() const;
   uint64_t fingerprint_of_operands(const TapedCall& call);
   void check_unknown_code(ValueId id);
-  Operand adopt_result(ValueId id, PyObject*& slot);
+  Operand adopt_result(ValueId id, Slot& slot);
   void find_base(ValueId id);
 
   PyObject* object_of(Recipe::PieceId id) const;

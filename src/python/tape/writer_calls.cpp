@@ -398,7 +398,7 @@ void TapeWriter::find_base(ValueId id) {
   }
 }
 
-Operand TapeWriter::adopt_result(ValueId id, PyObject*& slot) {
+Operand TapeWriter::adopt_result(ValueId id, Slot& slot) {
   const bool is_unshared = Py_REFCNT(slot) == 1;
   const bool is_late = tape_.instructions[id].is_late;
   tape_.instructions[id].gives_own_array =
@@ -436,7 +436,7 @@ Operand TapeWriter::adopt_result(ValueId id, PyObject*& slot) {
   return adopt(slot, {slot, id});
 }
 
-Operand TapeWriter::end_call(ValueId id, PyObject** result) {
+Operand TapeWriter::end_call(ValueId id, Slot* result) {
   shadow_.flight().call = kNoValue;
   const TapedCall& call = running_.call;
   if (call.effect == Effect::kUnknown) {
@@ -506,7 +506,8 @@ Operand TapeWriter::compute(const TapedCall& call) {
     result = checked(
         PyObject_Vectorcall(call.operands[0].object, arguments.data(), arguments.size(), nullptr));
   }
-  const Operand operand = end_call(id, &result.ptr());
+  Slot slot(std::move(result));
+  const Operand operand = end_call(id, &slot);
   return operand.is_value() ? operand : operand_of(values_[id].object.ptr());
 }
 

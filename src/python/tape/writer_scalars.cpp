@@ -1,5 +1,6 @@
 // The part of a writer that brings numbers into the program.
 
+#include <ATen/Context.h>
 #include <stoker/ir/builder.h>
 
 #include <algorithm>
@@ -24,7 +25,7 @@ bool fits_program(PyObject* number) {
     return false;
   }
   constexpr size_t kMostBits = 44;
-  return PyFloat_Check(number) || _PyLong_NumBits(number) <= kMostBits;
+  return PyFloat_Check(number) || std::cmp_less_equal(_PyLong_NumBits(number), kMostBits);
 }
 
 ir::DType dtype_of(PyObject* number) {

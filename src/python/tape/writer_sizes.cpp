@@ -21,7 +21,7 @@ constexpr int kDeepestDerivation = 8;
 
 std::optional<int64_t> small_int(PyObject* object) {
   return object != nullptr && PyLong_CheckExact(object) &&
-                 _PyLong_NumBits(object) <= kMostBitsOfSize
+                 std::cmp_less_equal(_PyLong_NumBits(object), kMostBitsOfSize)
              ? std::optional<int64_t>(PyLong_AsLongLong(object))
              : std::nullopt;
 }
