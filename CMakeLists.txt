@@ -1,13 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 
-if(NOT CMAKE_CXX_COMPILER AND (SKBUILD OR NOT DEFINED ENV{CXX}))
-  # The compiler that stoker is tested with. Under pip, CXX is only the one that built Python.
-  find_program(stoker_clang clang++-19)
-  if(stoker_clang)
-    set(CMAKE_CXX_COMPILER "${stoker_clang}")
-  endif()
-endif()
-
+include(cmake/Clang.cmake)
 project(stoker VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STOKER_BUILD_PYTHON "Build the Python extension" ON)
@@ -50,9 +43,10 @@ target_include_directories(stoker PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 target_compile_definitions(stoker PRIVATE STOKER_IMPLEMENTATION STOKER_VERSION="${PROJECT_VERSION}"
                                           AT_PER_OPERATOR_HEADERS)
 target_link_libraries(stoker PUBLIC stoker::torch PRIVATE stoker_llvm)
-# Without --as-needed, Debian's LLVM would make the library depend on Z3.
+# Without --as-needed, Debian's LLVM would make the library depend on Z3. The build ID keys the disk
+# cache, and covers LLVM's version through src/cpu/about.cpp.
 target_link_options(stoker PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
-                    "$<$<CONFIG:Release>:LINKER:--as-needed,--gc-sections,--no-undefined>")
+                    LINKER:--build-id "$<$<CONFIG:Release>:LINKER:--as-needed,--gc-sections,--no-undefined>")
 
 if(STOKER_BUILD_PYTHON)
   file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS src/python/*.cpp)

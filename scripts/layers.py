@@ -58,6 +58,7 @@ CONFINED = [
     ),
     (r".*\bPY_(VERSION_HEX|MINOR_VERSION)\b", "tests Python's version", "python/cpython"),
     (r".*\bTORCH_(ABI_)?VERSION", "tests torch's version", "support/torch_version"),
+    (r".*\bLLVM_VERSION_(MAJOR|MINOR)\b", "tests LLVM's version", "jit/llvm_version"),
     (r"#include <xxhash\.h>", "includes xxHash", "support"),
 ]
 

@@ -18,6 +18,7 @@
 #include <utility>
 
 #include "jit/llvm_failures.h"
+#include "jit/llvm_version.h"
 #include "jit/vector_builder.h"
 #include "support/check.h"
 
@@ -60,14 +61,14 @@ std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
   static std::once_flag once;
   std::call_once(once, initialize_llvm);
   const Machine& machine = kMachines.at(static_cast<size_t>(target.isa));
+  const TargetTriple triple(machine.triple);
   std::string error;
-  const llvm::Target* found = llvm::TargetRegistry::lookupTarget(machine.triple, error);
+  const llvm::Target* found = llvm::TargetRegistry::lookupTarget(triple, error);
   STOKER_ASSERT(found != nullptr, error);
   llvm::TargetOptions options;
   options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
-  return std::unique_ptr<llvm::TargetMachine>(
-      found->createTargetMachine(machine.triple, machine.cpu, machine.features, options,
-                                 llvm::Reloc::PIC_, llvm::CodeModel::Small));
+  return std::unique_ptr<llvm::TargetMachine>(found->createTargetMachine(
+      triple, machine.cpu, machine.features, options, llvm::Reloc::PIC_, llvm::CodeModel::Small));
 }
 
 /// Without a handler, LLVM prints an error and exits.
@@ -90,7 +91,7 @@ struct Unit {
   }
 
   void fill(const llvm::TargetMachine& machine, const Target& target, const Emitter& emit) {
-    module.setTargetTriple(machine.getTargetTriple().str());
+    module.setTargetTriple(TargetTriple(machine.getTargetTriple().str()));
     module.setDataLayout(machine.createDataLayout());
     VectorBuilder builder(module, target);
     emit(builder);

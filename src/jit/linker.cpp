@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "jit/llvm_failures.h"
+#include "jit/llvm_version.h"
 #include "support/check.h"
 #include "support/environment.h"
 

@@ -57,6 +57,8 @@ def test_ptxas_accepts_every_kernel(name, tmp_path, monkeypatch):
     assert len(kernels) > 1
     # Each thread would have its own copy of the table of arguments there.
     assert not [kernel.name for kernel in kernels if ".local" in kernel.read_text()]
+    # LLVM ignores a mark that is in the form of another of its versions.
+    assert all(re.search(r"\.entry [^{]*\.maxntid \d", kernel.read_text()) for kernel in kernels)
     for architecture in ARCHITECTURES:
         spills = list(map(functools.partial(spilled_bytes, architecture), kernels))
         print(

@@ -56,6 +56,7 @@ def test_a_cycle_is_caught_at_its_upward_edge(tmp_path):
         ("src/api/a.h", "#include <torch/csrc/utils/pybind.h>", "includes Python"),
         ("src/python/guards/a.h", "#if PY_VERSION_HEX > 0", "tests Python's version"),
         ("src/support/a.h", "#if TORCH_VERSION_MINOR > 0", "tests torch's version"),
+        ("src/jit/a.h", "#if LLVM_VERSION_MAJOR > 0", "tests LLVM's version"),
         ("src/new/a.h", "", "has no layer"),
         ("src/ir/new/a.h", "", "has no layer"),
         ("include/stoker/new.h", "", "has no layer"),

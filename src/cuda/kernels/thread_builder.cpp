@@ -3,6 +3,7 @@
 #include <llvm/IR/IntrinsicsNVPTX.h>
 
 #include "cuda/kernels/limits.h"
+#include "jit/llvm_version.h"
 
 namespace stoker::cuda {
 namespace {
@@ -10,16 +11,6 @@ namespace {
 // NVPTX's address spaces.
 constexpr unsigned kGlobalSpace = 1;
 constexpr unsigned kSharedSpace = 3;
-
-void annotate(llvm::Function& kernel, llvm::StringRef name, int value) {
-  llvm::LLVMContext& context = kernel.getContext();
-  llvm::Constant* number = llvm::ConstantInt::get(llvm::Type::getInt32Ty(context), value);
-  kernel.getParent()
-      ->getOrInsertNamedMetadata("nvvm.annotations")
-      ->addOperand(llvm::MDNode::get(
-          context, {llvm::ValueAsMetadata::get(&kernel), llvm::MDString::get(context, name),
-                    llvm::ValueAsMetadata::get(number)}));
-}
 
 }  // namespace
 
@@ -41,10 +32,9 @@ ThreadBuilder::ThreadBuilder(jit::VectorBuilder& builder, int words, int threads
   kernel.addParamAttr(
       0, llvm::Attribute::getWithByValType(b_.getContext(), llvm::ArrayType::get(word, words)));
   kernel.addParamAttr(0, llvm::Attribute::getWithAlignment(b_.getContext(), llvm::Align(8)));
-  annotate(kernel, "kernel", 1);
-  annotate(kernel, "maxntidx", threads);
-  thread_ = b_.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_tid_x, {}, {});
-  block_ = b_.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_ctaid_x, {}, {});
+  jit::mark_as_gpu_kernel(kernel, threads);
+  thread_ = b_.CreateIntrinsic(word, llvm::Intrinsic::nvvm_read_ptx_sreg_tid_x, {});
+  block_ = b_.CreateIntrinsic(word, llvm::Intrinsic::nvvm_read_ptx_sreg_ctaid_x, {});
 }
 
 llvm::Value* ThreadBuilder::argument(ir::DType dtype, Value* base, int word) {
@@ -76,7 +66,7 @@ void ThreadBuilder::barrier() {
   if (is_emulated_) {
     b_.CreateCall(llvm::FunctionType::get(b_.getVoidTy(), false), yield_);
   } else {
-    b_.CreateIntrinsic(llvm::Intrinsic::nvvm_barrier0, {}, {});
+    jit::emit_block_barrier(b_);
   }
 }
 
