@@ -6,14 +6,13 @@ torch's C++ interface changes with each minor version, and a mismatch would cras
 import importlib.util
 from pathlib import Path
 
-import torch
-
 
 def check(built_for: str, installed: str) -> None:
     if installed.split(".")[:2] != built_for.split(".")[:2]:
         raise ImportError(
             f"this build of stoker needs torch {built_for}, but torch {installed} is installed. "
-            f"Install torch=={built_for}.*, or build stoker again from source."
+            f"Install torch=={built_for}.*, or install stoker again from its source, "
+            "with pip's --force-reinstall --no-cache-dir."
         )
 
 
@@ -25,4 +24,9 @@ def _built_for() -> str:
     return Path(extension.origin).resolve().with_name("torch_version.txt").read_text().strip()
 
 
-check(_built_for(), torch.__version__)
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        f"this build of stoker needs torch {_built_for()}. Install torch=={_built_for()}.*.",
+        name="torch",
+    )
+check(_built_for(), importlib.import_module("torch").__version__)
