@@ -61,11 +61,10 @@ def install_stoker(build: Path, site: Path) -> None:
 
     # torch.compile finds a backend by its entry point.
     project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
-    info = site / f"stoker-{project['version']}.dist-info"
+    version = re.findall(r"CMAKE_PROJECT_VERSION:STATIC=(.*)", cache)[0]
+    info = site / f"stoker-{version}.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: stoker\nVersion: {project['version']}\n"
-    )
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: stoker\nVersion: {version}\n")
     with (info / "entry_points.txt").open("w") as file:
         for group, points in project["entry-points"].items():
             print(f"[{group}]", *(f"{k} = {v}" for k, v in points.items()), sep="\n", file=file)
