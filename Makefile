@@ -21,6 +21,7 @@ GPU_BUNDLE ?= build/gpu-check.tar.gz
 BIN := $(abspath $(VENV))/bin
 ENVIRONMENT := $(VENV)/torch-$(TORCH).stamp
 TOOLS := $(VENV)/tools.stamp
+CLANG = $(shell cmake -P cmake/Clang.cmake)
 CPP_FILES = $(shell find benchmarks cmake examples include src tests -name '*.cpp' -o -name '*.h')
 # Without these, ccache declines every file that uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
@@ -92,7 +93,7 @@ bench: $(TOOLS) build ## Time the ten workloads against every PyTorch mode
 
 bench-cpp: install ## Time five libtorch training steps, plain and compiled
 	cmake -S benchmarks/libtorch -B $(BUILD)/bench-cpp -G Ninja -DCMAKE_BUILD_TYPE=Release \
-	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_PREFIX_PATH="$(PREFIX)"
+	  -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_PREFIX_PATH="$(PREFIX)"
 	cmake --build $(BUILD)/bench-cpp
 	$(BUILD)/bench-cpp/bench $(ARGS)
 
@@ -125,7 +126,7 @@ install: build ## Install the C++ library and its CMake package into PREFIX
 
 example: install ## Build the libtorch example against that package, and run it
 	cmake -S examples/libtorch -B $(BUILD)/example -G Ninja -DCMAKE_BUILD_TYPE=Release \
-	  -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_PREFIX_PATH="$(PREFIX)"
+	  -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_PREFIX_PATH="$(PREFIX)"
 	cmake --build $(BUILD)/example
 	$(BUILD)/example/train
 
