@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/input_buffer.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -335,7 +336,8 @@ Unwatched::~Unwatched() { this_thread.is_unwatched = was_unwatched_; }
 
 GeneratorLoan::GeneratorLoan(const c10::GeneratorImpl& generator)
     : mutex_(const_cast<c10::GeneratorImpl&>(generator).mutex_),
-      was_held_(mutex_.native_handle()->__data.__owner == gettid()) {
+      // glibc 2.28, which wheels are built for, has no `gettid`.
+      was_held_(mutex_.native_handle()->__data.__owner == syscall(SYS_gettid)) {
   if (was_held_) {
     mutex_.unlock();
   }
