@@ -74,6 +74,22 @@ def copy_of_array(array: Any) -> Any:
     return array.copy("K")
 
 
+class Sliced:
+    """Takes the place of a container, and gives it this slice, whichever it is asked for."""
+
+    __slots__ = ("key", "whole")
+
+    def __init__(self, whole: Any, key: slice) -> None:
+        self.whole = whole
+        self.key = key
+
+    def __getitem__(self, _: slice) -> Any:
+        return self.whole[self.key]
+
+    def __setitem__(self, _: slice, value: Any) -> None:
+        self.whole[self.key] = value
+
+
 class Logged:
     """Takes the place of a callable or an operand, and gives what it gave in an earlier attempt."""
 

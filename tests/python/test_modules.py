@@ -160,6 +160,7 @@ class Scaled(nn.Module):
 
 @on_either
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.parametrize("make", [Scaled, lambda: nn.Sequential(nn.Linear(3, 2), nn.Tanh())])
 def test_a_module_is_scripted(make, on_compiled):
     twins = Twins(make, on_compiled)

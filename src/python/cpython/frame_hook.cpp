@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <optional>
 #include <utility>
 
 #include "python/cpython/internals.h"
@@ -135,6 +136,18 @@ bool is_ordinary_function(PyCodeObject* code) {
 }
 
 bool install_frame_hook(FrameHook hook) {
+  if (current_evaluator() != _PyEval_EvalFrameDefault) {
+    return current_evaluator() == evaluate_hooked;
+  }
+  std::optional<py::gil_scoped_acquire> gil;
+  // From Python 3.13 a change of evaluator takes the GIL, whose holder may be waiting for a thread
+  // that runs no Python.
+  if constexpr (PY_MINOR_VERSION >= 13) {
+    if (PyGILState_GetThisThreadState() == nullptr) {
+      return false;
+    }
+    gil.emplace();
+  }
   if (!kCanHookFrames || has_foreign_frame_hook()) {
     return false;
   }

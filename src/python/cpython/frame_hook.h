@@ -62,7 +62,7 @@ bool is_ordinary_function(PyCodeObject* code);
 
 using FrameHook = PyObject* (*)(NewFrame&);
 
-/// Returns false if the hook is another's. It may be called without the GIL.
+/// Returns false if the hook is another's. It may be called without the GIL, and may take it.
 bool install_frame_hook(FrameHook hook);
 void remove_frame_hook();
 /// Dynamo leaves its hook in for good once compiling has raised an error. This takes it out, unless

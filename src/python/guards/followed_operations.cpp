@@ -493,6 +493,23 @@ Followed store_subscript(const Instruction& it) {
   return followed;
 }
 
+/// The instruction would make a slice of its own, which is no value. So a stand-in for the
+/// container takes the tape's slice to it, by an instruction that has a subscript.
+Continuation divert_slice(const Instruction& it, const Operand& slice, bool stores) {
+  static const py::handle stand_in = imported("stoker._tape", "Sliced");
+  Shadow& shadow = shadow_of(it);
+  shadow.pin(take_at(it, 3));
+  it.slot(3).replace(stand_in(py::handle(it.peek(3)), py::handle(slice.object)));
+  for (const int depth : {1, 2}) {
+    take_at(it, depth);
+    it.slot(depth).replace(py::none());
+  }
+  if (stores) {
+    pass_stored(it, 4, 2);
+  }
+  return kDirect;
+}
+
 /// From Python 3.12, the bounds of a simple slice lie on the stack, above the container.
 template <bool stores>
 Followed access_slice(const Instruction& it) {
@@ -512,7 +529,8 @@ Followed access_slice(const Instruction& it) {
     return kNative;
   }
   const Operand stored = stores ? operand_at(it, 4) : Operand();
-  return access_item(it, 3, key, stores ? &stored : nullptr);
+  const Followed followed = access_item(it, 3, key, stores ? &stored : nullptr);
+  return followed || !key.is_value() ? followed : divert_slice(it, key, stores);
 }
 
 // Text.

@@ -187,6 +187,21 @@ Continuation store_item(const Instruction& it) {
   return kNative;
 }
 
+/// From Python 3.12, the bounds of a simple slice lie on the stack, above the container.
+PyObject* slice_on_top(const Instruction& it) {
+  use_top<2, Depth::kDeep>(it);
+  return it.reader.keep(checked(PySlice_New(it.peek(2), it.peek(1), nullptr)));
+}
+
+Continuation load_slice(const Instruction& it) {
+  return it.reader.get_item(it.peek(3), slice_on_top(it));
+}
+
+Continuation store_slice(const Instruction& it) {
+  it.reader.set_item(it.peek(3), slice_on_top(it), it.peek(4));
+  return kNative;
+}
+
 template <Note load, Note store>
 Continuation remove(const Instruction& it) {
   load(it);
@@ -338,8 +353,6 @@ constexpr InstructionRow<Note> kInstructionRows[] = {
     {interpolate, "BUILD_INTERPOLATION"},
     {format_value, "FORMAT_VALUE"},
     {call_intrinsic, "CALL_INTRINSIC_1"},
-    {use_top<3, Depth::kDeep>, "BINARY_SLICE"},
-    {use_top<4, Depth::kDeep>, "STORE_SLICE"},
     {match_class, "MATCH_CLASS"},
     {use_counted<1>, "BUILD_SLICE BUILD_SET RAISE_VARARGS"},
     {use_counted<2>, "BUILD_MAP"},
@@ -364,6 +377,8 @@ constexpr InstructionRow<Note> kInstructionRows[] = {
     {load_item, "BINARY_SUBSCR"},
     {store_item, "STORE_SUBSCR"},
     {delete_item, "DELETE_SUBSCR"},
+    {load_slice, "BINARY_SLICE"},
+    {store_slice, "STORE_SLICE"},
     {contains, "CONTAINS_OP"},
     {make_function, "MAKE_FUNCTION"},
     {name_keywords, "KW_NAMES"},

@@ -43,6 +43,11 @@ void ignore_cuda_lock(Reader& reader, std::span<Slot> /*variables*/) {
   reader.ignore_state_of(lock);
 }
 
+/// It guards nothing but the module's own tables.
+void ignore_logging_lock(Reader& reader, std::span<Slot> /*variables*/) {
+  reader.ignore_state_of(imported_already("logging", "_lock"));
+}
+
 /// The token changes when any class is registered with an abstract one.
 void guard_abc_token(Reader& reader, std::span<Slot> /*variables*/) {
   static PyObject* const token = imported("abc", "get_cache_token");
@@ -124,10 +129,8 @@ constexpr auto kRules = std::to_array<PlatformRule>({
     {"stoker._descent", "eagerly", "it calls a function that stoker.disable keeps out",
      "Call that function outside."},
     {"torch.random", "manual_seed", "it seeds a generator", kOutside},
-    // The lock guards nothing but the module's own tables.
-    {"logging", "_acquireLock"},
-    {"logging", "_releaseLock"},
     {"logging", "_log", "it logs a message with its stack or its exception", kDefer},
+    {.module = "logging", .note = ignore_logging_lock, .is_followed = true},
     {"threading", "Thread.__init__", "it starts another thread", kDefer},
     {"torch._dynamo.eval_frame", "compile_wrapper",
      "it calls something that torch.compile has compiled",

@@ -103,9 +103,9 @@ void GuardTable::plan(const Snapshot& snapshot) {
         (parts[id].empty() && entry.size < 0 && !is_state && !may_change_class)) {
       continue;
     }
-    const auto all_are = [&](Kind kind) {
-      return std::ranges::all_of(
-          parts[id], [&](EntryId part) { return entries_[part].accessor.kind == kind; });
+    const auto count_of = [&](Kind kind) {
+      return std::ranges::count(parts[id], kind,
+                                [&](EntryId part) { return entries_[part].accessor.kind; });
     };
     Visit visit{.id = id,
                 .stage = entry.stage,
@@ -117,10 +117,11 @@ void GuardTable::plan(const Snapshot& snapshot) {
     // `move_to_end` leaves the tag alone.
     const bool has_hidden_order =
         entry.object_kind == ObjectKind::kDict && PyODict_Check(entry.value) && entry.size > 1;
-    if (entry.object_kind == ObjectKind::kDict && all_are(Kind::kItem) && !has_hidden_order) {
+    if (entry.object_kind == ObjectKind::kDict && count_of(Kind::kItem) == std::ssize(parts[id]) &&
+        !has_hidden_order) {
       visit.tag = Visit::Tag::kDict;
-    } else if (entry.object_kind == ObjectKind::kClass) {
-      // Setting a class's name or its bases changes the tag too.
+    } else if (entry.object_kind == ObjectKind::kClass && count_of(Kind::kQuery) == 0) {
+      // Setting a class's bases changes the tag too. From Python 3.13, setting its name does not.
       visit.tag = Visit::Tag::kClass;
     }
     for (const EntryId part : parts[id]) {

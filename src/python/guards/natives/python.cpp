@@ -183,6 +183,12 @@ Continuation makes_weak_reference(const NativeCall& call) {
   return reads<Depth::kClass>(call);
 }
 
+/// Stands in a `partial` for the next argument of its call. Null before Python 3.14.
+PyObject* placeholder() {
+  static PyObject* const object = imported_already("functools", "Placeholder");
+  return object;
+}
+
 /// The function of a `partial`, and then its arguments.
 std::vector<PyObject*> parts_of_partial(Reader& reader, PyObject* partial, Operands more) {
   PyObject* positional = reader.get_field(partial, "args");
@@ -190,8 +196,11 @@ std::vector<PyObject*> parts_of_partial(Reader& reader, PyObject* partial, Opera
   reader.use(positional, Depth::kItems);
   reader.use(keywords, Depth::kItems);
   std::vector<PyObject*> parts{reader.get_field(partial, "func")};
-  PyObject** items = PySequence_Fast_ITEMS(positional);
-  parts.insert(parts.end(), items, items + PyTuple_GET_SIZE(positional));
+  for (PyObject* item : std::span(PySequence_Fast_ITEMS(positional), Py_SIZE(positional))) {
+    const bool is_filled = item == placeholder() && !more.empty();
+    parts.push_back(is_filled ? more.front() : item);
+    more = more.subspan(is_filled ? 1 : 0);
+  }
   parts.insert(parts.end(), more.begin(), more.end());
   for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(keywords)) {
     parts.push_back(value.ptr());
@@ -209,7 +218,9 @@ Continuation makes_partial(const NativeCall& call) {
 
 Continuation calls_partial(const NativeCall& call) {
   const std::vector parts = parts_of_partial(call.reader, call[0], call.operands.subspan(1));
-  return note_call(call.reader, parts[0], std::span(parts).subspan(1), call.is_open);
+  // In an open call a placeholder may be left, and nothing is known from there on.
+  const auto unknown = std::ranges::find(parts, placeholder());
+  return note_call(call.reader, parts[0], Operands(parts.begin() + 1, unknown), call.is_open);
 }
 
 Continuation calls_first(const NativeCall& call) {
@@ -430,7 +441,7 @@ constexpr Row kPythonFunctions[] = {
     {{calls_origin, 1}, "types.GenericAlias", "__call__"},
     {{sets_trace}, "builtins", "breakpoint"},
 
-    {kReadsAll, "builtins.int builtins.bool", "as_integer_ratio bit_count bit_length from_bytes to_bytes"},
+    {kReadsAll, "builtins.int builtins.bool", "as_integer_ratio bit_count bit_length from_bytes is_integer to_bytes"},
     {kReadsAll, "builtins.float", "as_integer_ratio fromhex hex is_integer"},
     {kReadsAll, "builtins.int builtins.float builtins.complex", "conjugate"},
     {kReadsAll, "builtins.str builtins.bytes",
@@ -473,7 +484,8 @@ constexpr Row kPythonFunctions[] = {
     {{calls_back, 0, {.positions = 0b10, .keyword = "key"}}, "itertools", "groupby"},
     {{calls_back, 0, kKey}, "_bisect", "bisect_left bisect_right insort_left insort_right"},
     {kReadsAll, "_heapq",
-     "_heapify_max _heappop_max _heapreplace_max heapify heappop heappush heappushpop heapreplace"},
+     "_heapify_max _heappop_max _heapreplace_max heapify heapify_max heappop heappop_max heappush "
+     "heappush_max heappushpop heappushpop_max heapreplace heapreplace_max"},
     {{calls_back, 0, kFirst}, "_functools", "cmp_to_key reduce"},
     {kReadsAll, "functools", "KeyWrapper.__call__ _lru_cache_wrapper"},
     {{makes_partial, 1}, "functools", "partial"},
@@ -484,6 +496,7 @@ constexpr Row kPythonFunctions[] = {
      "abs add and_ concat countOf delitem eq floordiv ge gt iadd iand iconcat ifloordiv ilshift "
      "imatmul imod imul index indexOf inv invert ior ipow irshift is_ is_not isub itruediv ixor le "
      "length_hint lshift lt matmul mod mul ne neg not_ or_ pos pow rshift sub truediv truth xor"},
+    {kReadsClasses, "_operator", "is_none is_not_none"},
     {{gets_item<false>, 2}, "_operator", "getitem"},
     {{sets_item<false>, 2}, "_operator", "setitem"},
     {{tests_membership, 2}, "_operator", "contains"},
@@ -509,8 +522,9 @@ constexpr Row kPythonFunctions[] = {
     {kReadsAll, "_json", "Encoder.__call__ encode_basestring encode_basestring_ascii scanstring"},
     {kReadsAll, "unicodedata", "category normalize"},
     {kReadsAll, "_io", "StringIO StringIO.close StringIO.getvalue StringIO.write"},
-    {kReadsAll, "posix", "_path_normpath fspath"},
+    {kReadsAll, "posix", "_path_normpath _path_splitroot_ex fspath"},
     {kReadsAll, "types", "GenericAlias SimpleNamespace"},
+    {kReadsAll, "types.SimpleNamespace", "__replace__"},
     {kReadsAll, "_warnings", "warn"},
     {{warns_explicitly, 4}, "_warnings", "warn_explicit"},
     {kReadsClasses, "_typing", "_idfunc"},
@@ -540,7 +554,7 @@ constexpr const char* kStatelessPythonClasses =
     "builtins.getset_descriptor builtins.member_descriptor builtins.instancemethod "
     "builtins.property builtins.classmethod builtins.staticmethod builtins.code builtins.object "
     "builtins.int builtins.float builtins.str builtins.bytes builtins.slice builtins.PyCapsule "
-    "types.GenericAlias types.UnionType typing.TypeVar "
+    "types.GenericAlias types.UnionType typing.Union typing.TypeVar functools._PlaceholderType "
     "typing.ParamSpec typing.TypeVarTuple typing.TypeAliasType typing.Generic "
     "_collections._tuplegetter collections._tuplegetter operator.attrgetter operator.itemgetter "
     "operator.methodcaller functools._lru_cache_wrapper functools.KeyWrapper re.Pattern "

@@ -22,7 +22,7 @@ using namespace std::string_view_literals;
 
 /// Ops may be registered at any time, so a name that is missing is looked for afresh.
 bool is_dispatched(const std::string& op) {
-  // In torch 2.11, these questions about a tensor's metadata are known only to TorchScript.
+  // Before torch 2.13, these questions about a tensor's metadata are known only to TorchScript.
   static std::unordered_set<std::string> known{"aten::dim", "aten::get_device",
                                                "aten::is_contiguous", "aten::numel"};
   if (!known.contains(op)) {
@@ -324,7 +324,7 @@ constexpr Row kTorchFunctions[] = {
      "element_size float half int long ndimension new_tensor short type"},
     {kReadsAll, "torch", "tensor"},
     {kReadsAll, "torch torch._C._VariableFunctionsClass", "dsmm hsmm saddmm spmm"},
-    {kReadsAll, kTop, "_LegacyVariableBase _has_storage _is_functional_tensor"},
+    {kReadsAll, kTop, "_LegacyVariableBase _has_storage _has_storage_data _is_fake_tensor _is_functional_tensor _maybe_get_fake_mode"},
     {kReadsAll, "torch._C._nn", "_parse_to"},
     {{wraps_array}, "torch",
      "BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor IntTensor "
@@ -351,7 +351,8 @@ constexpr Row kTorchFunctions[] = {
      "_get_dispatch_mode _get_dispatch_stack_at _get_function_stack_at _get_tracing_state "
      "_is_any_autocast_enabled _is_fwd_grad_enabled _is_torch_function_all_disabled "
      "_is_torch_function_enabled _is_torch_function_mode_enabled _is_tracing "
-     "_len_torch_dispatch_stack _len_torch_function_stack _pop_torch_dispatch_stack "
+     "_len_torch_dispatch_stack _len_torch_function_stack _peek_should_skip_torch_function "
+     "_pop_torch_dispatch_stack "
      "_pop_torch_function_stack _push_on_torch_dispatch_stack _push_on_torch_function_stack "
      "_set_fwd_grad_enabled _set_grad_enabled autocast_decrement_nesting autocast_increment_nesting "
      "clear_autocast_cache get_default_dtype is_autocast_cpu_enabled is_autocast_enabled "
@@ -362,8 +363,8 @@ constexpr Row kTorchFunctions[] = {
     {{calls_back}, kTop, "_disabled_torch_function_impl"},
     // These return the same value for the life of the process.
     {kReadsAll, kTop,
-     "_accelerator_getAccelerator _get_accelerator _get_cpu_capability _has_distributed "
-     "_mps_is_available"},
+     "_accelerator_getAccelerator _autocast_supported_devices _get_accelerator _get_cpu_capability "
+     "_has_distributed _mps_is_available"},
     {{reads_setting}, kTop,
      "_check_sparse_tensor_invariants "
      "_get_cublas_allow_tf32 _get_cudnn_allow_tf32 _get_cudnn_benchmark "
@@ -412,7 +413,7 @@ constexpr Row kTorchFunctions[] = {
      "_FunctionBase _current_autograd_node _current_graph_task_id _get_graph_exec_group "
      "_will_engine_execute_node"},
     // A backward pass keeps its caller's context there, for the engine's threads.
-    {kReadsClasses, kTop, "_remove_obj_from_tls _stash_obj_in_tls"},
+    {kReadsClasses, kTop, "_is_key_in_tls _remove_obj_from_tls _stash_obj_in_tls"},
     {{sets_saved_tensor_hooks, 2, {.positions = 0b11}}, "torch._C._autograd", "_push_saved_tensors_default_hooks"},
     {kReadsAll, "torch._C._autograd",
      "SavedTensor.unpack _get_current_graph_task_keep_graph _get_data_attr _make_saved_tensor "
@@ -426,6 +427,7 @@ constexpr Row kTorchFunctions[] = {
     // The dispatcher, as custom ops use it.
     {kReadsAll, "object torch._C torch._C._DispatchOperatorHandle", "redispatch_boxed"},
     {kReadsAll, "torch._C._SafeKernelFunction", "call_boxed"},
+    {kReadsAll, "torch._C._PyObjectDispatchFunc torch._C._PyObjectRedispatchFunc", "__call__"},
     {kReadsAll, "torch._C",
      "DispatchKeySet _dispatch_find_schema_or_throw _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_keys "
      "_dispatch_tls_is_dispatch_key_excluded _dispatch_tls_is_dispatch_key_included "
@@ -482,7 +484,8 @@ constexpr const char* kStatelessTorchClasses =
     "torch._C.DispatchKeySet torch._C._DispatchOperatorHandle torch._C.FunctionSchema "
     "torch.FunctionSchema torch._C.Argument torch.Argument torch._C.ScriptFunction "
     "torch.jit.ScriptFunction torch._C._SafeKernelFunction torch._C._distributed_c10d.ProcessGroup "
-    "torch._C._distributed_c10d.ReduceOp";
+    "torch._C._distributed_c10d.ReduceOp torch._C._PyObjectDispatchFunc "
+    "torch._C._PyObjectRedispatchFunc";
 
 }  // namespace
 
