@@ -5,8 +5,8 @@
 
 #include <ATen/ops/zeros.h>
 #include <c10/core/CPUAllocator.h>
-#include <torch/csrc/autograd/input_buffer.h>
 #include <sys/syscall.h>
+#include <torch/csrc/autograd/input_buffer.h>
 #include <unistd.h>
 
 #include <algorithm>
