@@ -218,8 +218,8 @@ Continuation note_or_divert_call(Reader& reader, const CallSite& site) {
   if (!is_traced(slot)) {
     return note_call(reader, slot, arguments);
   }
-  PyObject* self = PyMethod_Check(slot) ? PyMethod_GET_SELF(slot) : nullptr;
-  PyObject* function = self == nullptr ? slot : PyMethod_GET_FUNCTION(slot);
+  PyObject* self = PyMethod_Check(slot) ? PyMethod_Self(slot) : nullptr;
+  PyObject* function = self == nullptr ? slot : PyMethod_Function(slot);
   // What torch.compile has wrapped is better compiled along with the rest.
   if (text_of(reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function))->co_name) ==
       "compile_wrapper") {

@@ -126,8 +126,8 @@ bool carry_through(TapeWriter& tape, const Callee& callee) {
 
 std::optional<Callee> callee_of(TapeWriter& tape, const CallSite& site) {
   static PyObject* const call = intern("__call__");
-  PyObject* self = PyMethod_Check(site.callable) ? PyMethod_GET_SELF(site.callable) : nullptr;
-  PyObject* function = self == nullptr ? site.callable : PyMethod_GET_FUNCTION(site.callable);
+  PyObject* self = PyMethod_Check(site.callable) ? PyMethod_Self(site.callable) : nullptr;
+  PyObject* function = self == nullptr ? site.callable : PyMethod_Function(site.callable);
   Callee callee{.callable = site.callable, .keywords = site.keywords};
   if (PyFunction_Check(function)) {
     callee.code = PyFunction_GET_CODE(function);
@@ -278,7 +278,7 @@ void pass_arguments(Reader& reader, const CallSite& site) {
   const Py_ssize_t positional =
       std::ssize(site.arguments) - (site.keywords == nullptr ? 0 : Py_SIZE(site.keywords));
   PyObject* function =
-      PyMethod_Check(site.callable) ? PyMethod_GET_FUNCTION(site.callable) : site.callable;
+      PyMethod_Check(site.callable) ? PyMethod_Function(site.callable) : site.callable;
   shadow.flight().calls_function = first && PyFunction_Check(function);
   for (Py_ssize_t index = 0; shadow.has_slots() && index < std::ssize(site.arguments); ++index) {
     if (const Operand operand = shadow.take(&site.arguments[index]); operand.is_value() && first) {
