@@ -9,7 +9,9 @@ import stoker  # The library links to stoker's, which this loads.
 
 NAME = "sim"
 # Where stoker's own build puts it. In a checkout, the extension is a link into that build.
-LIBRARY = Path(stoker._C.__file__).resolve().parent / "examples" / "accelerator" / "libaccelerator.so"
+LIBRARY = (
+    Path(stoker._C.__file__).resolve().parent / "examples" / "accelerator" / "libaccelerator.so"
+)
 
 default_generators: list[torch.Generator] = []
 # A checkpoint saves the state of a device's generator only if it finds this set.

@@ -3,7 +3,7 @@
 from stoker import _torch_version  # noqa: F401  It has to come before the extension.
 
 # isort: split
-from stoker import _accelerate, _higher_order, _in_python  # noqa: F401
+from stoker import _accelerate, _gradient_buffers, _higher_order, _in_python  # noqa: F401
 from stoker._C import EagerWarning, Stats, Unsupported, compiled_autograd, explain, stats
 from stoker._compile import compile
 from stoker._descent import disable, enable

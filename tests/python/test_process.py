@@ -236,7 +236,9 @@ def test_data_loader_workers_feed_a_step_and_replay_their_own():
     def collate(items):
         return warmed(double, torch.tensor(items))
 
-    loader = torch.utils.data.DataLoader([0.5] * 6, num_workers=2, collate_fn=collate, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        [0.5] * 6, num_workers=2, collate_fn=collate, multiprocessing_context="fork"
+    )
     with replayed(step, 6):
         for batch in loader:
             step(batch)

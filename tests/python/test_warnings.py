@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # Otherwise a custom op's first call imports it, which adds a filter.
 import torch.nn.functional as F
 from replaying import compiled, ones, replayed, warmed
 from torch import nn

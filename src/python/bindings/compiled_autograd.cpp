@@ -1,5 +1,6 @@
 // The Python API of compiled autograd.
 
+#include "engine/graph_walk.h"
 #include "python/bindings/bindings.h"
 #include "python/cpython/frame.h"
 #include "python/host/backward_engine.h"
@@ -39,6 +40,8 @@ void bind_compiled_autograd(py::module_& module) {
       .def("graph", &Scope::graph, py::arg("stage") = "optimized",
            "The IR of each program of the latest backward pass, at one stage of compilation.")
       .def("stats", &Scope::stats, "The counters of this scope's backward passes.");
+  module.def("is_running_a_node",
+             [] { return engine::current_node() != torch::autograd::get_current_node().get(); });
 }
 
 }  // namespace stoker::python

@@ -6,12 +6,31 @@
 
 namespace stoker::python {
 
-TraceFunction TraceFunction::current() {
-  const PyThreadState* thread = PyThreadState_Get();
-  return {thread->c_tracefunc, borrow(thread->c_traceobj)};
+namespace {
+
+/// From Python 3.13, tracing can be switched on and off only 2^23 times in a process, and a replay
+/// may trace a custom op. So after half of those it stays on, with a function that does nothing.
+constexpr int64_t kMostTimesSwitchedOff = PY_MINOR_VERSION >= 13 ? int64_t{1} << 22 : INT64_MAX;
+
+int ignore_event(PyObject* /*argument*/, PyFrameObject* /*frame*/, int /*event*/,
+                 PyObject* /*detail*/) {
+  return 0;
 }
 
-void TraceFunction::install() const { PyEval_SetTrace(function, argument.ptr()); }
+}  // namespace
+
+TraceFunction TraceFunction::current() {
+  const PyThreadState* thread = PyThreadState_Get();
+  return {thread->c_tracefunc == ignore_event ? nullptr : thread->c_tracefunc,
+          borrow(thread->c_traceobj)};
+}
+
+void TraceFunction::install() const {
+  static int64_t times_switched_off = 0;
+  const bool stays_on = function == nullptr && PyThreadState_Get()->c_tracefunc != nullptr &&
+                        ++times_switched_off > kMostTimesSwitchedOff;
+  PyEval_SetTrace(stays_on ? ignore_event : function, argument.ptr());
+}
 
 bool is_inside_trace_function() { return PyThreadState_Get()->tracing != 0; }
 
@@ -45,7 +64,7 @@ class MonitoringTool {
   /// With no id to be had, no instruction is reported.
   void subscribe(py::handle code) {
     if (subscribers_[code.ptr()]++ == 0 && has_id()) {
-      check(set_events(code, kInstructions) ? 0 : -1);
+      check(set_events(code, instructions_) ? 0 : -1);
     }
   }
 
@@ -60,8 +79,6 @@ class MonitoringTool {
   }
 
  private:
-  static constexpr int kInstructions = 1 << PY_MONITORING_EVENT_INSTRUCTION;
-
   /// Ids 3 and 4 are for anyone. The others are meant for optimizers, profilers and coverage.
   bool has_id() {
     static PyMethodDef method = {
@@ -70,7 +87,7 @@ class MonitoringTool {
     for (const int id : {4, 3, 5, 2, 1}) {
       if (id_ < 0 && !is_taken(id)) {
         module_.attr("use_tool_id")(id, "stoker");
-        module_.attr("register_callback")(id, kInstructions,
+        module_.attr("register_callback")(id, instructions_,
                                           checked(PyCFunction_New(&method, nullptr)));
         id_ = id;
       }
@@ -87,6 +104,7 @@ class MonitoringTool {
   py::handle module_ = imported_already("sys", "monitoring");
   py::object get_tool_ = module_.attr("get_tool");
   py::object set_events_ = module_.attr("set_local_events");
+  int instructions_ = module_.attr("events").attr("INSTRUCTION").cast<int>();
   int id_ = -1;
   std::unordered_map<PyObject*, int> subscribers_;
 };

@@ -22,17 +22,17 @@ inline PyObject* class_namespace(PyTypeObject* type) {
 
 // Version tags are unique in the process, so an unchanged tag means the same object with the same
 // contents. 0 means that there is none.
-inline uint64_t dict_version([[maybe_unused]] PyObject* dictionary) {
-#if PY_VERSION_HEX < 0x030D0000
+#if PY_VERSION_HEX >= 0x030D0000
+uint64_t dict_version(PyObject* dictionary);
+#else
+inline uint64_t dict_version(PyObject* dictionary) {
   // Python 3.12 deprecates the tag, and still keeps it up to date.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   return reinterpret_cast<PyDictObject*>(dictionary)->ma_version_tag;
 #pragma GCC diagnostic pop
-#else
-  return 0;
-#endif
 }
+#endif
 
 inline uint64_t class_version(PyObject* type) {
 #if PY_VERSION_HEX < 0x030D0000

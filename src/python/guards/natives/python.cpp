@@ -543,7 +543,7 @@ constexpr Row kPythonFunctions[] = {
     {{sets_trace}, "sys", "settrace"},
 
     {{calls_compiled, 1}, "stoker._C", "Function.__call__"},
-    {kReadsClasses, "stoker._C", "defer"},
+    {kReadsClasses, "stoker._C", "defer is_running_a_node"},
     {kReadsAll, "stoker._C", "compiled_autograd compiled_autograd.__enter__ compiled_autograd.__exit__"},
 };
 // clang-format on
