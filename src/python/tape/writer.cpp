@@ -282,7 +282,7 @@ Operand TapeWriter::adopt(Slot& slot, const Operand& operand) {
   // A float can be given an identity of its own.
   py::object& own = values_[operand.value].object;
   if (operand_of(own.ptr()).value != operand.value) {
-    own = checked(PyFloat_FromDouble(PyFloat_AS_DOUBLE(slot)));
+    own = checked(PyFloat_FromDouble(PyFloat_AS_DOUBLE(slot.get())));
     by_identity_.emplace(own.ptr(), operand.value);
   }
   slot.replace(own);
