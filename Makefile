@@ -130,9 +130,8 @@ example: install ## Build the libtorch example against that package, and run it
 	cmake --build $(BUILD)/example
 	$(BUILD)/example/train
 
-wheel: build ## Pack the build as a wheel in dist/
-	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist -C build-dir=$(BUILD) .
-	@rm $(BUILD)/CMakeCache.txt # It holds the wheel's settings now.
+wheel: $(ENVIRONMENT) ## Build a manylinux wheel into dist/
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/wheel $(BIN)/python
 
 clean: ## Remove the build, but not .venv/
 	rm -rf $(BUILD) dist python/stoker/_C.*.so
