@@ -6,9 +6,11 @@ On an interpreter that it does not understand, nothing is replayed.
 import contextlib
 import cProfile
 import functools
+import itertools
 import subprocess
 import sys
 import threading
+import typing
 
 import numpy as np
 import pytest
@@ -213,6 +215,31 @@ def test_two_arguments_that_borrow_one_list():
     both = [1]
     result = f(both, both)
     same(result, ones() * 5)
+
+
+class Batch(typing.Generic[typing.AnyStr]):
+    def __init__(self, x):
+        self.x = x
+
+
+def test_an_instance_of_a_generic_class_is_passed_made_and_returned():
+    f = compiled(lambda batch: Batch(batch.x * 2))
+    for value in range(WARM):
+        f(Batch(ones() * value))
+    with replayed(f):
+        same(f(Batch(ones() * 7)).x, ones() * 14)
+
+
+def test_an_iterator_that_leads_back_to_itself():
+    class Ring(itertools.repeat):
+        pass
+
+    def step(x, number):
+        held, ring = [number], Ring(2)
+        ring.itself, ring.chain = ring, itertools.chain(ring)
+        return x * next(ring) * held[0]
+
+    assert_matches(lambda: step)
 
 
 def store_in_a_loop(box, value):

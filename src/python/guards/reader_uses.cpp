@@ -148,11 +148,12 @@ void Reader::use_container(PyObject* container, Depth depth, Pending& pending) {
 void Reader::use_native(PyObject* object, Depth depth, Pending& pending) {
   const EntryId id = find(object);
   // What an iterator or a view shows may have been stored since it was made.
+  std::unordered_set<PyObject*> seen;
   for (std::vector windows{object}; tape_.shadow().has_places() && !windows.empty();) {
     PyObject* window = windows.back();
     windows.pop_back();
     tape_.shadow().release(window);
-    if (is_window(window)) {
+    if (is_window(window) && seen.insert(window).second) {
       std::ranges::copy(referents_of(window), std::back_inserter(windows));
     }
   }

@@ -32,6 +32,11 @@ bool is_numpy_number(PyTypeObject* type) {
 bool is_written_in_python(PyTypeObject* type) {
   static PyTypeObject* const sample = as_type(
       py::handle(as_object(&PyType_Type))("Sample", py::tuple(), py::dict()).release().ptr());
+  // From Python 3.12 this one is native, but it still adds nothing to an instance.
+  static PyObject* const generic = imported_already("typing", "Generic");
+  if (as_object(type) == generic) {
+    return true;
+  }
   // Types made by `PyType_FromSpec` may share the first slot, but not the second. Python 3.10
   // leaves the second out of a class that adds no field.
   return type->tp_dealloc == sample->tp_dealloc &&
