@@ -172,7 +172,13 @@ def steps_taken(weights):
     return -taken
 
 
-def test_ctrl_c_never_leaves_half_an_update():
+def test_ctrl_c_never_leaves_half_an_update(monkeypatch):
+    def train(step, x):
+        for _ in range(10**6):
+            step(x)
+
+    # Python drops an interrupt that lands in a finalizer, or in a callback of the collector.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3))
     x = torch.ones(1)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
@@ -182,8 +188,7 @@ def test_ctrl_c_never_leaves_half_an_update():
             # As in eager, an interrupt in the optimizer's own `finally` leaves grad mode off.
             with torch.enable_grad(), pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay)
-                while True:
-                    step(x)
+                train(step, x)
             taken = steps_taken(weights)
             warmed(step, x)
             assert steps_taken(weights) == taken + WARM
