@@ -21,9 +21,9 @@ Number normalized(DType dtype, Number number) {
       return {.integer = static_cast<int16_t>(number.integer)};
     case DType::I32:
       return {.integer = static_cast<int32_t>(number.integer)};
-    // As in ATen, a double reaches half precision by way of float.
+    // As in ATen, a double reaches half precision by way of float, but for f16 on AArch64.
     case DType::F16:
-      return {.real = static_cast<float>(c10::Half(static_cast<float>(number.real)))};
+      return {.real = static_cast<float>(static_cast<c10::Half>(number.real))};
     case DType::BF16:
       return {.real = static_cast<float>(c10::BFloat16(static_cast<float>(number.real)))};
     case DType::F32:

@@ -142,9 +142,9 @@ Value* narrow_to_half(VectorBuilder& b, Value* x, DType to) {
                        result);
 }
 
-/// C leaves a value out of range undefined, so ATen gives what the processor does: the lowest
-/// integer on x86 and the nearest elsewhere. It reaches u8 through i64, and i8 and i16 through
-/// i32.
+/// C leaves a value out of range undefined, so ATen mostly gives what the processor does: the
+/// lowest integer on x86 and the nearest elsewhere. It reaches u8 through i64, and i8 and i16
+/// through i32.
 Value* truncate_to_integer(VectorBuilder& b, Value* x, DType to) {
   const int bits = to == DType::I64 || to == DType::U8 ? 64 : 32;
   llvm::Type* wide = with_element(x, b.getIntNTy(bits));
@@ -178,7 +178,9 @@ Value* VectorBuilder::convert(Value* x, DType from, DType to) {
     return convert(widen_half(*this, x, from), DType::F32, to);
   }
   if (ir::is_half(to)) {
-    return narrow_to_half(*this, convert(x, from, DType::F32), to);
+    // On AArch64, ATen rounds an f64 to f16 once.
+    const bool is_direct = target_.isa == Isa::Neon && from == DType::F64 && to == DType::F16;
+    return narrow_to_half(*this, is_direct ? x : convert(x, from, DType::F32), to);
   }
   const int lanes = lanes_of(x);
   if (to == DType::Bool) {

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "differential.h"
+#include "ir/number.h"
 
 namespace stoker::jit {
 namespace {
@@ -149,6 +150,22 @@ TEST(Arithmetic, ExactOpsMatchAtenOnEveryPairOfEdgeValues) {
     EXPECT_TRUE(
         test::agree(test::run("cpu", graph, inputs), test::run("reference", graph, inputs), 0))
         << ir::to_text(graph);
+  }
+}
+
+TEST(Arithmetic, DoublesRoundToHalfFloatsAsOftenAsInAten) {
+  // Each is just past a tie, on which it lands if it is rounded to f32 first.
+  for (const auto& [dtype, number] :
+       {std::pair(DType::F16, 1 + 0x1p-11 + 0x1p-40), {DType::BF16, 1 + 0x1p-8 + 0x1p-40}}) {
+    for (const int64_t count : {1, 43}) {
+      const test::Buffer input(Type::contiguous(DType::F64, {count}), std::vector(count, number));
+      ir::Builder b;
+      const ir::Value y = b.convert(b.input(input.type), dtype);
+      const ir::Graph graph = std::move(b).finish({y});
+      const test::Buffer expected = test::run("reference", graph, {input}).outputs[0];
+      EXPECT_EQ(test::run("cpu", graph, {input}).outputs[0].values(), expected.values());
+      EXPECT_EQ(ir::normalized(dtype, {.real = number}).real, expected[0]);
+    }
   }
 }
 
