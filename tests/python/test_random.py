@@ -74,6 +74,9 @@ def test_common_distributions_need_no_call_of_aten(name, dtype):
     ]
     if name.startswith(("rand", "uniform", "normal")) and not rounds_draws_of_float32(dtype):
         pytest.skip("this torch draws half floats in their own precision, which is left to ATen")
+    has_avx = "AVX" in torch.backends.cpu.get_cpu_capability()
+    if name.startswith(("randn", "normal")) and not has_avx:
+        pytest.skip("ATen's normal numbers come from libm here, and are left to it")
     assert [f.stats().aten_calls for f in compiled] == [0] * len(compiled)
 
 
@@ -216,6 +219,7 @@ def test_other_kernels_on_either_side(setting, aten_calls):
     script = (
         "import torch, test_random as t\n"
         "f = lambda x: (t.F.dropout(x), torch.randn_like(x), x.clone().uniform_(-3, 0.7))\n"
+        "t.assert_draws_as_eager(torch.randn_like, torch.zeros(50_000, dtype=torch.bfloat16))\n"
         "stats = t.assert_draws_as_eager(f, torch.rand(999)).stats()\n"
         f"assert (stats.aten_calls > 0) == {aten_calls}"
     )

@@ -56,6 +56,10 @@ bool compare(Distribution distribution, DType dtype) {
 }  // namespace
 
 bool matches_aten(Distribution distribution, DType dtype) {
+  // Rounding to a half float hides a difference in the last bits from all but a few samples.
+  if (ir::is_half(dtype) && !matches_aten(distribution, DType::F32)) {
+    return false;
+  }
   static std::mutex mutex;
   static std::map<std::pair<Distribution, DType>, bool> verdicts;
   const std::scoped_lock lock(mutex);

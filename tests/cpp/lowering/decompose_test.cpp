@@ -172,6 +172,17 @@ TEST(Decompose, HostReadsBecomeChecks) {
   EXPECT_TRUE(fails(NAN));
 }
 
+TEST(Decompose, NormalHalfFloatsAreLeftToAtenIfFloatsAre) {
+  const auto is_left = [](const char* type) {
+    const ir::Graph graph =
+        ir::parse(concat("%x: ", type, " = input; %s: u8[5056] = input; %c = call %x, %s ",
+                         "aten::randn_like($0, none, none, none, none, none) -> (", type,
+                         ", u8[5056]) stateful; %y = result %c 0; return %y"));
+    return ir::to_text(decompose(graph)).find("aten::randn_like") != std::string::npos;
+  };
+  EXPECT_TRUE(is_left("bf16[32]") || !is_left("f32[32]"));
+}
+
 TEST(Decompose, LeavesWhatItCannotMatch) {
   EXPECT_THAT(lowered_text(call_graph({"c64[3]"}, "neg($0)", {"c64[3]"})), HasSubstr("aten::neg"));
   // The answer depends on the default dtype, which a graph does not hold.

@@ -6,6 +6,7 @@
 #include "differential.h"
 #include "ir/layout.h"
 #include "ir/symbols.h"
+#include "passes/lowering/stream_check.h"
 #include "passes/partition/partition.h"
 #include "passes/pipeline.h"
 #include "support/check.h"
@@ -98,6 +99,9 @@ TEST(SymbolicLowering, InterpolationCopiesWhereSizesCoincide) {
 }
 
 TEST(SymbolicLowering, NormalDrawsKeepTheirStream) {
+  if (!passes::lowering::matches_aten(passes::lowering::Distribution::Normal, ir::DType::F32)) {
+    GTEST_SKIP() << "this torch draws them with libm, as on AArch64, so they stay calls";
+  }
   ir::ShapeEnv env(Values{40});
   std::optional<ir::SizeScope> scope(std::in_place, env);
   const ir::Graph optimized = passes::optimize(symbolic_graph(

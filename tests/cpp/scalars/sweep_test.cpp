@@ -8,6 +8,7 @@
 
 #include "capture/recording.h"
 #include "capture/runtime_scalars.h"
+#include "passes/lowering/stream_check.h"
 
 namespace {
 
@@ -381,7 +382,11 @@ TEST_P(Rule, NeedsNoCallOfAten) {
   Sweep sweep(GetParam(),
               {.dtype = has(kSameBits) ? at::kFloat : at::kDouble, .order = gradients()});
   sweep.warm_up(/*must_replay=*/true);
-  EXPECT_EQ(sweep.stats().aten_calls > 0, has(kCallsAten));
+  // Without AVX2, as on AArch64, ATen's normal numbers come from libm, and are left to it.
+  using namespace stoker::passes::lowering;
+  const bool draws_otherwise =
+      GetParam().op == "normal_" && !matches_aten(Distribution::Normal, stoker::ir::DType::F32);
+  EXPECT_EQ(sweep.stats().aten_calls > 0, has(kCallsAten) || draws_otherwise);
 }
 
 INSTANTIATE_TEST_SUITE_P(RuntimeScalars, Rule, testing::ValuesIn(kCases),
