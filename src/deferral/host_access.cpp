@@ -32,6 +32,8 @@ struct ThreadState {
 };
 thread_local ThreadState this_thread;
 
+/// Not to be read with a relaxed order: whoever finds that a thread has stopped deferring must find
+/// the memory written.
 std::atomic<int> watched_threads = 0;
 
 /// It lasts beyond `main`, as the hooks do.
@@ -70,7 +72,7 @@ struct TensorHook {
 
   static Result call(const c10::TensorImpl* tensor) {
     const void* const caller = __builtin_return_address(0);
-    if (watched_threads.load(std::memory_order_relaxed) > 0) {
+    if (watched_threads.load() > 0) {
       settle_for(*tensor, caller);
     }
     if (!is_in_library(caller)) {
@@ -287,7 +289,7 @@ Claim* Claim::on(c10::StorageImpl& storage) {
   return is_claim(allocator) ? static_cast<Claim*>(allocator) : nullptr;
 }
 
-bool Claim::has_rivals() { return watched_threads.load(std::memory_order_relaxed) > 1; }
+bool Claim::has_rivals() { return watched_threads.load() > 1; }
 
 std::optional<c10::Allocator*> Claim::stake(c10::StorageImpl& storage) {
   c10::Allocator* const allocator = storage.allocator();
