@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>

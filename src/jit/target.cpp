@@ -7,7 +7,11 @@
 #include <cpuid.h>
 #endif
 
+#include <algorithm>
 #include <array>
+#include <bit>
+#include <charconv>
+#include <fstream>
 #include <stdexcept>
 
 #include "support/check.h"
@@ -54,22 +58,34 @@ bool has_amx_bf16() {
 }
 #endif
 
+/// Of a mask such as "0000,000000f0".
+int count_processors(std::string_view mask) {
+  int count = 0;
+  for (const char& digit : mask) {
+    unsigned bits = 0;
+    std::from_chars(&digit, &digit + 1, bits, 16);
+    count += std::popcount(bits);
+  }
+  return count;
+}
+
 Target detect() {
   Target target = choose();
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  // Virtual machines and AArch64 may report 0.
+#ifdef __x86_64__
+  // Virtual machines may report 0.
   if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) {
     target.l1_bytes = bytes;
   }
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) {
     target.l2_bytes = bytes;
   }
-#endif
-#ifdef __x86_64__
   target.multiplies_bf16 = __builtin_cpu_supports("avx512bf16");
   target.has_bf16_tiles = has_amx_bf16();
-#elif defined(HWCAP2_BF16)
-  target.multiplies_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#elif defined(__aarch64__)
+  // Only the kernel may ask the processor about its caches, so `sysconf` gives 0.
+  target.read_caches("/sys/devices/system/cpu/cpu0/cache");
+  // HWCAP2_BF16, which the headers of glibc 2.28 lack.
+  target.multiplies_bf16 = (getauxval(AT_HWCAP2) & (1U << 14)) != 0;
 #endif
   return target;
 }
@@ -82,6 +98,25 @@ const Target& Target::host() {
 }
 
 Target Target::of(Isa isa) { return kTargets.at(static_cast<size_t>(isa)); }
+
+void Target::read_caches(const std::string& folder) {
+  for (int index = 0;; ++index) {
+    const auto read = [&]<class T>(const char* name, T value) {
+      std::ifstream(concat(folder, "/index", index, "/", name)) >> value;
+      return value;
+    };
+    const int level = read("level", 0);
+    if (level == 0) {
+      return;
+    }
+    // A size reads "64K", and is missing where the firmware does not give it.
+    const int64_t share = (read("size", int64_t{0}) << 10) /
+                          std::max(count_processors(read("shared_cpu_map", std::string())), 1);
+    if (level <= 2 && share > 0 && read("type", std::string()) != "Instruction") {
+      (level == 1 ? l1_bytes : l2_bytes) = share;
+    }
+  }
+}
 
 bool Target::runs_here() const {
 #ifdef __x86_64__

@@ -3,6 +3,7 @@
 #include <stoker/ir/type.h>
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace stoker::jit {
@@ -32,6 +33,10 @@ struct Target {
   static const Target& host();
   /// Any instruction set, with typical caches.
   static Target of(Isa isa);
+
+  /// Takes the caches from the folder in which Linux describes those of one processor. A cache that
+  /// several share counts for its share.
+  void read_caches(const std::string& folder);
 
   bool runs_here() const;
   int lanes(ir::DType dtype) const { return vector_bytes / static_cast<int>(ir::byte_size(dtype)); }

@@ -68,8 +68,8 @@ struct Region {
 
 thread_local SideJob* current_side_job = nullptr;
 
-/// The tasks that one worker starts with, on a cache line of their own.
-struct alignas(64) Share {
+/// The tasks that one worker starts with, on a cache line of their own. Apple's have 128 bytes.
+struct alignas(128) Share {
   int64_t next = 0;
   int64_t end = 0;
 

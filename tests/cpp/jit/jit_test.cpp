@@ -3,11 +3,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <stoker/errors.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <thread>
 
@@ -122,6 +124,13 @@ class Shortage {
     }
   }
 
+  /// Leaves the process without memory if it is.
+  static bool is_possible() {
+    const rlimit none{};
+    setrlimit(RLIMIT_AS, &none);
+    return mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED;
+  }
+
  private:
   rlimit limit_{};
   void* last_ = nullptr;
@@ -130,6 +139,9 @@ class Shortage {
 TEST_F(JitTest, RunningOutOfMemoryInsideLlvmLeavesTheJitUsable) {
   if (std::getenv("ASAN_OPTIONS") != nullptr) {
     GTEST_SKIP() << "ASan's allocator ends the process instead of failing";
+  }
+  if (!test::ChildProcess(Shortage::is_possible).succeeds()) {
+    GTEST_SKIP() << "the limit on memory has no effect, as under qemu-user";
   }
   for (size_t spare = 1; spare < 120'000; spare += 7'000) {
     const auto survives = [&] {
@@ -161,6 +173,32 @@ TEST(Targets, EachGetsItsOwnVectors) {
     });
     EXPECT_THAT(text, testing::ContainsRegex(pattern));
   }
+}
+
+TEST(Targets, ReadTheCachesThatLinuxDescribes) {
+  using Cache = std::map<std::string, std::string>;
+  const auto kibibytes = [](const std::vector<Cache>& caches) {
+    const test::TemporaryFolder folder;
+    for (int index = 0; const Cache& cache : caches) {
+      const std::filesystem::path place = folder.path() / ("index" + std::to_string(index++));
+      std::filesystem::create_directory(place);
+      for (const auto& [name, text] : cache) {
+        std::ofstream(place / name) << text << '\n';
+      }
+    }
+    Target target = Target::of(Isa::Neon);
+    target.read_caches(folder.path());
+    return std::pair(target.l1_bytes >> 10, target.l2_bytes >> 10);
+  };
+  const auto cache = [](const char* level, const char* type, const char* size, const char* users) {
+    return Cache{{"level", level}, {"type", type}, {"size", size}, {"shared_cpu_map", users}};
+  };
+  EXPECT_THAT(kibibytes({cache("1", "Data", "128K", "01"), cache("1", "Instruction", "192K", "01"),
+                         cache("2", "Unified", "12288K", "03,0000000c"),
+                         cache("3", "Unified", "32768K", "ff,ffffffff")}),
+              testing::Pair(128, 3072));
+  EXPECT_THAT(kibibytes({{{"level", "1"}, {"type", "Data"}}}), testing::Pair(32, 512));
+  EXPECT_THAT(kibibytes({}), testing::Pair(32, 512));
 }
 
 }  // namespace
