@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <csetjmp>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -45,15 +46,13 @@ class Block {
 
   struct Coroutine {
     std::unique_ptr<std::byte[]> stack;
-    void* place[5];
+    std::jmp_buf place;
   };
 
-  /// `swapcontext` makes a system call, so it serves only to start a coroutine.
-  [[gnu::noinline]] static void jump(void** place) { __builtin_longjmp(place, 1); }
-
+  /// `swapcontext` makes a system call, so contexts serve only to start a coroutine.
   [[gnu::noinline]] static void yield() {
-    if (__builtin_setjmp(own().threads_[own().thread_].place) == 0) {
-      jump(own().scheduler_);
+    if (_setjmp(own().threads_[own().thread_].place) == 0) {
+      _longjmp(own().scheduler_, 1);
     }
   }
 
@@ -68,11 +67,11 @@ class Block {
   [[gnu::noinline]] bool resume() {
     has_finished_ = false;
     Coroutine& thread = threads_[thread_];
-    if (__builtin_setjmp(scheduler_) != 0) {
+    if (_setjmp(scheduler_) != 0) {
       return own().has_finished_;
     }
     if (thread.stack) {
-      jump(thread.place);
+      _longjmp(thread.place, 1);
     }
     thread.stack = std::make_unique_for_overwrite<std::byte[]>(kStackBytes);
     ucontext_t start{};
@@ -88,7 +87,7 @@ class Block {
   int32_t number_ = 0;
   int32_t thread_ = 0;
   bool has_finished_ = false;
-  void* scheduler_[5];
+  std::jmp_buf scheduler_;
   std::array<Coroutine, cuda::kMostThreads> threads_;
   alignas(8) std::array<std::byte, cuda::kEmulatedBlockBytes> memory_;
 };
