@@ -34,7 +34,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize=function -fno-sanitize-
 # LLVM's inline allocators poison memory that its library, which is not instrumented, then reuses.
 ASAN_OPTIONS := allow_user_poisoning=0
 
-.PHONY: help demo build configure test matrix device-test gpu-check sanitize lint format bench bench-cpp programs overhead peak conformance install example wheel clean
+.PHONY: help demo build configure test matrix test-arm device-test gpu-check sanitize lint format bench bench-cpp programs overhead peak conformance install example wheel clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -56,6 +56,9 @@ test: $(TOOLS) build ## Run the C++ and Python tests
 
 matrix: ## Build and test with each supported pair of Python and torch
 	@MAKE="$(MAKE)" scripts/matrix $(BUILD)/matrix $(MATRIX)
+
+test-arm: ## Build for 64-bit ARM, and run the C++ tests and the layer tester under qemu-user
+	@scripts/test-arm $(PYTHON) $(JOBS) $(ARGS)
 
 device-test: $(TOOLS) build ## Test devices with no GPU: the simulated accelerator, and CUDA's kernels
 	cmake --build $(BUILD) --parallel $(JOBS) --target cuda_on_accelerator cuda_test
