@@ -195,3 +195,9 @@ def test_an_unsupported_python_is_refused(owner, name, value, message, backend):
     with pytest.raises(SystemExit, match=message), pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, value)
         backend["get_requires_for_build_wheel"]()
+
+
+def test_a_build_that_finds_no_torch_names_the_one_that_fits(backend):
+    source = "import sys; sys.modules['torch'] = None; import stoker"
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert done.stderr.endswith(f"Install torch=={backend['find_torch']().minor_version}.*.\n")
