@@ -131,7 +131,6 @@ void add_function_rules(Rules& rules) {
       {"acos", [](Expr x) { return atan2(other_leg(x), x); }},
       {"atan", [](Expr x) { return atan2(x, 1); }},
       {"atan2", [](Expr y, Expr x) { return atan2(y, x); }},
-      {"angle", [](Expr x) { return where(x < 0, pi, where(is_nan(x), x, 0)); }},
       {"deg2rad", [](Expr x) { return x * (pi / 180); }},
       {"rad2deg", [](Expr x) { return x * (180 / pi); }},
 

@@ -40,7 +40,7 @@ TEST(Decompose, UnaryOpsKeepSpecialValues) {
   // clang-format off
   for (const char* op : {
            "sign", "frac", "round", "reciprocal", "rsqrt", "exp2", "log2", "log10", "tan", "sinc",
-           "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "angle", "relu",
+           "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "relu",
            "silu", "mish", "hardsigmoid", "hardswish", "special_entr", "logit($0, none)",
            "logit($0, 0.1)", "nan_to_num($0, none, 2.0, none)", "gelu($0, \"tanh\")",
            "elu($0, 1.5, 1, 1)", "softplus($0, 2, 1)", "leaky_relu($0, 0.1)",
