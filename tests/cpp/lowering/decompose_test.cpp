@@ -175,9 +175,9 @@ TEST(Decompose, HostReadsBecomeChecks) {
 TEST(Decompose, NormalHalfFloatsAreLeftToAtenIfFloatsAre) {
   const auto is_left = [](const char* type) {
     const ir::Graph graph =
-        ir::parse(concat("%x: ", type, " = input; %s: u8[5056] = input; %c = call %x, %s ",
+        ir::parse(concat("%x: ", type, " = input\n%s: u8[5056] = input\n%c = call %x, %s ",
                          "aten::randn_like($0, none, none, none, none, none) -> (", type,
-                         ", u8[5056]) stateful; %y = result %c 0; return %y"));
+                         ", u8[5056]) stateful\n%y = result %c 0\nreturn %y"));
     return ir::to_text(decompose(graph)).find("aten::randn_like") != std::string::npos;
   };
   EXPECT_TRUE(is_left("bf16[32]") || !is_left("f32[32]"));
