@@ -17,8 +17,11 @@
 #include <vector>
 
 #include "support/redirect.h"
+#include "support/torch_behaviour.h"
 
 namespace stoker {
+
+bool clamp_ignores_a_lone_nan() { return TORCH_VERSION_MINOR < 12; }
 
 bool has_node_creation_hooks() {
 #if TORCH_VERSION_MINOR >= 14

@@ -4,6 +4,7 @@
 
 #include "ir/number.h"
 #include "passes/lowering/rule.h"
+#include "support/torch_behaviour.h"
 
 namespace stoker::passes::lowering {
 namespace {
@@ -115,6 +116,14 @@ Expr clamp_between(Expr x, std::optional<InRange<Expr>> low, std::optional<InRan
   return high ? minimum(x, *high) : x;
 }
 
+Expr clamp_unless_nan(Expr x, std::optional<InRange<Number>> low,
+                      std::optional<InRange<Number>> high) {
+  decline_unless(clamp_ignores_a_lone_nan() && is_float(x.dtype()) &&
+                 low.has_value() != high.has_value());
+  const Expr bound = low.value_or(high.value_or(InRange<Number>())).to(x.dtype(), x.builder());
+  return where(is_nan(bound), x, low ? maximum(x, bound) : minimum(x, bound));
+}
+
 Expr sign(Expr x) {
   const DType dtype = widen(x.dtype());
   return dtype == DType::Bool ? x : (x > 0).to(dtype) - (x < 0).to(dtype);
@@ -187,6 +196,7 @@ void add_arithmetic_rules(Rules& rules) {
       {"minimum", smaller},
       {"clamp_min", larger},
       {"clamp_max", smaller},
+      {"clamp", clamp_unless_nan},
       {"clamp", clamp_between},
       {"fmax", [](Expr a, Expr b) { return where(is_nan(a) | (a < b), b, a); }},
       {"fmin", [](Expr a, Expr b) { return where(is_nan(a) | (b < a), b, a); }},
