@@ -10,8 +10,10 @@ one that counts: a compiled module gives it as its `__class__`, and follows when
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import inspect
 import operator
 import types
 import weakref
@@ -115,12 +117,19 @@ def _with_slot(base: type) -> type:
     return type(base)(base.__name__, (_Compiled, base), {"__slots__": ("_stoker_function",)})
 
 
+def _own_annotations(cls: type) -> dict[str, Any]:
+    # From Python 3.14 they are evaluated now, and may name what only a type checker imports.
+    with contextlib.suppress(NameError):
+        return inspect.get_annotations(cls)
+    return {}
+
+
 def _compiled_class(base: type) -> type:
     def fill(namespace: dict[str, Any]) -> None:
         namespace["__slots__"] = ()
         namespace["__call__"] = _Call(operator.attrgetter("_stoker_function"))
         # `torch.jit.script` takes the first annotations that it finds, which would be nn.Module's.
-        annotations = (vars(each).get("__annotations__") for each in base.__mro__)
+        annotations = map(_own_annotations, base.__mro__)
         namespace["__annotations__"] = dict(next(filter(None, annotations), {}))
         namespace.update(__module__=base.__module__, __qualname__=base.__qualname__)
 

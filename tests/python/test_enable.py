@@ -326,7 +326,8 @@ def test_a_sweep_does_not_pile_up_models(is_inline):
     assert all(replays[:3]), replays
 
 
-def test_a_sweep_without_backward_passes_does_not_pile_up_models():
+@pytest.mark.parametrize("reuses_address", [False, True])
+def test_a_sweep_without_backward_passes_does_not_pile_up_models(reuses_address):
     weights = []
     stoker.enable(backend="reference")
     with torch.no_grad(), counted() as counts:
@@ -335,6 +336,8 @@ def test_a_sweep_without_backward_passes_does_not_pile_up_models():
             weights.append(weakref.ref(model.first.weight))
             for _ in range(4 * STEPS):
                 model(batch()[0])
+            if reuses_address:
+                del model
     assert counts.replays > 0 and sum(each() is not None for each in weights) <= 3
 
 

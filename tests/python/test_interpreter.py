@@ -87,6 +87,32 @@ def test_with_no_monitoring_id_left_calls_run_eagerly():
     assert "cannot follow the instructions" in result.stdout, result.stderr
 
 
+INTERRUPTED = """
+import sys, torch, stoker
+
+def audit(event, _):
+    if event == "sys.settrace" and switches and switches.pop():
+        raise KeyboardInterrupt("in the hook")
+
+switches = []
+sys.addaudithook(audit)
+for before in range(4):
+    f = stoker.compile(lambda x: x + 1, backend="reference", fullgraph=True)
+    switches[:] = [True] + [False] * before
+    try:
+        for _ in range(4):
+            f(torch.ones(1))
+    except KeyboardInterrupt as interrupt:
+        print(interrupt, sys.gettrace())
+    assert [f(torch.ones(1)).item() for _ in range(4)] == [2] * 4 and f.stats().replays > 0
+"""
+
+
+def test_an_interrupt_in_an_audit_hook_is_not_lost():
+    result = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True)
+    assert (result.stdout, result.returncode) == ("in the hook None\n" * 4, 0), result.stderr
+
+
 # Instructions go on being reported, whatever else runs the same code.
 
 

@@ -3,6 +3,7 @@
 import _thread
 import concurrent.futures
 import functools
+import gc
 import importlib.util
 import itertools
 import multiprocessing
@@ -172,14 +173,13 @@ def steps_taken(weights):
     return -taken
 
 
-def test_ctrl_c_never_leaves_half_an_update(monkeypatch):
+def test_ctrl_c_never_leaves_half_an_update():
     def train(step, x):
         for _ in range(10**6):
             step(x)
 
-    # Python drops an interrupt that lands in a finalizer, or in a callback of the collector.
-    monkeypatch.setattr(sys, "unraisablehook", lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3))
     x = torch.ones(1)
+    gc.collect()  # Python drops an interrupt that lands in the finalizer of another test's garbage.
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         # The delays fall into the recordings, the compile and the replays.

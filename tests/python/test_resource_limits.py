@@ -77,7 +77,8 @@ def replays_like_eager(chain, depth):
 
 
 def on_a_small_stack(work, *arguments):
-    threading.stack_size(64 << 10)
+    # Python 3.14 keeps the last 32 KiB of a stack for itself.
+    threading.stack_size((64 + (32 if sys.version_info >= (3, 14) else 0)) << 10)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(work, *arguments).result()
 

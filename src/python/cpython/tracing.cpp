@@ -1,6 +1,9 @@
 #include "python/cpython/tracing.h"
 
+#include <memory>
+#include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include "python/cpython/internals.h"
 
@@ -17,6 +20,56 @@ int ignore_event(PyObject* /*argument*/, PyFrameObject* /*frame*/, int /*event*/
   return 0;
 }
 
+/// Has the calling thread raise the error at its next instruction.
+void raise_later(py::error_already_set error) {
+  struct Deferred {
+    py::error_already_set error;
+    unsigned long thread = PyThread_get_thread_ident();
+  };
+  // This runs on the main thread. Another can be sent only a class.
+  const auto raise = [](void* pointer) {
+    const std::unique_ptr<Deferred> deferred(static_cast<Deferred*>(pointer));
+    if (deferred->thread != PyThread_get_thread_ident()) {
+      PyThreadState_SetAsyncExc(deferred->thread, deferred->error.type().ptr());
+      return 0;
+    }
+    deferred->error.restore();
+    return -1;
+  };
+  Py_AddPendingCall(raise, std::make_unique<Deferred>(Deferred{std::move(error)}).release());
+}
+
+/// Debuggers put functions of their own in the place of `sys.settrace`.
+PyObject* native_set_trace() {
+  PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), "sys");
+  PyMethodDef* method = PyModule_GetDef(module)->m_methods;
+  while (std::string_view(method->ml_name) != "settrace") {
+    ++method;
+  }
+  return checked(PyCFunction_New(method, module)).release().ptr();
+}
+
+/// The switch runs the audit hooks, and `PyEval_SetTrace` would drop a Ctrl-C that lands in one. An
+/// error that comes twice is a hook's refusal.
+bool switch_tracing(bool on) {
+  static PyObject* const set_trace = native_set_trace();
+  const auto succeeds = [on] {
+    // Any object will do for a function.
+    return bool(py::reinterpret_steal<py::object>(
+        PyObject_CallOneArg(set_trace, on ? set_trace : Py_None)));
+  };
+  if (succeeds()) {
+    return true;
+  }
+  py::error_already_set interruption;
+  if (succeeds()) {
+    raise_later(std::move(interruption));
+    return true;
+  }
+  PyErr_WriteUnraisable(set_trace);
+  return false;
+}
+
 }  // namespace
 
 TraceFunction TraceFunction::current() {
@@ -27,9 +80,14 @@ TraceFunction TraceFunction::current() {
 
 void TraceFunction::install() const {
   static int64_t times_switched_off = 0;
-  const bool stays_on = function == nullptr && PyThreadState_Get()->c_tracefunc != nullptr &&
-                        ++times_switched_off > kMostTimesSwitchedOff;
-  PyEval_SetTrace(stays_on ? ignore_event : function, argument.ptr());
+  PyThreadState* thread = PyThreadState_Get();
+  const bool is_on = thread->c_tracefunc != nullptr;
+  const bool is_wanted =
+      function != nullptr || (is_on && ++times_switched_off > kMostTimesSwitchedOff);
+  if ((is_on == is_wanted || switch_tracing(is_wanted)) && is_wanted) {
+    thread->c_tracefunc = function != nullptr ? function : ignore_event;
+    Py_XSETREF(thread->c_traceobj, Py_XNewRef(argument.ptr()));
+  }
 }
 
 bool is_inside_trace_function() { return PyThreadState_Get()->tracing != 0; }

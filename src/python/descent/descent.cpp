@@ -93,6 +93,8 @@ struct Descent::Node {
   /// Null until it has run. It keeps another code object from getting the address, and so `kind`
   /// true.
   py::object code;
+  /// A weak reference to the key's receiver, once there is a site.
+  py::object receiver;
   CodeKind kind = CodeKind::kBlock;
   int running = 0;
   CallPolicy policy;
@@ -208,7 +210,12 @@ PyObject* Descent::evaluate(NewFrame& frame) {
 }
 
 PyObject* Descent::dispatch(NewFrame& frame) {
-  Node& node = node_for(frame);
+  Node* found = &node_for(frame);
+  if (found->site && found->key.receiver != nullptr && has_new_receiver(*found)) {
+    drop_orphans_if_due();
+    found = &node_for(frame);  // Finalizers may have let another thread forget it.
+  }
+  Node& node = *found;
   ++node.running;
   const auto leave = c10::make_scope_exit([&node] { --node.running; });
   accounts_.charge(node.before);
@@ -316,11 +323,7 @@ void Descent::make_site(Node& node, const NewFrame& frame) {
     node.policy.block_for_good();
     return;
   }
-  const int doublings = std::max(fruitless_searches_ - kFruitlessSearchesAllowed, 0);
-  if (calls_served_since_search_ >= kCallsServedBetweenSearches << doublings) {
-    ++fruitless_searches_;
-    drop_orphans();
-  }
+  drop_orphans_if_due();
   if (start_ == Start::kAtTop && !collections_) {
     collections_.emplace([weak = weak_from_this()] {
       if (const std::shared_ptr<Descent> self = weak.lock()) {
@@ -419,6 +422,25 @@ bool Descent::drop_sites_if(c10::function_ref<bool(const Node&)> should_go) {
     }
   }
   return !dropped.empty();
+}
+
+/// A model may lie at the address of one that has gone, and so come to its nodes.
+bool Descent::has_new_receiver(Node& node) {
+  if (node.receiver &&
+      Accessor{.kind = Accessor::Kind::kReferent}.read(node.receiver.ptr()) != nullptr) {
+    return false;
+  }
+  const CollectorPause pause;
+  return bool(std::exchange(node.receiver, checked(PyWeakref_NewRef(node.key.receiver, nullptr))));
+}
+
+void Descent::drop_orphans_if_due() {
+  const int doublings = std::max(fruitless_searches_ - kFruitlessSearchesAllowed, 0);
+  if (calls_served_since_search_ >= kCallsServedBetweenSearches << doublings) {
+    const Unwatched unwatched;
+    ++fruitless_searches_;
+    drop_orphans();
+  }
 }
 
 void Descent::drop_orphans() {

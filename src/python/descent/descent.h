@@ -72,6 +72,8 @@ class Descent final : public Watcher, public std::enable_shared_from_this<Descen
   void make_site(Node& node, const NewFrame& frame);
   /// Drops the sites for models, optimizers and tensors that nothing else refers to any more.
   void drop_orphans();
+  void drop_orphans_if_due();
+  static bool has_new_receiver(Node& node);
   /// Returns whether there were any.
   bool drop_sites_if(c10::function_ref<bool(const Node&)> should_go);
 

@@ -16,7 +16,7 @@ struct CallKey {
   const PyCodeObject* caller = nullptr;
   /// The module or the optimizer that the call works on, if its first argument or its closure leads
   /// straight to one. Those of one class share their code, but each has state of its own.
-  const PyObject* receiver = nullptr;
+  PyObject* receiver = nullptr;
   /// The code of the first function in its closure: what a decorator's wrapper calls.
   const PyObject* wrapped = nullptr;
 
