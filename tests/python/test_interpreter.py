@@ -330,7 +330,6 @@ def handles_an_error(x, number):
 
 STEPS = {
     "a test of NumPy's number": lambda x, number: x * (2 if np.float64(number) < 1000 else 3),
-    "a test of an array": lambda x, number: x * (2 if np.full(1, number) < 1000 else 3),
     "a test of text": lambda x, number: x * (2 if f"{number}" != "never" else 3),
     "a negation": lambda x, number: (x + 1, not number % 2),
     "inlined builtins": lambda x, number: (x + 1, all(number >= n for n in (-1, -2))),
@@ -343,6 +342,11 @@ STEPS = {
 @each(STEPS)
 def test_a_number_that_varies_is_not_pinned(case):
     assert_matches(lambda: case)
+
+
+@since(13)
+def test_a_comparison_that_also_tests_an_array():
+    assert_matches(lambda: lambda x, number: x * (2 if np.full(1, number) < 1000 else 3))
 
 
 @since(14)
