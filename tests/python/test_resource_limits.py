@@ -77,6 +77,7 @@ def replays_like_eager(chain, depth):
 
 
 def on_a_small_stack(work, *arguments):
+    assert_same(*torch.ones(2))  # The first comparison imports much, which takes stack.
     # Python 3.14 keeps the last 32 KiB of a stack for itself.
     threading.stack_size((64 + (32 if sys.version_info >= (3, 14) else 0)) << 10)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
