@@ -2,6 +2,7 @@
 
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
+#include <c10/util/TypeCast.h>
 
 #include <bit>
 #include <cmath>
@@ -21,11 +22,11 @@ Number normalized(DType dtype, Number number) {
       return {.integer = static_cast<int16_t>(number.integer)};
     case DType::I32:
       return {.integer = static_cast<int32_t>(number.integer)};
-    // As in ATen, a double reaches half precision by way of float, but for f16 on AArch64.
+    // How often ATen rounds here depends on its version and on the processor.
     case DType::F16:
-      return {.real = static_cast<float>(static_cast<c10::Half>(number.real))};
+      return {.real = static_cast<float>(c10::convert<c10::Half>(number.real))};
     case DType::BF16:
-      return {.real = static_cast<float>(c10::BFloat16(static_cast<float>(number.real)))};
+      return {.real = static_cast<float>(c10::convert<c10::BFloat16>(number.real))};
     case DType::F32:
       return {.real = static_cast<float>(number.real)};
     case DType::F64:
@@ -70,9 +71,9 @@ Number identity(Combine combine, DType dtype) {
 uint64_t to_bits(DType dtype, Number number) {
   switch (dtype) {
     case DType::F16:
-      return c10::Half(static_cast<float>(number.real)).x;
+      return c10::convert<c10::Half>(number.real).x;
     case DType::BF16:
-      return c10::BFloat16(static_cast<float>(number.real)).x;
+      return c10::convert<c10::BFloat16>(number.real).x;
     case DType::F32:
       return std::bit_cast<uint32_t>(static_cast<float>(number.real));
     case DType::F64:

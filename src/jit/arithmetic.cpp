@@ -5,6 +5,7 @@
 #include "jit/transcendental.h"
 #include "jit/vector_builder.h"
 #include "support/check.h"
+#include "support/torch_behaviour.h"
 
 namespace stoker::jit {
 namespace {
@@ -142,6 +143,19 @@ Value* narrow_to_half(VectorBuilder& b, Value* x, DType to) {
                        result);
 }
 
+/// From f64 to f32, toward zero, with the last bit set if anything was lost. Rounding that again,
+/// to a half float, gives what one rounding would.
+Value* round_to_odd(VectorBuilder& b, Value* x) {
+  llvm::Type* words = with_element(x, b.getInt32Ty());
+  Value* nearest = b.CreateFPTrunc(x, with_element(x, b.getFloatTy()));
+  const auto magnitude = [&](Value* y) { return b.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, y); };
+  Value* kept = magnitude(b.CreateFPExt(nearest, x->getType()));
+  Value* overshoots = b.CreateZExt(b.CreateFCmpOGT(kept, magnitude(x)), words);
+  Value* is_inexact = b.CreateZExt(b.CreateFCmpONE(kept, magnitude(x)), words);
+  Value* truncated = b.CreateSub(b.CreateBitCast(nearest, words), overshoots);
+  return b.CreateBitCast(b.CreateOr(truncated, is_inexact), nearest->getType());
+}
+
 /// C leaves a value out of range undefined, so ATen mostly gives what the processor does: the
 /// lowest integer on x86 and the nearest elsewhere. It reaches u8 through i64, and i8 and i16
 /// through i32.
@@ -178,9 +192,11 @@ Value* VectorBuilder::convert(Value* x, DType from, DType to) {
     return convert(widen_half(*this, x, from), DType::F32, to);
   }
   if (ir::is_half(to)) {
-    // On AArch64, ATen rounds an f64 to f16 once.
-    const bool is_direct = target_.isa == Isa::Neon && from == DType::F64 && to == DType::F16;
-    return narrow_to_half(*this, is_direct ? x : convert(x, from, DType::F32), to);
+    // On AArch64, every version of ATen rounds an f64 to f16 once.
+    const bool rounds_once = from == DType::F64 && (doubles_round_once() ||
+                                                    (target_.isa == Isa::Neon && to == DType::F16));
+    return narrow_to_half(*this,
+                          rounds_once ? round_to_odd(*this, x) : convert(x, from, DType::F32), to);
   }
   const int lanes = lanes_of(x);
   if (to == DType::Bool) {

@@ -8,4 +8,7 @@ namespace stoker {
 /// Whether `clamp` gives back its input if its only bound is a plain number, and that is NaN.
 bool clamp_ignores_a_lone_nan();
 
+/// Whether a double becomes a half float with one rounding, and not by way of the nearest float.
+bool doubles_round_once();
+
 }  // namespace stoker

@@ -23,6 +23,8 @@ namespace stoker {
 
 bool clamp_ignores_a_lone_nan() { return TORCH_VERSION_MINOR < 12; }
 
+bool doubles_round_once() { return TORCH_VERSION_MINOR >= 16; }
+
 bool has_node_creation_hooks() {
 #if TORCH_VERSION_MINOR >= 14
   return !at::impl::NodeCreationHooks::empty();

@@ -154,9 +154,14 @@ TEST(Arithmetic, ExactOpsMatchAtenOnEveryPairOfEdgeValues) {
 }
 
 TEST(Arithmetic, DoublesRoundToHalfFloatsAsOftenAsInAten) {
-  // Each is just past a tie, on which it lands if it is rounded to f32 first.
-  for (const auto& [dtype, number] :
-       {std::pair(DType::F16, 1 + 0x1p-11 + 0x1p-40), {DType::BF16, 1 + 0x1p-8 + 0x1p-40}}) {
+  // Most lie just beside a tie, on which they land if they are rounded to f32 first.
+  for (const auto& [dtype, number] : {std::pair(DType::F16, 1 + 0x1p-11 + 0x1p-40),
+                                      {DType::BF16, 1 + 0x1p-8 + 0x1p-40},
+                                      {DType::F16, -1 - 0x3p-11 + 0x1p-40},
+                                      {DType::BF16, -1 - 0x3p-8 + 0x1p-40},
+                                      {DType::BF16, 1 + 0x1p-8},
+                                      {DType::BF16, 1e300},
+                                      {DType::BF16, 1e-300}}) {
     for (const int64_t count : {1, 43}) {
       const test::Buffer input(Type::contiguous(DType::F64, {count}), std::vector(count, number));
       ir::Builder b;
