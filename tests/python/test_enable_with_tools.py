@@ -3,6 +3,7 @@
 import bdb
 import cProfile
 import sys
+import warnings
 
 import pytest
 import torch
@@ -207,7 +208,7 @@ def jit_traced(model, x):
 
 
 TRACERS = {
-    "jit.trace": jit_traced,
+    **({"jit.trace": jit_traced} if hasattr(torch.jit, "trace") else {}),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "make_fx": lambda model, x: torch.fx.experimental.proxy_tensor.make_fx(model)(x),
@@ -228,6 +229,9 @@ def test_a_tracer_sees_the_ops_of_a_model_that_is_being_served(tracer):
 
 @enabled
 def test_function_transforms(_):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # What the first jvp imports warns on Python 3.14.
+        torch.func.jvp(torch.sin, (torch.ones(1),), (torch.ones(1),))
     model, optimizer = make(Net().eval())
 
     def loss(parameters, x, y):

@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from replaying import WARM, compiled, ones, same, warmed
+from scenarios import Box, replays, setter
 
 import stoker
 
@@ -102,3 +103,31 @@ def test_a_backward_that_adds_to_the_engines_buffer(way):
     else:
         gradient = passes_in_a_scope(loss)
     same(gradient, ones() * 16)
+
+
+@replays
+def test_a_function_that_is_decorated_inside_the_step():
+    box = Box(scale=2)
+
+    def step():
+        @torch.no_grad()
+        def scaled(x):
+            return x * box.scale
+
+        return scaled(ones())
+
+    return step, setter(box, "scale", 3)
+
+
+@replays
+def test_a_function_whose_code_is_replaced_inside_the_step():
+    box = Box(scale=2)
+
+    def step():
+        def scaled(x):
+            return x * box.scale
+
+        scaled.__code__ = scaled.__code__.replace(co_name="renamed")
+        return scaled(ones())
+
+    return step, setter(box, "scale", 3)

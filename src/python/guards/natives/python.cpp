@@ -158,6 +158,13 @@ Continuation makes_class(const NativeCall& call) {
   return {.kind = Continuation::Kind::kNewClass};
 }
 
+/// From torch 2.16, each use of `no_grad` as a decorator gives its wrapper a code object of its
+/// own.
+Continuation makes_code(const NativeCall& call) {
+  reads<Depth::kDeep>(call);
+  return {.kind = Continuation::Kind::kNewClass};
+}
+
 Continuation imports(const NativeCall& call) {
   call.reader.get_module(call[0]);
   return reads<Depth::kItems>(call);
@@ -416,6 +423,7 @@ constexpr Row kPythonFunctions[] = {
     {kReadsClasses, "builtins",
      "callable classmethod id method object property staticmethod super"},
     {{makes_class}, "builtins", "__build_class__ type type.__new__"},
+    {{makes_code}, "builtins.code", "__replace__ replace"},
     {kReadsClasses, "builtins", "object.__new__ object.__init__ property.getter property.setter"},
     {kReadsItems, "builtins", "enumerate reversed tuple.__new__ zip"},
     {{collects}, "builtins", "list tuple"},
