@@ -151,8 +151,10 @@ class Materializers {
   std::array<std::atomic<size_t>, kBuckets> counts_{};
 };
 
-/// Volatile, so that a call does not go through the redirected name.
-void (*const volatile copy_on_write)(c10::StorageImpl&) = c10::impl::cow::materialize_cow_storage;
+constexpr const char* kCopyOnWrite = "_ZN3c104impl3cow23materialize_cow_storageERNS_11StorageImplE";
+/// Looked up before the name is redirected. An address that the linker stored would be redirected
+/// too.
+void (*copy_on_write)(c10::StorageImpl&) = nullptr;
 
 bool is_copied_on_write(const c10::DataPtr& data) {
   return data.get_deleter() == c10::impl::cow::cow_deleter;
@@ -189,12 +191,14 @@ bool sees_a_write() {
 }  // namespace
 
 bool materializers_work() {
-  static const bool work =
-      redirect_function("_ZN3c104impl3cow23materialize_cow_storageERNS_11StorageImplE",
-                        reinterpret_cast<void*>(materialize)) &&
-      redirect_function("_ZN3c104impl3cow15is_cow_data_ptrERKNS_7DataPtrE",
-                        reinterpret_cast<void*>(needs_materializing)) &&
-      sees_a_write();
+  static const bool work = [] {
+    copy_on_write = reinterpret_cast<decltype(copy_on_write)>(find_in_torch(kCopyOnWrite));
+    return copy_on_write != nullptr &&
+           redirect_function(kCopyOnWrite, reinterpret_cast<void*>(materialize)) &&
+           redirect_function("_ZN3c104impl3cow15is_cow_data_ptrERKNS_7DataPtrE",
+                             reinterpret_cast<void*>(needs_materializing)) &&
+           sees_a_write();
+  }();
   return work;
 }
 

@@ -213,7 +213,7 @@ bool follow_list_method(Reader& reader, const Callee& callee) {
 }
 
 bool follow_starred_unpacking(Reader& reader, Slot& top, int before, int after) {
-  if (!has_shadows(reader, reader.tape().operand_at(top)) || Py_SIZE(top) < before + after) {
+  if (!has_shadows(reader, reader.tape().operand_at(top)) || Py_SIZE(top.get()) < before + after) {
     return false;
   }
   Shadow& shadow = reader.tape().shadow();
