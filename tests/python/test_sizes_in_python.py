@@ -310,6 +310,9 @@ def test_the_backward_pass_of_a_compiled_forward_inherits_its_sizes(case):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_and_given_gradients_pin_nothing(reentrant):
+    if not reentrant and hasattr(torch.utils.checkpoint, "_NoopSaveInputs"):
+        pytest.skip("this torch hands a checkpoint's arguments to native code")
+
     def step(x):
         y = checkpoint(lambda x, n: x.sin().view(n, 2, 2), x, len(x), use_reentrant=reentrant)
         y.backward(y.detach())
