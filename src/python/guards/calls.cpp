@@ -237,8 +237,8 @@ void note_result(Reader& reader, const Continuation& continuation, Slot& result)
     reader.tape().read_number(result, /*is_of_floats=*/continuation.subject == Py_True);
   } else if (continuation.kind == Continuation::Kind::kCached) {
     note_cached_result(reader, continuation.subject, result);
-  } else if (continuation.kind == Continuation::Kind::kNewClass) {
-    reader.note_new_class(result);
+  } else if (continuation.kind == Continuation::Kind::kNewDefinition) {
+    reader.note_new_definition(result);
   } else if (!is_constant(result)) {
     reader.snapshot().adopt(result, continuation.subject);
   }

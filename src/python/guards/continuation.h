@@ -25,8 +25,8 @@ struct Continuation {
     kCached,
     /// The result existed before the call. `subject` names it.
     kLasting,
-    /// The result is a class that the call has just made.
-    kNewClass,
+    /// The result is a class or a code object that the call has just made.
+    kNewDefinition,
   };
   Kind kind = Kind::kNative;
   PyObject* subject = nullptr;

@@ -90,7 +90,7 @@ class Reader {
   void set_cell(PyObject* cell, PyObject* name, PyObject* value);
   void enter_function(PyObject* function);
   void note_fresh(const void* cell_or_code) { fresh_.addresses.insert(cell_or_code); }
-  void note_new_class(PyObject* type);
+  void note_new_definition(PyObject* object);
 
   /// Native code, an operator or a function, is about to work on `object`, which may be null.
   void use(PyObject* object, Depth depth);

@@ -186,9 +186,9 @@ void Reader::read_from_class(PyTypeObject* type, const Accessor& place) {
 }
 
 /// A metaclass may have looked at it already, and it then stays lasting.
-void Reader::note_new_class(PyObject* type) {
-  if ((PyType_Check(type) || PyCode_Check(type)) && snapshot_.find(type) == kNoEntry) {
-    note_fresh(keep(type));
+void Reader::note_new_definition(PyObject* object) {
+  if ((PyType_Check(object) || PyCode_Check(object)) && snapshot_.find(object) == kNoEntry) {
+    note_fresh(keep(object));
   }
 }
 

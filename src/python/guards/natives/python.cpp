@@ -155,14 +155,14 @@ Continuation makes_class(const NativeCall& call) {
     return reads<Depth::kClass>(call);
   }
   reads<Depth::kItems>(call);
-  return {.kind = Continuation::Kind::kNewClass};
+  return {.kind = Continuation::Kind::kNewDefinition};
 }
 
 /// From torch 2.16, each use of `no_grad` as a decorator gives its wrapper a code object of its
 /// own.
 Continuation makes_code(const NativeCall& call) {
   reads<Depth::kDeep>(call);
-  return {.kind = Continuation::Kind::kNewClass};
+  return {.kind = Continuation::Kind::kNewDefinition};
 }
 
 Continuation imports(const NativeCall& call) {
