@@ -45,6 +45,8 @@ def inductor(function: Callable[..., Any], dynamic: bool | None = None) -> Calla
     # Inductor drops to scalar code without a word, and would then be no baseline at all.
     if not pick_vec_isa():
         raise SystemExit("Inductor is not vectorising. Check that a C++ compiler is on PATH.")
+    # Without this, a loss that calls `autograd.grad`, as pinn's does, cannot be compiled.
+    torch._dynamo.config.trace_autograd_ops = True
     return torch.compile(function, dynamic=dynamic)
 
 

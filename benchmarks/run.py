@@ -1,6 +1,6 @@
 """Measures stoker against PyTorch's own modes. docs/benchmarks.md describes each suite.
 
-run.py                                 whole steps of all ten workloads, in every mode
+run.py                                 whole steps of all workloads, in every mode
 run.py ppo rnn --modes eager,stoker    a quick look
 run.py small --suite startup --json startup.json
 run.py --suite varying                 whole runs on batches of ever new sizes
@@ -23,9 +23,15 @@ import timing
 import torch
 from modes import MODES
 from tables import Ratio, Row, markdown
-from workloads import LARGE, SMALL, VARYING
+from workloads import FULL_SIZE, LARGE, SMALL, VARYING
 
-SETS = {"small": list(SMALL), "large": list(LARGE), "varying": list(VARYING)}
+SETS = {
+    "small": list(SMALL),
+    "large": list(LARGE),
+    "full": list(FULL_SIZE),
+    "bf16": [f"{name}_bf16" for name in FULL_SIZE],
+    "varying": list(VARYING),
+}
 PYTORCH_MODES = ("eager", "eager-fused", "inductor", "inductor-fused")
 
 
@@ -34,7 +40,7 @@ class Suite:
     title: str
     modes: list[str]
     ratios: list[Ratio]
-    workloads: tuple[str, ...] = (*SMALL, *LARGE)
+    workloads: tuple[str, ...] = (*SMALL, *LARGE, *FULL_SIZE)
 
 
 SUITES = {
@@ -118,7 +124,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("workloads", nargs="*", help=", ".join([*SMALL, *LARGE, *VARYING, *SETS]))
+    parser.add_argument(
+        "workloads", nargs="*", help=", ".join([*SMALL, *LARGE, *FULL_SIZE, *VARYING, *SETS])
+    )
     parser.add_argument("--suite", choices=SUITES, default="step")
     parser.add_argument("--modes", help="separated by commas; by default all that the suite has")
     parser.add_argument("--seconds", type=float, default=3, help="to time each mode for, at most")
@@ -128,7 +136,8 @@ def parse_arguments() -> argparse.Namespace:
     names = [name for given in args.workloads or takes for name in SETS.get(given, [given])]
     known_modes = SUITES[args.suite].modes
     args.modes = args.modes.split(",") if args.modes else known_modes
-    for kind, given, known in (("workload", names, takes), ("mode", args.modes, known_modes)):
+    plain = [name.removesuffix("_bf16") for name in names]
+    for kind, given, known in (("workload", plain, takes), ("mode", args.modes, known_modes)):
         if unknown := [item for item in given if item not in known]:
             parser.error(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
     args.workloads = ["x + 1"] if args.suite == "overhead" else names
