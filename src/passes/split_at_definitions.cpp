@@ -24,13 +24,6 @@ bool is_ordered(const ir::Node& node) {
   return node.op == Op::Call && node.call().effect == ir::Effect::Ordered;
 }
 
-/// A check, or a call that stands for a branch of the host.
-bool tests_values(const ir::Node& node) {
-  return node.op == Op::Check ||
-         (node.op == Op::Call && std::ranges::count(node.call().returns, ir::Return::Kind::Expected,
-                                                    &ir::Return::kind) > 0);
-}
-
 /// The user's code may have tested a call's operands, where the op does not. `nonzero` takes any.
 bool may_rely_on_tests(const ir::Node& node) {
   return node.op == Op::Call && node.call().name != "aten::nonzero" && !tests_values(node);

@@ -14,6 +14,13 @@ ir::Type memory_of(const ir::Type& type) {
 
 }  // namespace
 
+bool tests_values(const ir::Node& node) {
+  return node.op == ir::Op::Check ||
+         (node.op == ir::Op::Call &&
+          std::ranges::count(node.call().returns, ir::Return::Kind::Expected, &ir::Return::kind) >
+              0);
+}
+
 Segmenter::Segmenter(const ir::Graph& graph) : graph_(graph), turns_(graph.size()) {
   for (int i = 0; const ir::Value input : graph.inputs()) {
     slots_[input] = i++;

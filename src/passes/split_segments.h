@@ -29,6 +29,9 @@ struct Segments {
   int slots = 0;
 };
 
+/// A check, or a call that stands for a branch of the host.
+bool tests_values(const ir::Node& node);
+
 /// Builds the segments, for a subclass that gives each node its *turn*: the number of its segment.
 class Segmenter {
  public:
