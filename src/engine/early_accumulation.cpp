@@ -2,9 +2,12 @@
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
 #include <utility>
+
+#include "runtime/devices.h"
 
 namespace stoker::engine {
 namespace {
@@ -47,6 +50,49 @@ void mark_called(Node& accumulator, std::vector<std::unique_ptr<Hook>>& hooks) {
   torch::autograd::Engine::get_default_engine().queue_callback([restorer] {});
 }
 
+/// The same for a leaf's post-accumulate hook, which an accumulator calls even with no gradient.
+struct CalledLeafHook final : torch::autograd::PostAccumulateGradHook {
+  void operator()(const at::Tensor& leaf) override {
+    if (task != torch::autograd::get_current_graph_task_id()) {
+      (*hook)(leaf);
+    }
+  }
+
+  std::unique_ptr<PostAccumulateGradHook> hook;
+  int task = torch::autograd::get_current_graph_task_id();
+};
+
+void mark_leaf_hook_called(Node& accumulator) {
+  auto& hook = accumulator.tensor_post_acc_grad_hooks();
+  if (hook == nullptr) {
+    return;
+  }
+  auto called = std::make_unique<CalledLeafHook>();
+  called->hook.swap(hook);
+  const std::shared_ptr<CalledLeafHook> restorer(
+      called.get(), [owner = accumulator.getptr(), &hook](CalledLeafHook* held) {
+        if (hook.get() == held) {
+          hook = std::exchange(held->hook, nullptr);
+        }
+      });
+  hook = std::move(called);
+  torch::autograd::Engine::get_default_engine().queue_callback([restorer] {});
+}
+
+void run_accumulator(GraphWalk& walk, const GraphWalk::Visit& visit) {
+  Node& node = *visit.node;
+  GraphWalk::Visit run = visit;
+  run.role = GraphWalk::Role::Run;
+  walk.call_pre_hooks(run);
+  variable_list gradients;
+  gradients.push_back(std::exchange(walk[visit.first_slot], {}));
+  apply_with_post_hooks(node, std::move(gradients));
+  mark_called(node, node.tensor_pre_hooks());
+  mark_called(node, node.pre_hooks());
+  mark_called<variable_list>(node, node.post_hooks());
+  mark_leaf_hook_called(node);
+}
+
 }  // namespace
 
 bool accumulate_leaf(GraphWalk& walk, const GraphWalk::Visit& visit,
@@ -65,15 +111,43 @@ bool accumulate_leaf(GraphWalk& walk, const GraphWalk::Visit& visit,
   } else {
     return true;
   }
-  GraphWalk::Visit run = visit;
-  run.role = GraphWalk::Role::Run;
-  walk.call_pre_hooks(run);
+  run_accumulator(walk, visit);
+  return true;
+}
+
+const at::Tensor* reduced_leaf(const Edge& edge) {
+  const auto is_native = [](const auto& hook) {
+    return dynamic_cast<const torch::autograd::utils::LambdaPostHook*>(hook.get()) != nullptr;
+  };
+  auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(edge.function.get());
+  return accumulator != nullptr && std::ranges::any_of(accumulator->post_hooks(), is_native)
+             ? &accumulator->variable
+             : nullptr;
+}
+
+bool EarlyAccumulation::run(const Edge& edge, at::Tensor& gradient) {
+  Node& node = *edge.function;
+  const std::optional<c10::Stream> stream = node.stream();
+  if (const TaskRole role = role_in_task(&node);
+      !role.runs || role.is_captured ||
+      (stream && *stream != runtime::current_stream(stream->device()))) {
+    return false;
+  }
+  std::optional<at::Tensor> earlier;
+  if (edge_counts_.empty()) {
+    earlier = take_earlier_gradient(node);
+  } else if (edge_counts_[&node] == 1) {
+    earlier.emplace();
+  }
+  if (!earlier) {
+    return false;
+  }
   variable_list gradients;
-  gradients.push_back(std::exchange(walk[visit.first_slot], {}));
-  apply_with_post_hooks(node, std::move(gradients));
-  mark_called(node, node.tensor_pre_hooks());
-  mark_called(node, node.pre_hooks());
-  mark_called<variable_list>(node, node.post_hooks());
+  gradients.push_back(std::move(*earlier));
+  GraphWalk walk({edge}, std::move(gradients), /*keep_graph=*/true,
+                 [](Node& /*node*/) { return GraphWalk::Role::Receive; });
+  walk.add(walk.visits().front(), 0, std::exchange(gradient, {}));
+  run_accumulator(walk, walk.visits().front());
   return true;
 }
 

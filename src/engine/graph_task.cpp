@@ -78,6 +78,22 @@ bool TaskMembership::feeds_alone(Node& receiver) const {
   return std::ranges::count_if(*members_, feeds) == std::ranges::count_if(new_members_, feeds);
 }
 
+std::unordered_map<const Node*, int> count_edges_in_task() {
+  std::unordered_map<const Node*, int> counts;
+  const auto count = [&](const Node* node) {
+    for (const Edge& edge : node->next_edges()) {
+      ++counts[edge.function.get()];
+    }
+  };
+  const auto& members = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  std::ranges::for_each(members, count);
+  // A task does not count the node that it starts from among its own.
+  if (Node* running = torch::autograd::get_current_node().get(); !members.contains(running)) {
+    count(running);
+  }
+  return counts;
+}
+
 std::optional<at::Tensor> take_earlier_gradient(Node& accumulator) {
   GraphTask& task = current_task();
   const std::scoped_lock lock(task.mutex_);

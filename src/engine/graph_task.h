@@ -51,6 +51,9 @@ class TaskMembership {
   bool is_nested_ = current_node() != torch::autograd::get_current_node().get();
 };
 
+/// How many edges lead to each node of the current task.
+std::unordered_map<const Node*, int> count_edges_in_task();
+
 /// Takes what the engine has for an accumulator so far, which may be undefined. None if it awaits
 /// more than the one gradient of the running node.
 std::optional<at::Tensor> take_earlier_gradient(Node& accumulator);

@@ -113,6 +113,7 @@ def test_a_hook_reads_the_gradient_of_a_later_layer(use):
         first, second, seen = leaf(3), leaf(3), []
         if use == "hooked":
             second.register_hook(lambda g: (seen.append(g), g * 2)[1])
+            second.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
 
         @compile
         def f(x):
