@@ -52,7 +52,7 @@ class SegmentedExecutable::Run {
     std::ranges::copy(outputs, slots_.begin() + first_output_);
   }
 
-  Outcome finish(const Bindings& bindings) && {
+  Outcome finish(const Bindings& bindings, AfterSegment after_segment = {}) && {
     Outcome outcome;
     for (const Step& step : whole_.steps_) {
       Outcome part = step.definition ? define(step, bindings) : execute(step);
@@ -61,6 +61,9 @@ class SegmentedExecutable::Run {
         break;
       }
       std::ranges::for_each(step.dead_slots, [&](int slot) { owner_of(slot).reset(); });
+      if (after_segment && &step != &whole_.steps_.back()) {
+        after_segment(static_cast<int>(&step - whole_.steps_.data()));
+      }
     }
     return outcome;
   }
@@ -177,19 +180,24 @@ Outcome SegmentedExecutable::run(std::span<void* const> inputs, std::span<void* 
 }
 
 Outcome SegmentedExecutable::run(const Bindings& bindings, std::span<void* const> inputs,
-                                 runtime::Tensors& outputs) {
+                                 runtime::Tensors& outputs, AfterSegment after_segment) {
   for (const Step& step : steps_) {
     for (const int symbol : step.definition ? step.definition->symbols() : std::span<const int>()) {
       STOKER_ASSERT(symbol < std::ssize(bindings.symbols), "s", symbol, " has no place");
       bindings.symbols[symbol] = 0;
     }
   }
-  return Run(*this, inputs, &outputs).finish(bindings);
+  return Run(*this, inputs, &outputs).finish(bindings, after_segment);
 }
 
 std::string SegmentedExecutable::describe() const {
+  const auto is_like_the_first = [this](const Step& step) {
+    const passes::Segment& first = steps_.front().segment;
+    return step.segment.device == first.device && step.segment.is_fallback == first.is_fallback;
+  };
   const bool has_parts =
-      std::ranges::any_of(steps_, [](const Step& step) { return step.definition != nullptr; });
+      std::ranges::any_of(steps_, [](const Step& step) { return step.definition != nullptr; }) ||
+      (steps_.size() > 1 && std::ranges::all_of(steps_, is_like_the_first));
   std::string text;
   for (int parts = 0; const Step& step : steps_) {
     if (step.definition) {

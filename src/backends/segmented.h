@@ -13,6 +13,9 @@ namespace stoker::backends {
 /// Throws `std::invalid_argument` if its backend keeps no timings.
 report::Timeline timeline_of(const Executable& executable);
 
+/// Called between two segments, with the position of the one that has run.
+using AfterSegment = c10::function_ref<void(int)>;
+
 /// Runs the segments of a graph one after another.
 class SegmentedExecutable final : public Executable, public report::Timed {
  public:
@@ -23,7 +26,8 @@ class SegmentedExecutable final : public Executable, public report::Timed {
   Outcome run(std::span<void* const> inputs, std::span<void* const> outputs) override;
   /// For any graph. `outputs` has a place for each output, and those that are undefined, or whose
   /// sizes the graph defines, are allocated as soon as their sizes are known.
-  Outcome run(const Bindings& bindings, std::span<void* const> inputs, runtime::Tensors& outputs);
+  Outcome run(const Bindings& bindings, std::span<void* const> inputs, runtime::Tensors& outputs,
+              AfterSegment after_segment = {});
 
   std::string describe() const override;
   report::Timeline timeline() const override;

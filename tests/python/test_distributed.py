@@ -62,6 +62,12 @@ def test_descent_gives_eagers_results_under_every_wrapper():
     assert all(f"rank {rank} passed" in ranks.stdout for rank in range(2))
 
 
+def test_buckets_leave_during_a_compiled_backward_and_hold_eagers_gradients():
+    ranks = run_two_ranks("overlap_ranks.py")
+    assert ranks.returncode == 0, ranks.stdout + ranks.stderr
+    assert all(f"rank {rank} passed" in ranks.stdout for rank in range(2))
+
+
 def test_a_destroyed_group_is_freed_while_its_step_lives(tmp_path, monkeypatch):
     @compiled
     def step(x):

@@ -13,6 +13,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "engine/early_accumulation.h"
+
 namespace stoker::driver {
 namespace {
 
@@ -74,6 +76,7 @@ class BoundaryFinder {
     }
     group_roots();
     order_results();
+    order_reduced_roots();
     for (Node* node : host_nodes_) {
       position_in(boundary_.roots_of_host_code, roots_behind(*node));
     }
@@ -230,6 +233,27 @@ class BoundaryFinder {
     std::ranges::stable_sort(boundary_.order, {}, [&](int position) {
       return inner_.roots[position].function->topological_nr();
     });
+  }
+
+  /// The engine runs younger nodes first, so a gradient is complete after its root's oldest user.
+  void order_reduced_roots() {
+    for (int root = 0; root < std::ssize(inner_.boundary); ++root) {
+      if (engine::reduced_leaf(inner_.boundary[root]) != nullptr) {
+        boundary_.reduced.push_back(root);
+      }
+    }
+    if (boundary_.reduced.empty()) {
+      return;
+    }
+    std::unordered_map<Edge, uint64_t> oldest_users;
+    for (const auto& [node, visitor] : first_visitors_) {
+      for (const Edge& edge : node->next_edges()) {
+        uint64_t& oldest = oldest_users.try_emplace(edge, node->sequence_nr()).first->second;
+        oldest = std::min(oldest, node->sequence_nr());
+      }
+    }
+    std::ranges::stable_sort(boundary_.reduced, std::greater(),
+                             [&](int root) { return oldest_users.at(inner_.boundary[root]); });
   }
 
   capture::Trace& trace_;

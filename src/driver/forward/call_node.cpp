@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "capture/call_log.h"
+#include "driver/forward/handover.h"
 #include "engine/graph_task.h"
 #include "runtime/aten_types.h"
 
@@ -264,7 +265,7 @@ variable_list CallBackward::apply(CallNode& node, at::Tensor gradient) {
   if (node.kind_ == CallNode::Kind::OnlyResult) {
     variable_list gradients;
     gradients.push_back(std::move(gradient));
-    return run_whole(std::move(gradients), wanted_outputs(node));
+    return run_whole(node, std::move(gradients), wanted_outputs(node));
   }
 
   const int task = torch::autograd::get_current_graph_task_id();
@@ -284,16 +285,47 @@ variable_list CallBackward::apply(CallNode& node, at::Tensor gradient) {
   return outputs;
 }
 
-variable_list CallBackward::run_whole(variable_list gradients, const Wanted& wanted) {
+edge_list CallBackward::root_edges(const CallNode& node) const {
+  if (node.kind_ == CallNode::Kind::OnlyResult) {
+    return node.next_edges();
+  }
+  edge_list edges(boundary_->roots.size());
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    // One that the task runs is kept alive by the task.
+    Node* owner = address_of(groups_[group]);
+    const std::vector<int>& roots = boundary_->root_groups[group];
+    for (size_t i = 0, count = engine::role_in_task(owner).runs ? roots.size() : 0; i < count;
+         ++i) {
+      edges[roots[i]] = owner->next_edge(i);
+    }
+  }
+  return edges;
+}
+
+variable_list CallBackward::run_whole(const CallNode& node, variable_list gradients,
+                                      const Wanted& wanted) {
+  // PyTorch's compiled autograd applies a node outside any walk, and accumulates by itself.
+  if (boundary_->reduced.empty() || engine::current_node() != &node || !Handover::is_possible()) {
+    return compute(std::move(gradients), wanted, nullptr);
+  }
+  Handover handover(root_edges(node), boundary_->reduced);
+  variable_list results = compute(std::move(gradients), wanted, &handover);
+  handover.offer(results);
+  return results;
+}
+
+variable_list CallBackward::compute(variable_list gradients, const Wanted& wanted,
+                                    Handover* handover) {
   const capture::RetryScope retries;
-  if (std::optional<variable_list> results = run_compiled(gradients, wanted)) {
+  if (std::optional<variable_list> results = run_compiled(gradients, wanted, handover)) {
     return std::move(*results);
   }
   if (!eager_) {
     prepare_eager_graph();
   }
   InnerGraph graph = eager_graph();
-  graph.wanted = wanted;
+  // A program may have failed in one of its later pieces.
+  graph.wanted = handover != nullptr ? handover->still_wanted(wanted) : wanted;
   return run_inner_graph(graph, std::move(gradients), keeps_graph(), c10::GradMode::is_enabled());
 }
 
@@ -353,7 +385,7 @@ variable_list CallBackward::apply_group(Pass& pass, const CallNode& node) {
     pass.walk->advance();
   }
   if (!pass.walk && !pass.root_gradients) {
-    pass.root_gradients = run_whole(std::move(pass.gradients), pass.wanted);
+    pass.root_gradients = run_whole(node, std::move(pass.gradients), pass.wanted);
   }
   --pass.groups_due;
   variable_list outputs;

@@ -29,6 +29,7 @@
 namespace stoker::driver {
 
 class CallNode;
+class Handover;
 
 /// The backward passes of one call. Its nodes own it. See Note [The nodes of a call].
 class CallBackward : public std::enable_shared_from_this<CallBackward> {
@@ -63,8 +64,9 @@ class CallBackward : public std::enable_shared_from_this<CallBackward> {
   bool skips_host_code(const variable_list& gradients, const Wanted& wanted) const;
 
   /// Does a whole pass by other means than a plain walk through the eager graph, if it can.
-  virtual std::optional<variable_list> run_compiled(variable_list& gradients,
-                                                    const Wanted& wanted) = 0;
+  /// `handover` is null unless gradients may leave before the pass has ended.
+  virtual std::optional<variable_list> run_compiled(variable_list& gradients, const Wanted& wanted,
+                                                    Handover* handover) = 0;
   /// Sets the eager graph if there is none yet, and accepts that hooks may be moved in it.
   virtual void prepare_eager_graph() = 0;
   /// A pass through these results has ended, and eager would have freed what it used.
@@ -82,7 +84,10 @@ class CallBackward : public std::enable_shared_from_this<CallBackward> {
 
   edge_list make_nodes(std::span<const at::Tensor> results, edge_list roots);
   variable_list apply(CallNode& node, at::Tensor gradient);
-  variable_list run_whole(variable_list gradients, const Wanted& wanted);
+  variable_list run_whole(const CallNode& node, variable_list gradients, const Wanted& wanted);
+  variable_list compute(variable_list gradients, const Wanted& wanted, Handover* handover);
+  /// By root. Invalid for one that the running pass does not lead to.
+  edge_list root_edges(const CallNode& node) const;
   std::unique_ptr<Pass> begin_pass(const CallNode& first) const;
   variable_list apply_result(Pass& pass, const CallNode& node, at::Tensor gradient);
   variable_list apply_group(Pass& pass, const CallNode& node);

@@ -30,8 +30,8 @@ class CheckedBackward final : public CallBackward {
     std::vector<at::Tensor> roots;
   };
 
-  std::optional<variable_list> run_compiled(variable_list& gradients,
-                                            const Wanted& wanted) override {
+  std::optional<variable_list> run_compiled(variable_list& gradients, const Wanted& wanted,
+                                            Handover* /*handover*/) override {
     const std::optional<Pending> pending = std::exchange(pending_, std::nullopt);
     const std::shared_ptr<ProgramCache> programs = programs_.lock();
     if (!pending || !programs || capture::is_recording() || skips_host_code(gradients, wanted)) {

@@ -11,6 +11,7 @@
 #include "capture/logged_call.h"
 #include "capture/recording.h"
 #include "driver/forward/boundary.h"
+#include "driver/forward/handover.h"
 #include "ir/symbols.h"
 #include "ir/traits.h"
 #include "runtime/aten_types.h"
@@ -309,7 +310,8 @@ uint64_t CompiledBackward::inline_key() const {
   for (const Backward& backward : variant_->backwards) {
     const bool runs = has_saved() && suits_the_pass(backward);
     if (runs && (!backward.program.generators().empty() || backward.program.has_assignments() ||
-                 backward.watched.warn || modification(backward) || sees_changed_data(backward))) {
+                 backward.program.compiled().has_pieces() || backward.watched.warn ||
+                 modification(backward) || sees_changed_data(backward))) {
       return 0;
     }
     usable = 2 * usable + (runs ? 1 : 0);
@@ -338,7 +340,8 @@ std::vector<at::Tensor> CompiledBackward::roots_read() const {
 }
 
 std::optional<variable_list> CompiledBackward::run_compiled(variable_list& gradients,
-                                                            const Wanted& wanted) {
+                                                            const Wanted& wanted,
+                                                            Handover* handover) {
   if (has_eager_graph()) {
     return std::nullopt;
   }
@@ -357,8 +360,11 @@ std::optional<variable_list> CompiledBackward::run_compiled(variable_list& gradi
       })) {
     return std::nullopt;
   }
-  if (std::optional<variable_list> results = replay(gradients, wanted)) {
+  if (std::optional<variable_list> results = replay(gradients, wanted, handover)) {
     return results;
+  }
+  if (handover != nullptr && handover->has_begun()) {
+    return std::nullopt;
   }
   const std::shared_ptr<ProgramCache> programs = programs_.lock();
   const bool records = programs && !c10::GradMode::is_enabled() &&
@@ -369,7 +375,7 @@ std::optional<variable_list> CompiledBackward::run_compiled(variable_list& gradi
 }
 
 std::optional<variable_list> CompiledBackward::replay(const variable_list& gradients,
-                                                      const Wanted& wanted) {
+                                                      const Wanted& wanted, Handover* handover) {
   std::string reason;
   BoundTensors bound{.symbols = symbols_};
   const auto root_at = [this](int root) { return roots_[root].tensor; };
@@ -377,7 +383,7 @@ std::optional<variable_list> CompiledBackward::replay(const variable_list& gradi
           has_saved() ? find_backward(*variant_, gradients, root_at, bound, &reason) : nullptr) {
     return skips_host_code(gradients, wanted) && has_effects(backward->program)
                ? std::nullopt
-               : run_program(*backward, bound);
+               : run_program(*backward, bound, handover);
   }
   if (const auto programs = programs_.lock(); programs && !reason.empty()) {
     programs->note("a backward pass ran eagerly: " + reason);
@@ -386,7 +392,8 @@ std::optional<variable_list> CompiledBackward::replay(const variable_list& gradi
 }
 
 std::optional<variable_list> CompiledBackward::run_program(const Backward& backward,
-                                                           BoundTensors& bound) {
+                                                           BoundTensors& bound,
+                                                           Handover* handover) {
   const std::optional<std::string> error = modification(backward);
   TORCH_CHECK(!error, *error);
   const Program& program = backward.program;
@@ -406,7 +413,14 @@ std::optional<variable_list> CompiledBackward::run_program(const Backward& backw
   }
   bound.watched = backward.watched.holds ? &backward.watched : nullptr;
   const std::shared_ptr<ProgramCache> programs = programs_.lock();
-  if (program.replay(bound, programs ? &programs->counters() : nullptr).failure) {
+  const auto hand_over = [&](int piece) {
+    handover->offer({bound.results.data(), boundary().roots.size()}, [&](const at::Tensor& leaf) {
+      return program.reads_after(piece, leaf, bound);
+    });
+  };
+  const Program::Callbacks callbacks{
+      .after_piece = handover != nullptr ? CompiledGraph::AfterPiece(hand_over) : nullptr};
+  if (program.replay(bound, programs ? &programs->counters() : nullptr, callbacks).failure) {
     return std::nullopt;
   }
   if (backward.watched.warn) {

@@ -70,8 +70,8 @@ class CompiledBackward final : public CallBackward {
   };
   struct Rerun;
 
-  std::optional<variable_list> run_compiled(variable_list& gradients,
-                                            const Wanted& wanted) override;
+  std::optional<variable_list> run_compiled(variable_list& gradients, const Wanted& wanted,
+                                            Handover* handover) override;
   void prepare_eager_graph() override;
   void release(const std::vector<bool>& results, const Wanted& wanted) override;
   void list_edges(edge_list& edges) const override;
@@ -86,8 +86,10 @@ class CompiledBackward final : public CallBackward {
   /// Whether a tensor that eager saved for this pass has changed without a new version. Eager then
   /// mixes its new values with what it computed from the old, at other points than a program does.
   bool sees_changed_data(const Backward& backward) const;
-  std::optional<variable_list> replay(const variable_list& gradients, const Wanted& wanted);
-  std::optional<variable_list> run_program(const Backward& backward, BoundTensors& bound);
+  std::optional<variable_list> replay(const variable_list& gradients, const Wanted& wanted,
+                                      Handover* handover);
+  std::optional<variable_list> run_program(const Backward& backward, BoundTensors& bound,
+                                           Handover* handover);
 
   /// Unpacks what this pass has not. Hooks count on that, to recompute or to free what they hold.
   void unpack_the_rest();

@@ -41,8 +41,8 @@ class RecordedBackward final : public CallBackward {
   std::string name() const override { return "StokerRecordedBackward"; }
 
  private:
-  std::optional<variable_list> run_compiled(variable_list& gradients,
-                                            const Wanted& wanted) override {
+  std::optional<variable_list> run_compiled(variable_list& gradients, const Wanted& wanted,
+                                            Handover* /*handover*/) override {
     set_awaited(false);
     const std::shared_ptr<ProgramCache> programs = programs_.lock();
     if (!forward_ || !programs || programs->lookup(forward_->key).published != published_) {

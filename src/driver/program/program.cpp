@@ -83,6 +83,9 @@ Program::Program(const capture::Trace& trace, capture::Wiring wiring,
     }
   }
   find_donations();
+  if (compiled_->has_pieces()) {
+    find_pieces_of_results();
+  }
   // Compiled autograd's programs are parts of a pass that they did not start. It takes its own
   // locks.
   if (trace.ran_backward) {
@@ -105,6 +108,27 @@ std::vector<bool> Program::needed_roots() const {
     }
   }
   return is_needed;
+}
+
+/// Results that share an output are made together, since one may be made from another.
+void Program::find_pieces_of_results() {
+  const std::vector<int>& all = compiled_->last_pieces;
+  std::vector<int> of_outputs(all.begin() + std::ssize(compiled_->graph->inputs()), all.end());
+  last_piece_ = std::ranges::max(all);
+  const auto output_of = [this](int result) {
+    return sources_[results_[result].is_result.value_or(result)].output;
+  };
+  for (const Result& result : results_) {
+    for (const int part : result.parts) {
+      if (const std::optional<int> output = output_of(part)) {
+        of_outputs[*output] = last_piece_;
+      }
+    }
+  }
+  for (int i = 0; i < std::ssize(results_); ++i) {
+    const std::optional<int> output = output_of(i);
+    pieces_.push_back(output && !results_[i].sparse ? of_outputs[*output] : last_piece_);
+  }
 }
 
 void Program::find_accumulating_leaves() {
@@ -171,7 +195,8 @@ void Program::donate_gradients(BoundTensors& bound) const {
   }
 }
 
-Outcome Program::execute(BoundTensors& bound, bool commits_draws) const {
+Outcome Program::execute(BoundTensors& bound, bool commits_draws,
+                         CompiledGraph::AfterPiece after_piece) const {
   const capture::NoInterception no_interception;
   std::optional<MemoryLock> lock;
   if (writes_) {
@@ -183,7 +208,7 @@ Outcome Program::execute(BoundTensors& bound, bool commits_draws) const {
   }
   const auto execute_on = [&](std::span<void* const> memory) {
     Outcome outcome = compiled_->execute(bound.symbols, signature_.checks(), bound.leading, memory,
-                                         bound.outputs);
+                                         bound.outputs, after_piece);
     signature_.symbols().complete(bound.symbols);
     return outcome;
   };
@@ -208,7 +233,7 @@ void Program::synchronize() const {
   }
 }
 
-Outcome Program::run(BoundTensors& bound) const {
+Outcome Program::run(BoundTensors& bound, CompiledGraph::AfterPiece after_piece) const {
   // A custom op has called this function.
   if (capture::FootprintWatch::is_on()) {
     for (const capture::Wiring::Memory& memory : signature_.memory()) {
@@ -217,8 +242,8 @@ Outcome Program::run(BoundTensors& bound) const {
   }
   synchronize();
   donate_gradients(bound);
-  Outcome outcome =
-      lock_gradients(bound) ? execute(bound) : Outcome{.failure = "another thread set a gradient"};
+  Outcome outcome = lock_gradients(bound) ? execute(bound, /*commits_draws=*/true, after_piece)
+                                          : Outcome{.failure = "another thread set a gradient"};
   synchronize();
   if (outcome.failure) {
     bound.gradient_locks.unlock();
@@ -233,7 +258,12 @@ Outcome Program::replay(BoundTensors& bound, Counters* counters, const Callbacks
   Outcome outcome;
   const ir::SizeScope sizes(bound.symbols);
   const capture::WorkMeter::Replay replaying(ops_);
-  const auto run_graph = [&] { outcome = run(bound); };
+  const bool is_in_pieces = callbacks.after_piece && compiled_->has_pieces();
+  const auto after_piece = [&](int piece) {
+    hand_out_results(bound, piece);
+    callbacks.after_piece(piece);
+  };
+  const auto run_graph = [&] { outcome = is_in_pieces ? run(bound, after_piece) : run(bound, {}); };
   bound.call != nullptr ? bound.call->unlocked(run_graph) : run_graph();
   if (counters != nullptr) {
     counters->add(&Stats::aten_calls, outcome.aten_calls);
@@ -247,7 +277,8 @@ Outcome Program::replay(BoundTensors& bound, Counters* counters, const Callbacks
   if (callbacks.before_results) {
     callbacks.before_results();
   }
-  make_results(bound);
+  alter_roots(bound);
+  make_results(bound, is_in_pieces ? std::optional(last_piece_) : std::nullopt);
   if (callbacks.after_results) {
     callbacks.after_results();
   }
@@ -303,6 +334,20 @@ at::Tensor Program::memory_tensor(const BoundTensors& bound, size_t stretch) con
   return is_root ? bound.roots[root] : alias_of(bound.roots[root], type, -distance);
 }
 
+bool Program::reads_after(int piece, const at::Tensor& tensor, const BoundTensors& bound) const {
+  const size_t leading = bound.leading.size();
+  for (size_t i = 0; i < leading + signature_.memory().size(); ++i) {
+    const at::Tensor& input =
+        i < leading ? bound.leading[i]
+                    : bound.roots[signature_.memory()[i - leading].roots.front().first];
+    if (compiled_->last_pieces[i] > piece && tensor.has_storage() &&
+        input.storage().is_alias_of(tensor.storage())) {
+      return true;
+    }
+  }
+  return false;
+}
+
 at::Tensor Program::make_result(BoundTensors& bound, size_t index) const {
   const Result& result = results_[index];
   const capture::Wiring::Source& source = sources_[index];
@@ -325,7 +370,7 @@ at::Tensor Program::make_result(BoundTensors& bound, size_t index) const {
              : alias_of(output, result.region.type, source.byte_offset);
 }
 
-void Program::make_results(BoundTensors& bound) const {
+void Program::alter_roots(BoundTensors& bound) const {
   // Roots may share a counter, so all are read before any is set.
   c10::SmallVector<int64_t, 64> versions;
   for (const int root : altered_roots_) {
@@ -339,16 +384,25 @@ void Program::make_results(BoundTensors& bound) const {
       tensor.set_requires_grad(!root.facts.requires_grad);
     }
   }
+}
 
+void Program::make_results(BoundTensors& bound, std::optional<int> piece) const {
+  const auto is_due = [&](size_t i) { return !piece || pieces_[i] == *piece; };
+  bound.results.resize(results_.size());
   for (size_t i = 0; i < results_.size(); ++i) {
-    bound.results.push_back(make_result(bound, i));
+    if (is_due(i)) {
+      bound.results[i] = make_result(bound, i);
+    }
   }
   for (size_t i = 0; i < results_.size(); ++i) {
-    if (results_[i].sparse) {
+    if (results_[i].sparse && is_due(i)) {
       bound.results[i] = make_sparse_result(results_, i, bound);
     }
   }
   for (size_t i = 0; i < results_.size(); ++i) {
+    if (!is_due(i)) {
+      continue;
+    }
     const Result& result = results_[i];
     at::Tensor& tensor = bound.results[i];
     if (result.is_result) {
@@ -362,6 +416,16 @@ void Program::make_results(BoundTensors& bound) const {
       tensor.set_requires_grad(true);
     } else if (result.history == Result::History::Freed) {
       mark_freed(tensor);
+    }
+  }
+}
+
+/// An accumulator copies a gradient that anything else refers to.
+void Program::hand_out_results(BoundTensors& bound, int piece) const {
+  make_results(bound, piece);
+  for (size_t i = 0; i < results_.size(); ++i) {
+    if (const std::optional<int> output = sources_[i].output; output && pieces_[i] == piece) {
+      bound.outputs[*output].reset();
     }
   }
 }

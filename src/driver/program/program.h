@@ -42,6 +42,10 @@ class Program {
     c10::function_ref<void()> before_results;
     /// The results are made, with no differentiable history, and nothing is assigned yet.
     c10::function_ref<void()> after_results;
+    /// A piece of the graph other than its last has run. `bound.results` has the results that no
+    /// later piece uses, which the callee may take. It is not for a program with assignments, or
+    /// inside a recording. A failure after it does not undo what it did.
+    CompiledGraph::AfterPiece after_piece;
   };
 
   /// The one way to run a program: gathers its inputs from `bound`, runs the graph, and applies its
@@ -57,6 +61,8 @@ class Program {
   Outcome dry_run(BoundTensors& bound) const;
   /// The graph input for a stretch of memory, as a tensor on its root's storage.
   at::Tensor memory_tensor(const BoundTensors& bound, size_t stretch) const;
+  /// Whether a piece after this one reads the tensor's storage.
+  bool reads_after(int piece, const at::Tensor& tensor, const BoundTensors& bound) const;
 
  private:
   /// An output that may take the storage of the gradient that it replaces.
@@ -68,16 +74,21 @@ class Program {
   /// By root: whether the graph reads or writes it.
   std::vector<bool> needed_roots() const;
   void find_donations();
+  void find_pieces_of_results();
   void find_accumulating_leaves();
   /// Returns false if another thread has replaced a gradient since `bound` was filled in.
   bool lock_gradients(BoundTensors& bound) const;
   void donate_gradients(BoundTensors& bound) const;
   void synchronize() const;
-  Outcome run(BoundTensors& bound) const;
-  Outcome execute(BoundTensors& bound, bool commits_draws = true) const;
+  Outcome run(BoundTensors& bound, CompiledGraph::AfterPiece after_piece) const;
+  Outcome execute(BoundTensors& bound, bool commits_draws,
+                  CompiledGraph::AfterPiece after_piece = {}) const;
   void splice(capture::Recorder& recorder, const BoundTensors& bound) const;
   at::Tensor make_result(BoundTensors& bound, size_t index) const;
-  void make_results(BoundTensors& bound) const;
+  void alter_roots(BoundTensors& bound) const;
+  /// Makes those that may be made after that piece, and no earlier. With none, it makes all.
+  void make_results(BoundTensors& bound, std::optional<int> piece) const;
+  void hand_out_results(BoundTensors& bound, int piece) const;
   /// Makes the assignments to `.grad` and `.data`.
   void assign(BoundTensors& bound) const;
 
@@ -90,11 +101,14 @@ class Program {
   size_t host_results_;
   /// For each output, the result that is exactly that tensor, if any.
   std::vector<std::optional<size_t>> owners_;
+  /// If the graph has pieces: for each result, the one after which it may be made.
+  std::vector<int> pieces_;
   std::vector<Donation> donations_;
   capture::Conflicts conflicts_;
   runtime::Warnings warnings_;
   /// The roots whose `.grad` a backward pass adds to, or sets if there is none.
   std::vector<int> accumulating_leaves_;
+  int last_piece_ = 0;
   bool writes_;
   bool synchronizes_;
   /// Of the eager code that it stands for.

@@ -10,6 +10,7 @@
 #include "driver/variants/spot_check.h"
 #include "ir/traits.h"
 #include "passes/partition/merge.h"
+#include "passes/split_at_gradients.h"
 #include "support/check.h"
 #include "support/environment.h"
 
@@ -192,11 +193,13 @@ VariantCompiler::VariantCompiler(const Settings& settings, Counters& counters)
       backend_(make_backend(settings.backend)) {}
 
 std::shared_ptr<const CompiledGraph> VariantCompiler::compile_once(
-    const ir::Graph& source, const ir::Subgraph& oracle, c10::function_ref<ir::Graph()> make) {
+    const ir::Graph& source, const ir::Subgraph& oracle, c10::function_ref<ir::Graph()> make,
+    CompiledGraph::Splitter split) {
   const c10::impl::ExcludeDispatchKeyGuard no_interception(capture::kInterceptionKey);
   const std::scoped_lock lock(mutex_);
   std::erase_if(compiled_, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<const CompiledGraph>& known = compiled_[ir::digest(source)];
+  std::weak_ptr<const CompiledGraph>& known =
+      compiled_[{ir::digest(source), static_cast<bool>(split)}];
   ir::ShapeEnv& env = *ir::SizeScope::env();
   std::shared_ptr<const CompiledGraph> compiled = known.lock();
   if (!compiled || ir::first_failing(compiled->guards, env.hints()) != nullptr) {
@@ -205,7 +208,7 @@ std::shared_ptr<const CompiledGraph> VariantCompiler::compile_once(
     const ir::SizeScope sizes(own);
     ir::Graph graph = make();
     reject_checks_after_effects(graph);
-    auto made = std::make_shared<CompiledGraph>(backend_, std::move(graph), counters_);
+    auto made = std::make_shared<CompiledGraph>(backend_, std::move(graph), counters_, split);
     if (audits_) {
       audit(*made, oracle ? oracle : made->graph);
     }
@@ -231,8 +234,15 @@ VariantRef VariantCompiler::compile(const Capture& forward, const JointCapture& 
   const std::optional<passes::MergedForward> merged = merge_into(predecessor, forward, partition);
   const ir::Graph& graph = merged ? merged->graph : partition.forward;
   auto compiled_forward = compile_once(graph, forward.graph, [&] { return graph; });
-  auto compiled_backward =
-      compile_once(partition.backward, nullptr, [&] { return partition.backward; });
+  // See Note [Handing over gradients].
+  const auto split = [&](const ir::Graph& whole) {
+    return passes::split_at_gradients(whole, std::ssize(partition.saved));
+  };
+  const bool is_split =
+      !forward.boundary.value().reduced.empty() && backward.trace.assignments.empty();
+  auto compiled_backward = compile_once(
+      partition.backward, nullptr, [&] { return partition.backward; },
+      is_split ? CompiledGraph::Splitter(split) : nullptr);
   // A forward is not worth replaying at sizes that its backward cannot take.
   ir::Guards forward_guards = env.guards();
   std::erase_if(forward_guards, [&](const ir::Guard& guard) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "driver/host/settings.h"
 #include "driver/program/counters.h"
@@ -49,14 +50,16 @@ class VariantCompiler {
   /// `oracle` is what eager ran, where one graph has that. The caller's scope gets the guards.
   std::shared_ptr<const CompiledGraph> compile_once(const ir::Graph& source,
                                                     const ir::Subgraph& oracle,
-                                                    c10::function_ref<ir::Graph()> make);
+                                                    c10::function_ref<ir::Graph()> make,
+                                                    CompiledGraph::Splitter split = {});
 
   Settings settings_;
   bool audits_;
   Counters& counters_;
   std::shared_ptr<Backend> backend_;
   std::mutex mutex_;
-  std::map<Digest, std::weak_ptr<const CompiledGraph>> compiled_;
+  /// By the source, and whether it was to be split.
+  std::map<std::pair<Digest, bool>, std::weak_ptr<const CompiledGraph>> compiled_;
 };
 
 }  // namespace stoker::driver

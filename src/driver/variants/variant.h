@@ -42,6 +42,9 @@ struct Boundary {
   std::vector<std::vector<int>> root_groups;
   /// The positions in `results` of the arguments to which an in-place op gave a new history.
   std::vector<int> overwritten;
+  /// The positions in `roots` of the leaves that a reducer has hooks on, in the order in which
+  /// eager completes their gradients. See Note [Handing over gradients].
+  std::vector<int> reduced;
   /// How many nodes the eager graph has.
   int64_t size = 0;
   /// Whether that graph has custom functions or hooks, which may look at strides.
