@@ -4,9 +4,38 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "ir/recomputation.h"
 #include "loops/sizes.h"
 
 namespace stoker::loops {
+namespace {
+
+/// See Note [Recomputed nodes]. The first of a run of steps that recompute is a fence: it follows
+/// the steps before it that fill the arena, and the rest of the run follows it.
+void order_recomputation(const LoweredGraph& lowered, std::vector<Dependencies::Steps>& before) {
+  const auto fills_arena = [&](const Access& access) {
+    return access.writes() && access.buffer != kNoBuffer &&
+           lowered.buffers[access.buffer].home == Buffer::Home::Arena;
+  };
+  Dependencies::Steps since_fence;
+  int32_t fence = -1;
+  for (int32_t at = 0; at < std::ssize(lowered.steps); ++at) {
+    const Step& step = lowered.steps[at];
+    if (std::ranges::none_of(step.origins, ir::is_recomputation)) {
+      fence = -1;
+    } else if (fence < 0) {
+      fence = at;
+      before[at] = std::exchange(since_fence, {});
+    } else {
+      before[at] = {fence};
+    }
+    if (std::ranges::any_of(step.accesses, fills_arena)) {
+      since_fence.push_back(at);
+    }
+  }
+}
+
+}  // namespace
 
 bool IndexMap::is_full() const {
   return !is_indirect() && std::ranges::count(strides, ir::Size(0)) == 0;
@@ -53,6 +82,7 @@ Dependencies::Dependencies(const LoweredGraph& lowered)
   };
   std::vector<History> histories(lowered.buffers.size());
   int32_t last_fallible = -1;
+  order_recomputation(lowered, before);
 
   for (int32_t at = 0; at < std::ssize(lowered.steps); ++at) {
     const Step& step = lowered.steps[at];
