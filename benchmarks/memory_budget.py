@@ -1,20 +1,23 @@
 """What a compiled forward saves, and what forward and backward cost, at each `memory_budget`.
 
     python benchmarks/memory_budget.py gpt2 --chart docs/memory_budget.svg
+    python benchmarks/memory_budget.py gpt2 --step
 
+With --step, it is the arena and the time of a whole step, optimizer included.
 Times are the processor time of one thread, the least of a few turns.
 """
 
 from __future__ import annotations
 
 import argparse
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import workloads
-from tables import markdown
+from tables import Row, markdown
 from torch import Tensor
 
 import stoker
@@ -22,6 +25,7 @@ import stoker
 BUDGETS = (1.0, 0.7, 0.5, 0.3, 0.0)
 WARM_UP_STEPS = 3
 TURNS = 3
+UNITS = {"KiB": 2**10, "MiB": 2**20}
 WIDTH, HEIGHT, MARGIN = 560, 320, 56
 
 
@@ -43,6 +47,33 @@ def measure(workload: workloads.Workload, loss: Callable[..., Tensor]) -> tuple[
         value = loss(*batch)
     value.backward()
     return sum(saved.values()) / 1e6, (time.thread_time() - start) * 1e3
+
+
+def measure_step(name: str, budget: float) -> tuple[float, float]:
+    """The megabytes of a whole step's arena, and its milliseconds."""
+    workload = workloads.build(name)
+    step = stoker.compile(workload.step, fullgraph=True, memory_budget=budget)
+    batch = workload.batch()
+    # The first step also makes the optimizer's state.
+    for _ in range(WARM_UP_STEPS + 1):
+        step(*batch)
+    arena = re.search(r"arena: ([\d.]+) (\w+)", step.explain(kernels=True))
+    if step.stats().replays == 0 or arena is None:
+        raise SystemExit(step.explain())
+    times = []
+    for _ in range(TURNS):
+        start = time.thread_time()
+        step(*batch)
+        times.append(time.thread_time() - start)
+    return float(arena[1]) * UNITS[arena[2]] / 1e6, min(times) * 1e3
+
+
+def step_rows(name: str) -> dict[str, Row]:
+    points = {f"{budget:g}": measure_step(name, budget) for budget in BUDGETS}
+    return {
+        budget: {"arena, MB": arena, "share of the default's": arena / points["1"][0], "ms": cost}
+        for budget, (arena, cost) in points.items()
+    }
 
 
 def chart(points: dict[str, tuple[float, float]]) -> str:
@@ -83,11 +114,16 @@ def chart(points: dict[str, tuple[float, float]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workload", choices=workloads.WORKLOADS)
-    parser.add_argument("--chart", type=Path, help="also draw the results into this SVG file")
+    parser.add_argument("workload", choices=workloads.WORKLOADS | workloads.FULL_SIZE)
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--step", action="store_true", help="compile the whole step")
+    kind.add_argument("--chart", type=Path, help="also draw the results into this SVG file")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
+    if options.step:
+        print(markdown(step_rows(options.workload), [], {}))
+        return
     workload = workloads.build(options.workload)
     losses = {"eager": workload.loss}
     for budget in BUDGETS:
@@ -100,7 +136,7 @@ def main() -> None:
 
     turns = [{name: measure(workload, f) for name, f in losses.items()} for _ in range(TURNS)]
     points = {name: min(turn[name] for turn in turns) for name in losses}
-    rows = {
+    rows: dict[str, Row] = {
         name: {"saved, MB": saved, "share of eager's": saved / points["eager"][0], "ms": cost}
         for name, (saved, cost) in points.items()
     }

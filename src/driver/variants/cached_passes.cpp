@@ -4,6 +4,7 @@
 
 #include "cache/programs.h"
 #include "ir/symbols.h"
+#include "passes/partition/rematerialize.h"
 #include "passes/pipeline.h"
 #include "support/log.h"
 
@@ -26,6 +27,11 @@ ir::Graph cached_optimize(const ir::Graph& captured, const Settings& settings) {
     return made;
   });
   return std::move(prepared.graphs.at(0));
+}
+
+ir::Graph cached_optimize_step(const ir::Graph& captured, const Settings& settings) {
+  return passes::rematerialize(captured, cached_optimize(captured, settings),
+                               settings.memory_budget);
 }
 
 passes::Partition cached_partition(const passes::Joint& captured, const Settings& settings) {

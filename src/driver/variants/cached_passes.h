@@ -10,6 +10,9 @@ namespace stoker::driver {
 
 /// As `passes::optimize`.
 ir::Graph cached_optimize(const ir::Graph& captured, const Settings& settings);
+/// The same for a graph that is not partitioned, within the memory budget if it holds a backward
+/// pass. One entry of the cache serves every budget, which is applied to what that gives.
+ir::Graph cached_optimize_step(const ir::Graph& captured, const Settings& settings);
 /// As `passes::partition`.
 passes::Partition cached_partition(const passes::Joint& captured, const Settings& settings);
 

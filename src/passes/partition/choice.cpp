@@ -62,7 +62,7 @@ std::vector<Uses> uses_in(const ir::Graph& graph, const std::vector<Role>& roles
     for (const Value operand : node.operands) {
       uses[operand].layout_is_seen |= is_call || node.op == Op::Update;
       if (is_call || node.op == Op::MatMul) {
-        Uses& owner = uses[graph[operand].op == Op::View ? graph[operand].operands[0] : operand];
+        Uses& owner = uses[owner_of(graph, operand)];
         (roles[value].in_forward ? owner.stored_for_forward : owner.stored_for_backward) = true;
       }
     }
@@ -76,6 +76,8 @@ struct Candidate {
   /// The backward reads it directly.
   bool is_wanted = false;
   bool is_cheap = false;
+  /// It is in memory anyway, so how it was computed does not matter.
+  bool is_given = false;
   double recomputing = 0;
   double storing = kUnbounded;
   double bytes = 0;
@@ -99,14 +101,17 @@ class Planner {
       if (!needed[value] && !role.backward_root) {
         continue;
       }
-      for (const Value operand : graph[value].operands) {
-        needed[operand] = true;
-        wanted[operand] = wanted[operand] || role.backward_only;
-      }
       if (!role.backward_only) {
         index_[value] = candidates_.size();
         candidates_.push_back(appraise(value, role, uses[value]));
         candidates_.back().is_wanted = wanted[value] || role.backward_root;
+        if (candidates_.back().is_given) {
+          continue;
+        }
+      }
+      for (const Value operand : graph[value].operands) {
+        needed[operand] = true;
+        wanted[operand] = wanted[operand] || role.backward_only;
       }
     }
   }
@@ -121,11 +126,13 @@ class Planner {
     for (const Candidate& c : candidates_) {
       const double age = 1 - static_cast<double>(c.value) / graph_.size();
       network.connect(source, computation(c.value),
-                      only_cheap && !c.is_cheap ? kUnbounded : c.recomputing);
+                      c.is_given || (only_cheap && !c.is_cheap) ? kUnbounded : c.recomputing);
       network.connect(computation(c.value), result(c.value),
                       c.storing + price * c.bytes * (1 + kLiveRangeSurcharge * age));
-      for (const Value operand : graph_[c.value].operands) {
-        network.connect(result(operand), computation(c.value), kUnbounded);
+      if (!c.is_given) {
+        for (const Value operand : graph_[c.value].operands) {
+          network.connect(result(operand), computation(c.value), kUnbounded);
+        }
       }
       if (c.is_wanted) {
         network.connect(result(c.value), sink, kUnbounded);
@@ -189,7 +196,8 @@ class Planner {
     }
     if (role.kept) {
       c.storing = 0;
-    } else if (can_be_saved(node, uses)) {
+      c.is_given = computes;
+    } else if (!role.fused && can_be_saved(node, uses)) {
       const bool stored_anyway = computes && (uses.stored_for_forward || !is_fusible(node));
       c.storing = stored_anyway ? bytes : 2 * bytes;
       c.bytes = bytes;

@@ -14,8 +14,10 @@ struct Role {
   bool backward_only = false;
   /// It is an output, a write or an effect of the backward.
   bool backward_root = false;
-  /// It is a tensor of the caller's that the backward may read, so saving it takes no memory.
+  /// Saving it takes no memory, as with a tensor of the caller's that the backward may read.
   bool kept = false;
+  /// The forward never stores it, so its one reader is saved in its place.
+  bool fused = false;
 };
 
 /// Says for each node whether the forward saves it. The backward computes whatever else it needs.

@@ -10,6 +10,11 @@ namespace stoker::passes {
 /// Costs are those at the sizes that were recorded.
 inline double estimate(ir::Size size) { return static_cast<double>(size.hint()); }
 
+/// The value whose memory `value` is, or is a view of.
+inline ir::Value owner_of(const ir::Graph& graph, ir::Value value) {
+  return graph[value].op == ir::Op::View ? graph[value].operands[0] : value;
+}
+
 /// Whether a backend can be expected to compute the node inside the loop of its user.
 bool is_fusible(const ir::Node& node);
 

@@ -8,6 +8,7 @@
 #include "ir/symbols.h"
 #include "passes/partition/choice.h"
 #include "passes/partition/costs.h"
+#include "passes/partition/on_demand.h"
 #include "support/check.h"
 
 namespace stoker::passes {
@@ -215,31 +216,6 @@ class Splitter {
     return finish(rewriter, forward_, 0, saved);
   }
 
-  /// Copies `root`, after whatever it still lacks. The results of a call come right behind it.
-  void copy_on_demand(ir::Rewriter& rewriter, Value root, const std::vector<bool>& needed) const {
-    for (std::vector<Value> pending{root}; !pending.empty();) {
-      const Value value = pending.back();
-      const auto& operands = graph_[value].operands;
-      const auto* missing =
-          std::ranges::find_if(operands, [&](Value x) { return !rewriter.is_done(x); });
-      if (!rewriter.is_done(value) && missing != operands.end()) {
-        pending.push_back(*missing);
-        continue;
-      }
-      pending.pop_back();
-      for (Value next = value; next == value || reads_result(next, value); ++next) {
-        if (needed[next] && !rewriter.is_done(next)) {
-          rewriter.copy(next);
-        }
-      }
-    }
-  }
-
-  bool reads_result(Value value, Value call) const {
-    return value < graph_.size() && graph_[value].op == Op::Result &&
-           graph_[value].operands[0] == call;
-  }
-
   ir::Graph backward_graph(const std::vector<Value>& saved, const std::vector<bool>& is_saved,
                            const std::vector<Role>& roles) const {
     ir::Rewriter rewriter(graph_);
@@ -251,10 +227,10 @@ class Splitter {
     }
     std::vector<bool> needed = backward_.roots;
     mark_operands(graph_, needed, is_saved);
-    // Each value is recomputed just before its first use, or all would be alive at once after all.
+    const auto is_available = [&](Value x) { return !needed[x] || rewriter.is_done(x); };
     for (Value value = 0; value < graph_.size(); ++value) {
       if (needed[value] && (roles[value].backward_only || backward_.roots[value])) {
-        copy_on_demand(rewriter, value, needed);
+        compute_on_demand(graph_, value, is_available, [&](Value x) { rewriter.copy(x); });
       }
     }
     return finish(rewriter, backward_, std::ssize(saved));
