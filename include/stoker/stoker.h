@@ -59,7 +59,7 @@ struct Options {
   bool fullgraph = false;
   /// "eager" or "fast". Both draw eager's exact random numbers.
   std::string rng = "eager";
-  /// From 1 to 0: trades the bytes that a pure forward saves for recomputation.
+  /// From 1 to 0: trades the bytes that a pure step or forward saves for recomputation.
   double memory_budget = 1.0;
   std::string backend = "auto";
   /// A promise that the function depends on nothing but its arguments, the contents of tensors, and

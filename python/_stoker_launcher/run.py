@@ -54,7 +54,7 @@ def parser() -> argparse.ArgumentParser:
         "--memory-budget",
         type=_fraction,
         metavar="SHARE",
-        help="from 1 down to 0, how much a compiled forward saves rather than recomputes",
+        help="from 1 down to 0, how much a step or a forward saves rather than recomputes",
     )
     parser.add_argument("--quiet", action="store_true", help="print no summary at exit")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module by its name")

@@ -90,7 +90,7 @@ def compile(target: Any = _NOTHING, /, **options: Unpack[Options]) -> Any:
         target: What to compile. A compiled module shares all its state with the original.
         fullgraph: Raise `stoker.Unsupported` where the default is to warn and descend.
         rng: "eager" or "fast". Both draw eager's exact random numbers.
-        memory_budget: From 1 down to 0, how much a compiled forward saves rather than recomputes.
+        memory_budget: From 1 down to 0, how much a step or a forward saves rather than recomputes.
         backend: "auto" for each device's default, or "cpu", "cuda", "reference", or a name that
             C++ code has registered.
     """

@@ -222,7 +222,7 @@ VariantRef VariantCompiler::compile(const Capture& capture) {
   ir::ShapeEnv env = capture.trace.symbols.env;
   const ir::SizeScope sizes(env);
   auto compiled = compile_once(*capture.graph, capture.graph,
-                               [&] { return cached_optimize(*capture.graph, settings_); });
+                               [&] { return cached_optimize_step(*capture.graph, settings_); });
   return make_variant(capture, std::move(compiled), env.guards());
 }
 

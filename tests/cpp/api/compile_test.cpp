@@ -73,6 +73,34 @@ void expect_same_model(const Trainer& actual, const Trainer& expected) {
   }
 }
 
+TEST(MemoryBudget, HasAPureStepRecompute) {
+  const auto deep = [] {
+    Trainer trainer(optimizer<SGD>(SGDOptions(0.01)));
+    for (int layer = 0; layer < 12; ++layer) {
+      trainer.net->push_back(torch::nn::Linear(layer == 0 ? 1 : 8, 8));
+      trainer.net->push_back(torch::nn::Tanh());
+    }
+    trainer.net->to(torch::kFloat64);
+    trainer.optimizer = std::make_unique<SGD>(trainer.net->parameters(), 0.01);
+    return trainer;
+  };
+  Trainer trainer = deep();
+  Trainer eager = deep();
+  const auto step = stoker::compile([&](const Tensor& x) { return trainer.step(x); },
+                                    {.modules = {trainer.net},
+                                     .optimizers = {trainer.optimizer.get()},
+                                     .fullgraph = true,
+                                     .memory_budget = 0,
+                                     .pure = true});
+  for (int i = 0; i < 6; ++i) {
+    const Tensor x = batch();
+    EXPECT_TRUE(step(x).allclose(eager.step(x), 1e-7));
+  }
+  EXPECT_GT(step.stats().replays, 0);
+  EXPECT_THAT(step.graph(), HasSubstr("Recomputation"));
+  expect_same_model(trainer, eager);
+}
+
 /// By default, and with `.pure`.
 struct Compile : testing::TestWithParam<bool> {
   static bool pure() { return GetParam(); }
