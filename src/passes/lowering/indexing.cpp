@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "passes/lowering/rule.h"
+#include "runtime/combine.h"
 
 namespace stoker::passes::lowering {
 namespace {
@@ -190,12 +191,13 @@ template <Scatterer kScatter>
 Expr scatter_reduce(Expr base, int64_t dim, Expr index, Expr value, std::string_view reduction,
                     bool include_self) {
   const Combine combine = combine_named(reduction);
-  decline_unless(reduction != "mean" || is_float(base.dtype()));
+  // ATen counts in the tensor's own dtype, where a narrow integer would wrap.
+  decline_unless(reduction != "mean" || is_float(base.dtype()) || byte_size(base.dtype()) >= 4);
   if (!include_self) {
-    // Any one of the values will do in place of an identity for Min and Max.
-    const bool idempotent = combine == Combine::Min || combine == Combine::Max;
-    const Expr first = idempotent ? value : base.scalar(combine == Combine::Mul ? 1 : 0);
-    base = kScatter(base, dim, index, first, Combine::Assign);
+    const DType dtype = widen(base.dtype());
+    const Expr identity = base.sibling(base.builder().constant(
+        ir::Type::contiguous(dtype, {}), runtime::identity_of(combine, dtype)));
+    base = kScatter(base, dim, index, identity, Combine::Assign);
   }
   const Expr combined = kScatter(base, dim, index, value, combine);
   if (reduction != "mean") {
@@ -203,7 +205,9 @@ Expr scatter_reduce(Expr base, int64_t dim, Expr index, Expr value, std::string_
   }
   const Expr counts = kScatter(combined.full(combined.sizes(), include_self ? 1 : 0), dim, index,
                                combined.scalar(1), Combine::Add);
-  return combined / maximum(counts, 1);
+  const Expr divisor = maximum(counts, 1);
+  const Expr quotient = combined / divisor;
+  return is_float(base.dtype()) ? quotient : where(combined % divisor < 0, quotient - 1, quotient);
 }
 
 bool is_mask(Expr index) { return index.dtype() == DType::Bool || index.dtype() == DType::U8; }

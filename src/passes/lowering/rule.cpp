@@ -200,6 +200,7 @@ const Rules& Rules::all() {
     add_recurrent_rules(tables);
     add_reduction_rules(tables);
     add_resampling_rules(tables);
+    add_sorting_rules(tables);
     return tables;
   }();
   return rules;

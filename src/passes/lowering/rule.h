@@ -218,5 +218,6 @@ void add_random_rules(Rules& rules);
 void add_recurrent_rules(Rules& rules);
 void add_reduction_rules(Rules& rules);
 void add_resampling_rules(Rules& rules);
+void add_sorting_rules(Rules& rules);
 
 }  // namespace stoker::passes::lowering
