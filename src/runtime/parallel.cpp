@@ -8,6 +8,7 @@
 #include <exception>
 #include <utility>
 
+#include "runtime/task_trace.h"
 #include "support/check.h"
 #include "support/rounding.h"
 
@@ -79,7 +80,11 @@ struct alignas(128) Share {
 
 }  // namespace
 
-int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+int thread_count() {
+  const TaskTrace* trace = TaskTrace::current();
+  const bool is_nested = at::in_parallel_region() || (trace != nullptr && trace->is_in_task());
+  return is_nested ? 1 : at::get_num_threads();
+}
 
 void parallel_ranges(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
   if (count <= std::max<int64_t>(grain, 1)) {
@@ -87,6 +92,14 @@ void parallel_ranges(int64_t count, int64_t grain, c10::function_ref<void(int64_
       body(0, count);
     }
     return;
+  }
+  if (TaskTrace::current() != nullptr) {
+    const int64_t ranges =
+        std::min<int64_t>(thread_count(), divide_up(count, std::max<int64_t>(grain, 1)));
+    const int64_t length = divide_up(count, ranges);
+    return parallel_tasks(divide_up(count, length), [&](int64_t range, int /*worker*/) {
+      body(range * length, std::min(count, (range + 1) * length));
+    });
   }
   Region region{.body = body, .side_job = SideJob::pending(), .unfinished = count};
   const int32_t status = torch_parallel_for(0, count, grain, &Region::enter, &region);
@@ -104,10 +117,14 @@ void parallel_tasks(int64_t count, c10::function_ref<void(int64_t, int)> body) {
     }
     return;
   }
-  const int64_t length = divide_up(count, workers);
+  if (TaskTrace* trace = TaskTrace::current()) {
+    return trace->run_region(
+        count, [&](int64_t task) { body(task, static_cast<int>(task * workers / count)); });
+  }
   c10::SmallVector<Share, 16> shares;
   for (int64_t i = 0; i < workers; ++i) {
-    shares.push_back({.next = i * length, .end = std::min(count, (i + 1) * length)});
+    shares.push_back(
+        {.next = divide_up(i * count, workers), .end = divide_up((i + 1) * count, workers)});
   }
   SideJob* const side_job = SideJob::pending();
   const bool has_spare_thread = side_job != nullptr && workers < thread_count();
@@ -121,7 +138,8 @@ void parallel_tasks(int64_t count, c10::function_ref<void(int64_t, int)> body) {
     }
     for (int64_t i = 0; i < workers; ++i) {
       Share& share = shares[(worker + i) % workers];
-      for (int64_t task = share.take(); task < share.end; task = share.take()) {
+      // Looking first leaves a spent share's cache line shared.
+      for (int64_t task = 0; !share.is_spent() && (task = share.take()) < share.end;) {
         body(task, static_cast<int>(worker));
       }
     }

@@ -19,9 +19,10 @@ int thread_count();
 void parallel_ranges(int64_t count, int64_t grain,
                      c10::function_ref<void(int64_t begin, int64_t end)> body);
 
-/// Runs each of `count` tasks once. A thread starts on the range that `parallel_ranges` would give
-/// it, and then steals what the others have not reached, so results must not depend on which thread
-/// ran a task. `worker` is below `thread_count()`, and no two tasks have the same one at once.
+/// Runs each of `count` tasks once. A thread starts on its own even share of
+/// them, and then steals what the others have not reached, so results must not depend on which
+/// thread ran a task. `worker` is below `thread_count()`, and no two tasks have the same one at
+/// once.
 void parallel_tasks(int64_t count, c10::function_ref<void(int64_t task, int worker)> body);
 
 /// Serial background work whose result is needed later. While one exists, the parallel regions that

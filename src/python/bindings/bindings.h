@@ -12,6 +12,7 @@ void bind_function(pybind11::module_& module);
 void bind_descent(pybind11::module_& module);
 /// `compiled_autograd`.
 void bind_compiled_autograd(pybind11::module_& module);
+void bind_task_trace(pybind11::module_& module);
 
 /// `export`, `LoadedStep`, and the functions behind the `stoker` command.
 void bind_export(pybind11::module_& module);

@@ -15,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_descent(module);
   stoker::python::bind_export(module);
   stoker::python::bind_compiled_autograd(module);
+  stoker::python::bind_task_trace(module);
   stoker::python::find_code_folders();
   stoker::python::allow_swapping_tensors();
   stoker::python::hide_sym_ints();
