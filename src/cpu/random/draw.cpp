@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "cpu/random/jump.h"
 #include "ir/bits.h"
 #include "runtime/draws.h"
 
@@ -52,19 +53,20 @@ std::optional<Draw> Draw::of(const ir::CallSpec& spec, std::span<const ir::Type>
                                        ir::Type::contiguous(ir::DType::U8, {kStateBytes})};
   };
   if (spec.name == runtime::kDrawWords && operands.size() == 1 && gives(ir::DType::I32, count)) {
-    return Draw{count, false, p, add_twist(kernels), add_temper(kernels)};
+    return Draw{count, false, p, Kernels(false, kernels)};
   }
   if (spec.name == runtime::kDrawCoins && has_p && gives(ir::DType::U8, ir::packed_bytes(count))) {
-    return Draw{count, true, p, add_twist(kernels), add_flip(kernels)};
+    return Draw{count, true, p, Kernels(true, kernels)};
   }
   return std::nullopt;
 }
 
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the kernels fill the rest of the words.
-Drawing::Drawing(const Draw& draw, std::span<void* const> pointers, ir::SymbolValues values)
+Drawing::Drawing(const Draw& draw, std::span<void* const> pointers, ir::SymbolValues values,
+                 const void* state)
     : draw_(draw),
       count_(draw.count.at(values)),
-      state_(pointers.last<3>()[0]),
+      state_(state),
       result_(static_cast<std::byte*>(pointers.last<3>()[1])),
       next_state_(pointers.back()) {
   if (draw.flips) {
@@ -78,17 +80,37 @@ Drawing::Drawing(const Draw& draw, std::span<void* const> pointers, ir::SymbolVa
   std::ranges::copy(engine.words, words_.begin());
 }
 
+Drawing::Drawing(const Draw& draw, std::span<void* const> pointers, ir::SymbolValues values)
+    : Drawing(draw, pointers, values, pointers.last<3>()[0]) {}
+
+Drawing::Drawing(const Draw& draw, std::span<void* const> pointers, ir::SymbolValues values,
+                 const Drawing& earlier, int64_t begin, int64_t end)
+    : Drawing(draw, pointers, values, earlier.state_) {
+  used_ = earlier.used_;
+  std::copy_n(earlier.words_.begin(), kBlock, words_.begin());
+  done_ = begin;
+  end_ = end;
+}
+
+void Drawing::skip(int64_t blocks, int64_t words) {
+  jump(draw_.kernels, words_.data(), blocks);
+  for (used_ += words; used_ > kBlock; used_ -= kBlock) {
+    draw_.kernels.twist.as<Twist>()(words_.data(), kBlock);
+    std::copy_n(&words_[kBlock], kBlock, words_.begin());
+  }
+}
+
 bool Drawing::advance() {
   static_assert(kSliceWords % (2 * kCoinGroup) == 0);
-  const int64_t words_each = draw_.flips ? 2 : 1;
-  const int64_t count = std::min(count_ - done_, kSliceWords / words_each);
+  const int64_t words_each = draw_.words_each();
+  const int64_t count = std::min(end_ - done_, kSliceWords / words_each);
   const int64_t end = used_ + (count * words_each);
   const int64_t last_block = (end - 1) / kBlock * kBlock;
-  draw_.twist.as<Twist>()(words_.data(), last_block);
+  draw_.kernels.twist.as<Twist>()(words_.data(), last_block);
   if (draw_.flips) {
-    draw_.store.as<Flip>()(&words_[used_], count, result_ + (done_ / 8), bound_);
+    draw_.kernels.store.as<Flip>()(&words_[used_], count, result_ + (done_ / 8), bound_);
   } else {
-    draw_.store.as<Temper>()(&words_[used_], count, result_ + (done_ * sizeof(uint32_t)));
+    draw_.kernels.store.as<Temper>()(&words_[used_], count, result_ + (done_ * sizeof(uint32_t)));
   }
   std::memmove(words_.data(), &words_[last_block], kBlock * sizeof(uint32_t));
   used_ = end - last_block;
@@ -96,7 +118,7 @@ bool Drawing::advance() {
   if (done_ == count_) {
     finish();
   }
-  return done_ == count_;
+  return done_ == end_;
 }
 
 void Drawing::finish() const {

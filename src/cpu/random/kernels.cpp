@@ -90,14 +90,39 @@ void emit_flip(jit::VectorBuilder& b) {
   b.CreateRetVoid();
 }
 
+void emit_add_up(jit::VectorBuilder& b) {
+  // The sums stay in registers, and a block is a whole number of such strips on every target.
+  constexpr int kVectors = 13;
+  const Values parameters =
+      b.begin_kernel({b.getPtrTy(), b.getPtrTy(), b.getInt64Ty(), b.getPtrTy()});
+  const int lanes = b.target().lanes(kWord);
+  b.loop(b.getInt64(0), b.getInt64(kBlock), int64_t{kVectors} * lanes, [&](Value* first) {
+    Value* strip = b.advance(kWord, parameters[0], first);
+    const Values sums = b.loop(
+        b.getInt64(0), parameters[2], 1, Values(kVectors, b.constant(kWord, {}, lanes)),
+        [&](Value* term, llvm::ArrayRef<Value*> so_far) {
+          Value* offset = b.load(kWord, b.advance(kWord, parameters[1], term));
+          Value* words = b.advance(kWord, strip, b.CreateZExt(offset, b.getInt64Ty()));
+          Values next;
+          for (Value* sum : so_far) {
+            next.push_back(b.CreateXor(sum, words_at(b, words, std::ssize(next) * lanes, lanes)));
+          }
+          return next;
+        });
+    Value* out = b.advance(kWord, parameters[3], first);
+    for (int64_t v = 0; v < kVectors; ++v) {
+      b.store(kWord, sums[v], b.advance(kWord, out, b.getInt64(v * lanes)));
+    }
+  });
+  b.CreateRetVoid();
+}
+
 }  // namespace
 
-jit::Kernel add_twist(jit::KernelBatch& kernels) {
-  return kernels.add("twist", "twist", emit_twist);
-}
-jit::Kernel add_temper(jit::KernelBatch& kernels) {
-  return kernels.add("temper", "temper", emit_temper);
-}
-jit::Kernel add_flip(jit::KernelBatch& kernels) { return kernels.add("flip", "flip", emit_flip); }
+Kernels::Kernels(bool flips, jit::KernelBatch& kernels)
+    : twist(kernels.add("twist", "twist", emit_twist)),
+      store(flips ? kernels.add("flip", "flip", emit_flip)
+                  : kernels.add("temper", "temper", emit_temper)),
+      add_up(kernels.add("add_up_words", "add_up_words", emit_add_up)) {}
 
 }  // namespace stoker::cpu::random

@@ -20,9 +20,16 @@ using Temper = void(const uint32_t* words, int64_t count, void* out);
 /// Stores a bit for each of `count` pairs of words: whether the pair, tempered and cut to 53 bits,
 /// is less than `bound`. It reads and writes whole groups.
 using Flip = void(const uint32_t* words, int64_t count, void* out, uint64_t bound);
+/// Stores the xor of `count` blocks, which start at `offsets` into `words`.
+using AddUp = void(const uint32_t* words, const int32_t* offsets, int64_t count, uint32_t* out);
 
-jit::Kernel add_twist(jit::KernelBatch& kernels);
-jit::Kernel add_temper(jit::KernelBatch& kernels);
-jit::Kernel add_flip(jit::KernelBatch& kernels);
+struct Kernels {
+  Kernels(bool flips, jit::KernelBatch& kernels);
+
+  jit::Kernel twist;
+  /// A `Flip` or a `Temper`.
+  jit::Kernel store;
+  jit::Kernel add_up;
+};
 
 }  // namespace stoker::cpu::random

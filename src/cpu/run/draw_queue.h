@@ -1,10 +1,13 @@
 #pragma once
 
 // Note [Drawing ahead]
-// Each word of the twister follows from earlier ones, so a draw cannot be shared between threads.
-// But it needs nothing except the generator's state, and so can run beside the stages before its
-// own, as their side job. Its own stage does whatever is left. The schedule says how early each
-// draw may start, and gives its results memory from then on.
+// Each word of the twister follows from earlier ones, so a draw is serial work. But it needs
+// nothing except the generator's state, and so can run beside the stages before its own, as their
+// side job. Its own stage does whatever is left. The schedule says how early each draw may start,
+// and gives its results memory from then on.
+//
+// Many threads would outrun that one. They all stop at the first draw that is due, and share the
+// words of all that may have started by then. See Note [Jumping ahead].
 
 #include <optional>
 
@@ -26,6 +29,11 @@ class DrawQueue final : public runtime::SideJob {
   bool has_work() const override;
   bool is_urgent() const override;
   void advance() override;
+
+  const random::Draw& draw_at(size_t index) const;
+  c10::SmallVector<void*, 4> pointers_of(size_t index) const;
+  /// Completes some draws on all threads, if that pays.
+  void draw_in_parallel();
 
   const Plan& plan_;
   std::span<std::byte* const> bases_;
