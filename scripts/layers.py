@@ -30,7 +30,7 @@ LAYERS = {
     "python": ["bindings", "descent", "host", "optim", "guards", "tape", "snapshot", "cpython"],
     "python/guards": ["natives", "."],
     "driver": [".", "forward", "variants", "program", "host", "policy"],
-    "cpu": [".", "run", "schedule", "kernels random", "products"],
+    "cpu": [".", "specialize run", "schedule", "kernels random", "products"],
     "cuda": [".", "run", "plan", "kernels", "gpu"],
     "passes": ["partition", ".", "lowering simplify"],
 }

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "cpu/products/scratch.h"
-#include "cpu/products/specialize.h"
 #include "cpu/run/arena.h"
 #include "cpu/run/describe.h"
 #include "cpu/run/draw_queue.h"
@@ -13,6 +12,8 @@
 #include "cpu/run/profiler.h"
 #include "cpu/run/routines.h"
 #include "cpu/run/timing.h"
+#include "cpu/specialize/round_weights.h"
+#include "cpu/specialize/specialize.h"
 #include "ir/symbols.h"
 #include "loops/commit.h"
 #include "loops/loop_nest.h"
@@ -21,6 +22,7 @@
 #include "loops/postpone.h"
 #include "loops/recompute.h"
 #include "loops/transpose.h"
+#include "loops/window.h"
 #include "passes/inline_groups.h"
 #include "runtime/parallel.h"
 #include "support/stack.h"
@@ -41,10 +43,10 @@ std::vector<int> symbols_of(const ir::Graph& graph) {
 
 class CpuExecutable final : public Executable, public report::Timed {
  public:
-  CpuExecutable(std::shared_ptr<const ir::Graph> graph, bool recomputes, ArenaPool& arenas,
+  CpuExecutable(const Specialized& specialized, bool recomputes, ArenaPool& arenas,
                 jit::KernelBatch& kernels)
-      : graph_(std::move(graph)),
-        lowered_(lower_and_fuse(*graph_, recomputes, kernels)),
+      : graph_(specialized.graph),
+        lowered_(lower_and_fuse(*graph_, recomputes, kernels, specialized.short_sums)),
         plans_(lowered_, Interface::of(*graph_, lowered_), symbols_of(*graph_)),
         arenas_(arenas) {
     plans_.plan_for(runtime::thread_count(), ir::SizeScope::values(), kernels);
@@ -136,12 +138,14 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Executable> compile(std::shared_ptr<const ir::Graph> graph) override {
-    graph = specialize(passes::inline_groups(std::move(graph)), jit::Target::host());
+    const Specialized specialized =
+        specialize(passes::inline_groups(std::move(graph)), jit::Target::host());
     if (!recomputes_) {
-      recomputes_ = loops::gains_from_recomputation(*graph, jit::Target::host().l2_bytes);
+      recomputes_ =
+          loops::gains_from_recomputation(*specialized.graph, jit::Target::host().l2_bytes);
     }
     jit::KernelBatch kernels;
-    return std::make_unique<CpuExecutable>(std::move(graph), *recomputes_, arenas_, kernels);
+    return std::make_unique<CpuExecutable>(specialized, *recomputes_, arenas_, kernels);
   }
 
   bool takes_symbols() const override { return true; }
@@ -156,20 +160,30 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 loops::LoweredGraph lower_and_fuse(const ir::Graph& graph, bool recomputes,
-                                   jit::KernelBatch& kernels) {
+                                   jit::KernelBatch& kernels,
+                                   std::span<const ir::Value> short_sums) {
   Routines routines(kernels);
   loops::LoweredGraph lowered =
       with_sufficient_stack([&] { return loops::lower(graph, recomputes, routines); });
+  for (loops::Step& step : lowered.steps) {
+    if (auto* product = std::get_if<loops::Product>(&step.work)) {
+      product->has_short_sums = std::ranges::binary_search(short_sums, product->value);
+    }
+  }
+  if (kernels.target().has_bf16_pairs()) {
+    round_weights_in_products(lowered);
+  }
   postpone_new_contents(lowered);
   // Merging first lets one loop update a parameter and its state, each in place.
   merge_loops(lowered);
   commit_writes(lowered);
-  postpone_large_outputs(lowered, ir::SizeScope::values());
   for (loops::Step& step : lowered.steps) {
     if (step.loop() != nullptr) {
       choose_axis_order(step);
     }
   }
+  window_scatters(lowered);
+  postpone_large_outputs(lowered, ir::SizeScope::values());
   stage_transposes(lowered);
   return lowered;
 }

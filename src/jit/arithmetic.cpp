@@ -1,5 +1,7 @@
 // The pointwise ops and conversions of `VectorBuilder`. `ir/op.h` says what each must give.
 
+#include <llvm/IR/IntrinsicsX86.h>
+
 #include <cmath>
 
 #include "jit/transcendental.h"
@@ -221,6 +223,14 @@ Value* VectorBuilder::bitcast(Value* x, DType to) {
 
 Value* VectorBuilder::multiply_add(Value* a, Value* b, Value* c) {
   return target_.has_fma ? apply_real(*this, Op::Fma, {a, b, c}) : CreateFAdd(CreateFMul(a, b), c);
+}
+
+Value* VectorBuilder::multiply_add_pairs(Value* a, Value* b, Value* c) {
+  // This takes the place of the machine's features.
+  BB->getParent()->addFnAttr("target-features", "+avx512bf16,-prefer-256-bit");
+  llvm::Type* halves = llvm::FixedVectorType::get(getBFloatTy(), 2 * lanes_of(c));
+  return CreateIntrinsic(c->getType(), llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512,
+                         {c, CreateBitCast(a, halves), CreateBitCast(b, halves)});
 }
 
 }  // namespace stoker::jit

@@ -10,8 +10,8 @@ namespace stoker::jit {
 
 enum class Isa : uint8_t { Sse4, Avx2, Avx512, Neon, Ptx };
 
-/// The processor that code is generated for. Generated code depends on `isa` alone; the caches
-/// decide only how work is cut into blocks.
+/// The processor that code is generated for. A kernel depends on `isa` alone; the rest decides
+/// only which kernels are asked for, and how work is cut into blocks.
 struct Target {
   Isa isa;
   std::string_view name;
@@ -24,7 +24,7 @@ struct Target {
   /// Data cache of one core, in bytes.
   int64_t l1_bytes = int64_t{32} << 10;
   int64_t l2_bytes = int64_t{512} << 10;
-  /// Whether it has bfloat16 products, which ATen uses and generated code does not.
+  /// Whether it has bfloat16 products of any kind.
   bool multiplies_bf16 = false;
   /// Whether those are on whole matrices, and so are many times as fast as f32 and not just twice.
   bool has_bf16_tiles = false;
@@ -39,6 +39,12 @@ struct Target {
   void read_caches(const std::string& folder);
 
   bool runs_here() const;
+  /// Whether `VectorBuilder::multiply_add_pairs` can be used.
+  bool has_bf16_pairs() const { return isa == Isa::Avx512 && multiplies_bf16; }
+  /// Whether its quickest bfloat16 products are not those.
+  bool has_other_bf16_products() const {
+    return has_bf16_tiles || (multiplies_bf16 && isa == Isa::Neon);
+  }
   int lanes(ir::DType dtype) const { return vector_bytes / static_cast<int>(ir::byte_size(dtype)); }
 };
 

@@ -17,6 +17,7 @@
 #include <numbers>
 
 #include "jit/jit.h"
+#include "jit/negligible.h"
 #include "support/check.h"
 
 namespace stoker::jit {
@@ -61,9 +62,9 @@ constexpr auto kTaylorExp = [] {
 
 constexpr Format kF32{
     DType::F32, DType::I32, 23, 127,       0x1.62e4p-1, std::numbers::ln2 - 0x1.62e4p-1,
-    -110,       89,         20, kFittedExp};
+    -104,       89,         20, kFittedExp};
 constexpr Format kF64{DType::F64, DType::I64, 52, 1023,      0x1.62e42feep-1, 0x1.a39ef35793c76p-33,
-                      -750,       710,        40, kTaylorExp};
+                      -746,       710,        40, kTaylorExp};
 
 /// A float value with arithmetic operators, so that formulas read as formulas.
 struct Real {
@@ -137,12 +138,14 @@ Real power_of_two(Real x) {
 }
 
 Real exp(Real x) {
-  // 2^n is applied in two halves, so that the result can be denormal or overflow.
+  // 2^n is applied in two halves, so that the result can be denormal or overflow. An underflow is
+  // as slow as a denormal, so a score that a mask hides does not get its zero by one.
   const Format& f = x.format();
-  const Exponential e(x.at_least(f.exp_floor).at_most(f.exp_ceiling), 2 * f.bias);
+  Value* vanishes = x < f.exp_floor;
+  const Exponential e(x.unless(vanishes, 0.0).at_most(f.exp_ceiling), 2 * f.bias);
   const Real first = power_of_two(x.from_bits(x.b->CreateLShr(e.exponent.bits(), 1)));
   const Real second = x.from_bits(x.b->CreateSub(power_of_two(e.exponent).bits(), first.bits()));
-  return e.fraction.times_plus(first, first) * second;
+  return (e.fraction.times_plus(first, first) * second).unless(vanishes, 0.0);
 }
 
 Real expm1(Real x) {
@@ -335,6 +338,14 @@ Value* transcendental(VectorBuilder& b, Op op, llvm::ArrayRef<Value*> operands) 
   }
   return call_by_lane(b, concat(function->name, element->isFloatTy() ? "f" : ""), element,
                       operands);
+}
+
+Value* softmax_weight(VectorBuilder& b, Value* x) {
+  const Real power{&b, x};
+  const double least = std::log(negligible_weight(power.format().real));
+  const Exponential e(power.at_least(least), power.format().bias);
+  const Real scale = power_of_two(e.exponent);
+  return e.fraction.times_plus(scale, scale).unless(power < least, 0.0).value;
 }
 
 Value* call_by_lane(VectorBuilder& b, llvm::StringRef name, llvm::Type* result,

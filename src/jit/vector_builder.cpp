@@ -207,6 +207,18 @@ void VectorBuilder::store(DType dtype, Value* value, Value* pointer, Value* mask
   }
 }
 
+Value* VectorBuilder::load_bits(Value* bits, Value* first, int lanes) {
+  Value* word =
+      CreateAlignedLoad(getInt64Ty(), CreatePtrAdd(bits, CreateLShr(first, 3)), llvm::Align(1));
+  word = CreateLShr(word, CreateAnd(first, 7));
+  if (target_.isa == Isa::Avx512 && lanes > 1) {
+    return CreateBitCast(CreateTrunc(word, getIntNTy(lanes)), type(DType::Bool, lanes));
+  }
+  Value* own_bits = CreateShl(constant(DType::I32, {.integer = 1}, lanes), iota(DType::I32, lanes));
+  return CreateICmpEQ(CreateAnd(broadcast(CreateTrunc(word, getInt32Ty()), lanes), own_bits),
+                      own_bits);
+}
+
 Value* VectorBuilder::gather(DType dtype, Value* base, Value* offsets, Value* mask) {
   const int lanes = lanes_of(offsets);
   Value* pointers = advance(dtype, base, offsets);

@@ -63,6 +63,8 @@ class VectorBuilder : public llvm::IRBuilder<> {
   Value* advance(ir::DType dtype, Value* pointer, Value* offset);
   Value* load(ir::DType dtype, Value* pointer, int lanes = 1, Value* mask = nullptr);
   void store(ir::DType dtype, Value* value, Value* pointer, Value* mask = nullptr);
+  /// Up to 32 bools from bit `first` on, as Unpack reads them. It loads eight bytes.
+  Value* load_bits(Value* bits, Value* first, int lanes);
   /// One element for each of `offsets`, which count elements.
   Value* gather(ir::DType dtype, Value* base, Value* offsets, Value* mask = nullptr);
   /// Stores in lane order, so the last of equal offsets wins.
@@ -76,6 +78,9 @@ class VectorBuilder : public llvm::IRBuilder<> {
   Value* bitcast(Value* x, ir::DType to);
   /// `a * b + c` on floats, rounded once only where the target does that quickly.
   Value* multiply_add(Value* a, Value* b, Value* c);
+  /// Each i32 of `a` and of `b`, whole vectors, holds two bfloat16. Adds both products to the f32
+  /// of `c`, and takes denormals for zero.
+  Value* multiply_add_pairs(Value* a, Value* b, Value* c);
 
   // Across lanes.
 

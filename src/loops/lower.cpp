@@ -191,10 +191,10 @@ class Lowering final : ValueMemory {
     } else if (node.op == Op::Transfer) {
       lower_unary(value, {Routine::Kind::Transfer, "transfer"});
     } else if (node.op == Op::MatMul) {
-      lower_product(node, buffers_[value], nullptr);
+      lower_product(value, buffers_[value], nullptr);
     } else if (const auto sum = storage_.product_sums.find(value);
                sum != storage_.product_sums.end()) {
-      lower_product(graph_[sum->second.product], buffers_[value], &sum->second);
+      lower_product(sum->second.product, buffers_[value], &sum->second);
     } else {
       push(store(placed(value), [&](LoopBuilder& loop) { return loop.compute(value); }));
     }
@@ -353,14 +353,15 @@ class Lowering final : ValueMemory {
     deliver(base, {buffer, node.type});
   }
 
-  void lower_product(const ir::Node& node, BufferId buffer, const ProductSum* sum) {
+  void lower_product(Value product, BufferId buffer, const ProductSum* sum) {
+    const ir::Node& node = graph_[product];
     const ir::Type& c = node.type;
     const ir::Type& a = graph_.type(node.operands[0]);
     const ir::Size depth = a.sizes.back();
     if (depth == 0) {
       return push(fill({buffer, c}, {}));
     }
-    Step step{.extents = c.sizes, .work = Product{}};
+    Step step{.extents = c.sizes, .work = Product{product}};
     step.extents.push_back(depth);
     step.add_origin(node.origin.get());
     // Each matrix lacks one of the last three axes.

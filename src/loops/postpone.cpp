@@ -8,12 +8,16 @@ namespace stoker::loops {
 bool gains_from_postponing(const Step& step, const LoweredGraph& lowered, ir::SymbolValues values) {
   // Smaller outputs are better made while their operands are in the cache.
   constexpr int64_t kLeastBytes = int64_t{1} << 20;
-  if (step.loop() != nullptr || step.can_fail()) {
+  const bool is_fill = step.accesses.size() == 1 && step.accesses[0].mode == Access::Mode::Write;
+  if ((step.loop() != nullptr && !is_fill && !step.has_window()) || step.can_fail()) {
     return false;
   }
   int64_t written = 0;
   int64_t held = 0;
   for (const Access& access : step.accesses) {
+    if (access.buffer == kNoBuffer) {
+      continue;
+    }
     const Buffer& buffer = lowered.buffers[access.buffer];
     if (access.writes() && buffer.home != Buffer::Home::Output) {
       return false;
@@ -29,11 +33,12 @@ void postpone_large_outputs(LoweredGraph& lowered, ir::SymbolValues values) {
   const auto count = static_cast<int32_t>(lowered.steps.size());
   // A step takes the slot of its first follower, and stays ahead of it by the stable sort.
   std::vector<int32_t> slots(count);
-  for (int32_t at = 0; at < count; ++at) {
+  for (int32_t at = count; at-- > 0;) {
     const Dependencies::Steps& followers = dependencies.after[at];
     const bool waits =
         !followers.empty() && gains_from_postponing(lowered.steps[at], lowered, values);
-    slots[at] = waits ? followers.front() : at;
+    slots[at] =
+        waits ? slots[std::ranges::min(followers, {}, [&](int32_t s) { return slots[s]; })] : at;
   }
   std::vector<int32_t> order(count);
   std::iota(order.begin(), order.end(), 0);

@@ -4,8 +4,8 @@
 
 namespace stoker::loops {
 
-/// Whether it is a product or a convolution that makes a large output from small operands, as the
-/// weight's gradient of a wide layer over few rows is.
+/// Whether it is a product, a convolution, a fill or a scatter that makes a large output from small
+/// operands, as the weight's gradient of an embedding or of a wide layer over few rows is.
 bool gains_from_postponing(const Step& step, const LoweredGraph& lowered, ir::SymbolValues values);
 
 /// Delays each such step until just before its first successor. Until then, its output buffer is

@@ -104,11 +104,17 @@ struct Instruction {
 /// At each point, runs `body` and then the accesses that write, in order.
 struct Loop {
   std::vector<Instruction> body;
+  /// See Note [Windows].
+  bool has_window = false;
 };
 
 /// Its extents are those of the batch, then m, n and k.
 struct Product {
   enum Operand : uint8_t { A, B, C, Addend };
+  /// Its MatMul node.
+  ir::Value value = 0;
+  /// Whether to spend a little time on rounding less.
+  bool has_short_sums = false;
 };
 
 using Failure = std::optional<std::string>;
@@ -143,6 +149,7 @@ struct Step {
   const Loop* loop() const { return std::get_if<Loop>(&work); }
   bool is_product() const { return std::holds_alternative<Product>(work); }
   const Routine* routine() const { return std::get_if<Routine>(&work); }
+  bool has_window() const { return loop() != nullptr && loop()->has_window; }
   bool is_draw() const { return routine() != nullptr && routine()->draw.has_value(); }
   bool can_fail() const;
 

@@ -58,7 +58,7 @@ void stage_transposes(LoweredGraph& lowered) {
   std::vector<Step> steps;
   for (Step& step : lowered.steps) {
     std::vector<Step> later;
-    const bool may_stage = step.loop() != nullptr && !transposed_axis(step);
+    const bool may_stage = step.loop() != nullptr && !transposed_axis(step) && !step.has_window();
     for (Access& access : may_stage ? step.accesses : std::span<Access>()) {
       const std::optional<int> axis = crossing_axis(access, step);
       if (!axis || is_read_and_written(access.buffer, step) ||

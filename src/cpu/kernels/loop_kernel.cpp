@@ -82,7 +82,7 @@ std::string key_of(const loops::Step& step, const Signature& signature) {
       key.append(reinterpret_cast<const char*>(&field), sizeof field);
     }
   };
-  put(step.rank(), step.accesses.size());
+  put(step.rank(), step.accesses.size(), step.has_window());
   for (size_t i = 0; i < step.accesses.size(); ++i) {
     const loops::Access& a = step.accesses[i];
     put(a.dtype, a.mode, a.combine, a.value, a.map.index, signature.entries[i].leader);
@@ -120,7 +120,7 @@ class LoopEmitter {
     if (step_.rank() == 0) {
       emit_scalar_writes();
     } else {
-      emit_axis(0, Values(step_.accesses.size(), b_.getInt64(0)));
+      emit_axis(step_.has_window() ? 1 : 0, Values(step_.accesses.size(), b_.getInt64(0)));
     }
     b_.CreateRetVoid();
   }
@@ -194,7 +194,9 @@ class LoopEmitter {
     }
     if (map.is_indirect()) {
       stream.index_stride = load_word(arguments_, entry.index);
-      stream.last_index = load_word(arguments_, entry.index + 1);
+      stream.last_index = step_.has_window() && step_.accesses[i].writes()
+                              ? b_.CreateSub(extents_[0], b_.getInt64(1))
+                              : load_word(arguments_, entry.index + 1);
     }
     streams_.push_back(std::move(stream));
   }
@@ -236,16 +238,9 @@ class LoopEmitter {
 
   Value* as_position(Value* pointer) { return b_.CreatePtrToInt(pointer, b_.getInt64Ty()); }
 
-  /// Consecutive elements of a Bit, which all lie within one load.
   Value* bits_at(const loops::Instruction& instruction, Value* first, int lanes) {
-    first = as_position(first);
-    Value* byte = b_.CreateAdd(scalars_[instruction.operands[0]], b_.CreateLShr(first, 3));
-    Value* word = b_.CreateAlignedLoad(b_.getInt64Ty(), b_.CreateIntToPtr(byte, b_.getPtrTy()),
-                                       llvm::Align(1));
-    word = b_.CreateTrunc(b_.CreateLShr(word, b_.CreateAnd(first, 7)), b_.getInt32Ty());
-    Value* own_bits =
-        b_.CreateShl(b_.constant(DType::I32, {.integer = 1}, lanes), b_.iota(DType::I32, lanes));
-    return b_.CreateICmpEQ(b_.CreateAnd(b_.broadcast(word, lanes), own_bits), own_bits);
+    return b_.load_bits(b_.CreateIntToPtr(scalars_[instruction.operands[0]], b_.getPtrTy()),
+                        as_position(first), lanes);
   }
 
   Value* emit_scalar(const loops::Instruction& instruction) {
@@ -301,10 +296,15 @@ class LoopEmitter {
 
   void emit_axis(int axis, const Values& offsets) {
     if (axis == step_.rank() - 1) {
-      return emit_row(offsets);
+      enter_row(offsets);
+      if (!step_.has_window()) {
+        return emit_row();
+      }
+      Value* index = scalars_[step_.accesses.back().map.index];
+      return b_.branch(b_.CreateICmpULT(index, extents_[0]), [&] { emit_row(); });
     }
     b_.loop(b_.getInt64(0), extents_[axis], 1, [&](Value* coordinate) {
-      if (axis == step_.rank() - 2) {
+      if (axis == step_.rank() - 2 && !step_.has_window()) {
         prefetch_later_row(offsets, coordinate);
       }
       emit_axis(axis + 1, moved(offsets, axis, coordinate));
@@ -366,8 +366,7 @@ class LoopEmitter {
     });
   }
 
-  void emit_row(const Values& offsets) {
-    enter_row(offsets);
+  void emit_row() {
     Values totals;
     for (const loops::Access& access : step_.accesses) {
       if (reduces_row(access)) {

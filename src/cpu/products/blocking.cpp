@@ -14,6 +14,8 @@ constexpr double kTransposedVector = 4;
 constexpr double kLoneElement = 1.5;
 constexpr double kTileEnds = 30;
 constexpr double kDotEnds = 6;
+/// Waking the other threads and waiting for them.
+constexpr double kBarrierCycles = 3000;
 
 /// Rows of `a` that one call multiplies by a block of `b`. Packed, they fit beside it in L2.
 constexpr int64_t kBlockRows = 8 * Tiles::kHeight;
@@ -22,9 +24,9 @@ constexpr int64_t kBlockDepthBytes = 1024;
 /// weight's gradient 1.1 to 1.5 times as fast.
 constexpr int64_t kColumnsToPackA = 64;
 
-double packing_cycles(const BlockingContext& context, const Strided& from, int64_t rows,
-                      int64_t columns) {
-  const int64_t size = context.tiles.widens() ? 2 : context.tiles.element();
+double packing_cycles(const BlockingContext& context, const Strided& from, bool is_wide,
+                      int64_t rows, int64_t columns) {
+  const int64_t size = is_wide ? context.tiles.element() : context.tiles.source_element();
   const int64_t lanes = context.tiles.lanes();
   double each = kLoneElement * static_cast<double>(lanes);
   if (from.column == size || columns == 1) {
@@ -32,7 +34,8 @@ double packing_cycles(const BlockingContext& context, const Strided& from, int64
   } else if (from.row == size && rows >= lanes) {
     each = kTransposedVector;
   }
-  return each * static_cast<double>(rows * divide_up(columns, lanes));
+  return each * static_cast<double>(rows * divide_up(columns, lanes)) /
+         static_cast<double>(context.tiles.depth_step());
 }
 
 Blocking by_tiles(const BlockingContext& context, const Matrices& m, bool b_is_packed) {
@@ -41,16 +44,17 @@ Blocking by_tiles(const BlockingContext& context, const Matrices& m, bool b_is_p
   const auto [rows, columns, depth] = m.extent;
   const auto contiguous = [&](const Strided& x) { return x.column == size || columns == 1; };
 
-  Blocking plan;
+  Blocking plan{.a_is_wide = m.a_is_wide, .b_is_wide = m.b_is_wide};
   plan.staged = !contiguous(m.c) || (m.addend.data != nullptr && !contiguous(m.addend));
   // Rows of `b` that lie far apart fall into few cache sets, which matters once they are reused.
   const bool b_is_spread = m.b.row > 256 && depth * m.b.row > context.target.l1_bytes;
   const bool b_is_reused = rows > 4 * Tiles::kHeight;
-  plan.pack_b = tiles.widens() || !contiguous(m.b) || (b_is_spread && b_is_reused);
+  plan.pack_b = tiles.source_element() != size || !contiguous(m.b) || (b_is_spread && b_is_reused);
   const bool a_is_spread = m.a.column > 256 && depth * m.a.column > context.target.l1_bytes;
-  plan.pack_a = tiles.widens() || (a_is_spread && columns > kColumnsToPackA);
+  plan.pack_a = tiles.widens() || (tiles.depth_step() > 1 && m.a.column != tiles.term()) ||
+                (a_is_spread && columns > kColumnsToPackA);
 
-  int64_t most_depth = kBlockDepthBytes / size;
+  int64_t most_depth = kBlockDepthBytes / tiles.term();
   if (b_is_spread && !plan.pack_b && !b_is_packed) {
     // Few rows at a time, so that the prefetcher can follow each.
     most_depth = 32;
@@ -58,9 +62,9 @@ Blocking by_tiles(const BlockingContext& context, const Matrices& m, bool b_is_p
     // Each step in depth takes a cache line of `a`.
     most_depth /= 2;
   }
-  plan.block.depth = even_part(std::max<int64_t>(depth, 1), most_depth, 1);
+  plan.block.depth = even_part(std::max<int64_t>(depth, 1), most_depth, tiles.depth_step());
   const int64_t fit =
-      context.target.l2_bytes / 2 / (std::max<int64_t>(plan.block.depth, 64) * size);
+      context.target.l2_bytes / 2 / (std::max<int64_t>(plan.block.depth, 64) * tiles.term());
   plan.block.columns = even_part(columns, fit, tiles.width());
   // A transposed `a` is fetched in runs as long as a block is high, and short runs are slow.
   plan.block.rows = std::max(kBlockRows, plan.pack_a ? Tiles::kHeight * tiles.lanes() : 0);
@@ -69,15 +73,15 @@ Blocking by_tiles(const BlockingContext& context, const Matrices& m, bool b_is_p
   const int64_t vectors = divide_up(columns, tiles.lanes());
   const int64_t tile_rows = round_up(std::max<int64_t>(rows, Tiles::kShortHeight), 2);
   plan.cycles =
-      static_cast<double>(tile_rows * depth) * kMultiplyAdd *
+      static_cast<double>(tile_rows * divide_up(depth, tiles.depth_step())) * kMultiplyAdd *
           (static_cast<double>(vectors) + (vectors == 1 ? 0.5 : 0)) +
       static_cast<double>(divide_up(rows, Tiles::kHeight) * divide_up(columns, tiles.width())) *
           kTileEnds;
   if ((plan.pack_b || columns < tiles.lanes()) && !b_is_packed) {
-    plan.cycles += packing_cycles(context, m.b, depth, columns);
+    plan.cycles += packing_cycles(context, m.b, m.b_is_wide, depth, columns);
   }
   if (plan.pack_a) {
-    plan.cycles += packing_cycles(context, m.a, rows, depth);
+    plan.cycles += packing_cycles(context, m.a, m.a_is_wide, rows, depth);
   }
   if (plan.staged) {
     plan.cycles += kLoneElement * static_cast<double>(rows * columns);
@@ -89,18 +93,20 @@ Blocking by_dots(const BlockingContext& context, const Matrices& m) {
   const Tiles& tiles = context.tiles;
   const auto [rows, columns, depth] = m.extent;
   Blocking plan{.dots = true,
-                .pack_a = tiles.widens() || m.a.column != tiles.element(),
-                .pack_b = tiles.widens() || m.b.row != tiles.element()};
+                .pack_a = tiles.widens() || m.a.column != tiles.term(),
+                .pack_b = tiles.widens() || m.b.row != tiles.term(),
+                .a_is_wide = m.a_is_wide,
+                .b_is_wide = m.b_is_wide};
   plan.block = {.rows = kBlockRows,
                 .columns = std::min(columns, tiles.lanes()),
                 .depth = even_part(std::max<int64_t>(depth, 1), 1024, tiles.lanes())};
-  const auto vectors = static_cast<double>(divide_up(depth, tiles.lanes()));
+  const auto vectors = static_cast<double>(divide_up(depth, tiles.lanes() * tiles.depth_step()));
   plan.cycles = static_cast<double>(round_up(rows, 4) * columns) * (vectors + kDotEnds);
   if (plan.pack_a) {
-    plan.cycles += packing_cycles(context, m.a, rows, depth);
+    plan.cycles += packing_cycles(context, m.a, m.a_is_wide, rows, depth);
   }
   if (plan.pack_b) {
-    plan.cycles += packing_cycles(context, m.b.transposed(), columns, depth);
+    plan.cycles += packing_cycles(context, m.b.transposed(), m.b_is_wide, columns, depth);
   }
   return plan;
 }
@@ -134,10 +140,15 @@ Blocking choose_blocking(const BlockingContext& context, const Matrices& matrice
   return best;
 }
 
+double merging_cycles(const Tiles& tiles, int64_t partials, const Extent& extent) {
+  // Another core wrote each.
+  constexpr double kMergedVector = 12;
+  return kMergedVector *
+         static_cast<double>(partials * extent.rows * divide_up(extent.columns, tiles.lanes()));
+}
+
 int useful_threads(double cycles) {
-  // Waking the other threads and waiting for them takes about 3,000 cycles.
-  constexpr double kLeastCyclesPerThread = 12'000;
-  const double most = cycles / kLeastCyclesPerThread;
+  const double most = cycles / (4 * kBarrierCycles);
   return most < 2 ? 1 : static_cast<int>(std::min<double>(most, runtime::thread_count()));
 }
 
@@ -158,44 +169,40 @@ WorkSplit choose_work_split(const BlockingContext& context, const Blocking& bloc
 
   const int64_t width = blocking.dots ? 1 : context.tiles.width();
   const auto lanes = static_cast<double>(context.tiles.lanes());
+  const int64_t step = context.tiles.depth_step();
   const auto cut = [&](const Extent& parts) {
     const Extent task{round_up(divide_up(extent.rows, parts.rows), Tiles::kHeight),
                       round_up(divide_up(extent.columns, parts.columns), width),
-                      divide_up(extent.depth, parts.depth)};
+                      round_up(divide_up(extent.depth, parts.depth), step)};
     return WorkSplit{task,
                      {divide_up(extent.rows, task.rows), divide_up(extent.columns, task.columns),
                       extent.depth == 0 ? 1 : divide_up(extent.depth, task.depth)}};
   };
-  // A task reads its own strips of `a` and `b`, and one thread adds up the slices of the depth.
+  // A task reads its own strips of `a` and `b`, and slices of the depth are added up afterwards.
   const auto time = [&](const WorkSplit& p) {
     const auto rows = static_cast<double>(std::min(p.task.rows, extent.rows));
     const auto columns = static_cast<double>(std::min(p.task.columns, extent.columns));
-    const double each = static_cast<double>(p.task.depth) / lanes *
+    const double each = static_cast<double>(p.task.depth) / static_cast<double>(step) / lanes *
                         ((rows * columns * kMultiplyAdd) + ((rows + columns) * kTransposedVector));
-    const int64_t merged = p.grid.depth > 1 ? p.grid.depth * extent.rows * extent.columns : 0;
+    const double merging = merging_cycles(context.tiles, batch * p.grid.depth, extent);
     return (each * static_cast<double>(divide_up(batch * p.tasks(), workers))) +
-           (kLoneElement * static_cast<double>(batch * merged));
+           (p.grid.depth > 1 ? std::min(merging, kBarrierCycles + (merging / workers)) : 0);
   };
 
   const Extent least{divide_up(extent.rows, kMostRows),
                      divide_up(extent.columns, blocking.block.columns), 1};
   WorkSplit best = cut(least);
-  if (workers == 1) {
-    return best;
-  }
-  const auto consider = [&](const Extent& parts) {
-    if (const WorkSplit other = cut(parts); time(other) < time(best)) {
-      best = other;
+  double best_time = time(best);
+  for (int64_t slices = 1; slices <= workers && workers > 1; slices *= 2) {
+    const int64_t rectangles = workers / slices;
+    for (int64_t across = 1; across <= rectangles; ++across) {
+      const WorkSplit other =
+          cut({round_up(least.rows, rectangles / across), round_up(least.columns, across), slices});
+      if (const double other_time = time(other); other_time < best_time) {
+        best = other;
+        best_time = other_time;
+      }
     }
-  };
-  for (int64_t down = workers; down >= 1; --down) {
-    if (workers % down == 0) {
-      consider({round_up(least.rows, down), round_up(least.columns, workers / down), 1});
-    }
-  }
-  if (const int64_t slices = workers / (batch * least.rows * least.columns);
-      slices > 1 && extent.depth >= slices) {
-    consider({least.rows, least.columns, slices});
   }
   return best;
 }

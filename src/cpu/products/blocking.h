@@ -17,6 +17,9 @@ struct Matrices {
   Strided c;
   Strided addend;
   Extent extent;
+  /// As in `Blocking`.
+  bool a_is_wide = false;
+  bool b_is_wide = false;
 
   /// The same product, as `c' = b' @ a'`.
   Matrices transposed() const {
@@ -24,7 +27,9 @@ struct Matrices {
             a.transposed(),
             c.transposed(),
             addend.transposed(),
-            {extent.columns, extent.rows, extent.depth}};
+            {extent.columns, extent.rows, extent.depth},
+            b_is_wide,
+            a_is_wide};
   }
 };
 
@@ -38,8 +43,13 @@ struct Blocking {
   bool pack_b = false;
   /// `c` or the addend has strides that a tile cannot take, so sums pass through a buffer.
   bool staged = false;
+  /// Whether packing rounds the operand from f32.
+  bool a_is_wide = false;
+  bool b_is_wide = false;
   /// The cache block. Its part of `b` stays in the cache for all the rows of `a`.
   Extent block;
+  /// As `Tiles::multiply` takes it.
+  int64_t sum_length = kWholeSum;
   /// An estimate for one matrix on one thread.
   double cycles = 0;
 };
@@ -50,6 +60,15 @@ struct WorkSplit {
   Extent grid;
 
   int64_t tasks() const { return grid.rows * grid.columns * grid.depth; }
+};
+
+/// One of several nearly equal parts of some work.
+struct Share {
+  int64_t index;
+  int64_t count;
+
+  int64_t begin(int64_t total) const { return total * index / count; }
+  int64_t end(int64_t total) const { return total * (index + 1) / count; }
 };
 
 /// What the choices depend on, beside the matrices.
@@ -64,6 +83,9 @@ int64_t even_part(int64_t count, int64_t most, int64_t unit);
 /// The cheapest way. With `b_is_packed` it keeps `b` on the right, in panels.
 Blocking choose_blocking(const BlockingContext& context, const Matrices& matrices,
                          bool b_is_packed);
+
+/// To add up so many partial sums of a matrix, on one thread.
+double merging_cycles(const Tiles& tiles, int64_t partials, const Extent& extent);
 
 /// How many threads pay for work that takes one thread this long.
 int useful_threads(double cycles);

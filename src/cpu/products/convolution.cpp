@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "cpu/products/blocking.h"
 #include "cpu/products/images.h"
@@ -32,7 +31,9 @@ class Convolve {
     const ConvolutionShape shape = ConvolutionShape::of(spec);
     const Direction direction = back_ ? Direction::OutputToInput : Direction::InputToOutput;
     regions_ = regions_of(shape.slides, direction);
-    winograd_ = Winograd::plan(shape, direction, from_, to_, operands[0].dtype, kernels);
+    if (tiles_.depth_step() == 1) {
+      winograd_ = Winograd::plan(shape, direction, from_, to_, operands[0].dtype, kernels);
+    }
     groups_ = shape.groups;
     depth_ = from_.channels / groups_;
     columns_ = to_.channels / groups_;
@@ -46,9 +47,9 @@ class Convolve {
     }
 
     // A block of the weight fills half of L2, and is wide enough to pay for reading the image.
-    const int64_t capacity = kernels.target().l2_bytes / 2 / (taps_ * size_);
+    const int64_t capacity = kernels.target().l2_bytes / 2 / (taps_ * tiles_.term());
     column_block_ = even_part(columns_, std::max<int64_t>(capacity / depth_, 64), tiles_.width());
-    depth_block_ = even_part(depth_, capacity / column_block_, 1);
+    depth_block_ = even_part(depth_, capacity / column_block_, tiles_.depth_step());
     for (const ImageRegion& region : regions_) {
       pairs_ += from_.batch * std::ssize(region.pixels) * (std::ssize(region.taps) + 1);
     }
@@ -114,42 +115,44 @@ class Convolve {
       const auto of_tap = [&](int64_t tap) { return packed.at(tap * depth, 0); };
       pack_taps(tiles_, {x.weight.at(k, 0), weight_tap_, taps_}, of_tap, depth, columns);
       for (const ImageRegion& region : regions_) {
-        const auto sums = sums_of(region, x.from.row, packed.row, depth);
+        const Segments segments = segments_of(region, x.from.row, packed.row, depth);
+        const int64_t sum_length = has_short_sums() && !segments.empty()
+                                       ? divide_up(kShortSum / 2, segments[0].depth)
+                                       : kWholeSum;
         for_pixels(region, from_, to_, share, [&](std::span<Tables::Row> rows) {
           if (!done.empty()) {
             const auto is_done = [&](const Tables::Row& row) { return done[row.c] != 0; };
             rows = {rows.begin(), std::ranges::remove_if(rows, is_done).begin()};
           }
-          for (bool first = k == 0; const Segments& segments : sums) {
-            tiles_.multiply(x.from.at(0, k), packed, x.to,
-                            std::exchange(first, false) ? x.bias : x.to, {rows, segments}, columns);
-          }
+          tiles_.multiply(x.from.at(0, k), packed, x.to, k == 0 ? x.bias : x.to, {rows, segments},
+                          columns, sum_length);
         });
       }
     }
   }
 
-  /// The taps of a region, in lists that are each summed in registers. See Note [Short sums].
-  c10::SmallVector<Segments, 9> sums_of(const ImageRegion& region, int64_t pixel_bytes,
-                                        int64_t weight_row, int64_t depth) const {
-    c10::SmallVector<Segments, 9> sums(1);
+  /// See Note [Short sums].
+  bool has_short_sums() const { return !back_ && tiles_.depth_step() == 1; }
+
+  Segments segments_of(const ImageRegion& region, int64_t pixel_bytes, int64_t weight_row,
+                       int64_t depth) const {
+    Segments segments;
     // Several taps already cut the sum into pieces.
-    const int64_t piece = back_ || taps_ > 1 ? depth : even_part(depth, 2 * kShortSum, 4);
-    int64_t terms = 0;
+    const int64_t piece = has_short_sums() && taps_ == 1 ? even_part(depth, kShortSum, 4) : depth;
     for (const ImageRegion::Tap& tap : region.taps) {
       for (int64_t k = 0; k < depth; k += piece) {
-        if (!back_ && terms > kShortSum) {
-          sums.emplace_back();
-          terms = 0;
-        }
-        const Tables::Segment segment{(tap.shift * pixel_bytes) + (k * size_),
+        const Tables::Segment segment{(tap.shift * pixel_bytes) + (k * tiles_.term()),
                                       ((tap.index * depth) + k) * weight_row,
                                       std::min(piece, depth - k)};
-        append(sums.back(), segment, size_, weight_row);
-        terms += segment.depth;
+        if (has_short_sums() && !segments.empty() &&
+            segments.back().depth + segment.depth > kShortSum) {
+          segments.push_back(segment);
+        } else {
+          append(segments, segment, tiles_.term(), weight_row);
+        }
       }
     }
-    return sums;
+    return segments;
   }
 
   void run_depthwise(const Operands& x) const {

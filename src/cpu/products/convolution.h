@@ -5,6 +5,11 @@
 // An image is [batch, pixels, channels], row-major. A weight is [output channels, input channels of
 // a group, taps], with any strides. The arguments of each call are the groups, and then for each
 // axis a list of the fields of its `Slide`.
+//
+// Where the target has bfloat16 pairs (Note [Pairs]), the image that is read may be bf16, with an
+// even number of channels in a group. The weight is f32 all the same, and is rounded as it is
+// packed. A weight's gradient sums over pixels, so it takes i32 images, each of which holds two in
+// its words.
 
 #include "cpu/products/native_call.h"
 #include "cpu/products/window.h"
@@ -17,12 +22,6 @@ constexpr std::string_view kConvolve = "stoker::convolve";
 constexpr std::string_view kConvolveBack = "stoker::convolve_back";
 /// (input, output) -> weight.
 constexpr std::string_view kWeightGradient = "stoker::convolve_weight_gradient";
-
-// Note [Short sums]
-// Rounding in a forward pass decides on which side of a ReLU a value near zero falls, and one such
-// value moves the gradients of all earlier layers by far more than rounding does. The error of a
-// running sum grows with the root of its length, so a forward convolution adds up short sums.
-constexpr int64_t kShortSum = 16;
 
 struct ConvolutionShape {
   std::vector<Slide> slides;

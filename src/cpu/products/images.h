@@ -4,7 +4,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "cpu/products/tiles.h"
+#include "cpu/products/blocking.h"
 #include "cpu/products/window.h"
 
 namespace stoker::cpu::products {
@@ -25,15 +25,6 @@ struct Images {
   Strided matrix(void* data) const {
     return {static_cast<std::byte*>(data), channels * element, element};
   }
-};
-
-/// One of several nearly equal parts of some work.
-struct Share {
-  int64_t index;
-  int64_t count;
-
-  int64_t begin(int64_t total) const { return total * index / count; }
-  int64_t end(int64_t total) const { return total * (index + 1) / count; }
 };
 
 /// Lists a share of the region's pixels in all images, a few tiles at a time.

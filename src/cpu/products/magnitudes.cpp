@@ -16,7 +16,7 @@ using Values = jit::VectorBuilder::Values;
 struct Arguments {
   Strided matrix;
   int64_t rows;
-  int64_t row_bytes;
+  int64_t columns;
   Strided peaks;
   Magnitudes result;
 };
@@ -28,7 +28,8 @@ void emit_magnitudes(jit::VectorBuilder& b, DType dtype, bool stores_peaks) {
   const Pointer arguments = begin_with_struct(b);
   const MatrixArgument matrix{arguments + offsetof(Arguments, matrix)};
   const Index rows = (arguments + offsetof(Arguments, rows)).index();
-  const Index row_bytes = (arguments + offsetof(Arguments, row_bytes)).index();
+  const Index columns = (arguments + offsetof(Arguments, columns)).index();
+  const Index whole = columns / lanes * lanes;
   const MatrixArgument peaks{arguments + offsetof(Arguments, peaks)};
 
   Value* infinity = b.constant(dtype, {.real = std::numeric_limits<double>::infinity()});
@@ -38,14 +39,17 @@ void emit_magnitudes(jit::VectorBuilder& b, DType dtype, bool stores_peaks) {
   };
   const auto scan_row = [&](Value* i, llvm::ArrayRef<Value*> above) {
     const Pointer row = matrix.data() + (matrix.row() * i);
-    const Values within =
-        b.loop(rows.with(0), row_bytes, b.target().vector_bytes,
-               {above[0], b.constant(bits, {}, lanes)}, [&](Value* offset, auto so_far) {
-                 Value* size = b.bitcast(
-                     b.apply(ir::Op::Abs, dtype, {b.load(dtype, row + offset, lanes)}), bits);
-                 return Values{b.combine(Combine::Min, bits, so_far[0], size),
-                               b.combine(Combine::Max, bits, so_far[1], size)};
-               });
+    const auto scan = [&](Value* j, llvm::ArrayRef<Value*> so_far, Value* mask) {
+      Value* x = b.load(dtype, b.advance(dtype, row, j), lanes, mask);
+      Value* size = b.bitcast(b.apply(ir::Op::Abs, dtype, {x}), bits);
+      Value* least = b.combine(Combine::Min, bits, so_far[0], size);
+      return Values{mask != nullptr ? b.CreateSelect(mask, least, so_far[0]) : least,
+                    b.combine(Combine::Max, bits, so_far[1], size)};
+    };
+    Values within = b.loop(rows.with(0), whole, lanes, {above[0], b.constant(bits, {}, lanes)},
+                           [&](Value* j, auto so_far) { return scan(j, so_far, nullptr); });
+    within = b.branch(whole < columns, within,
+                      [&] { return scan(whole, within, b.first_lanes(columns - whole, lanes)); });
     if (stores_peaks) {
       store(b.reduce(Combine::Max, bits, within[1]), peaks.data() + (peaks.row() * i));
     }
@@ -73,11 +77,8 @@ MagnitudeKernel::MagnitudeKernel(DType dtype, jit::KernelBatch& kernels) {
 
 Magnitudes MagnitudeKernel::operator()(const Strided& matrix, int64_t rows, int64_t columns,
                                        double* peaks) const {
-  Arguments arguments{matrix,
-                      rows,
-                      columns * matrix.column,
-                      {reinterpret_cast<std::byte*>(peaks), sizeof(double), 0},
-                      {}};
+  Arguments arguments{
+      matrix, rows, columns, {reinterpret_cast<std::byte*>(peaks), sizeof(double), 0}, {}};
   (peaks != nullptr ? with_peaks_ : kernel_).as<void(Arguments*)>()(&arguments);
   return arguments.result;
 }

@@ -16,7 +16,7 @@ class MagnitudeKernel {
  public:
   MagnitudeKernel(ir::DType dtype, jit::KernelBatch& kernels);
 
-  /// The rows are contiguous, and fill whole vectors. `peaks`, if given, receives the greatest of
+  /// The rows are contiguous. `peaks`, if given, receives the greatest of
   /// each.
   Magnitudes operator()(const Strided& matrix, int64_t rows, int64_t columns,
                         double* peaks = nullptr) const;

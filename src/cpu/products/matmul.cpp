@@ -43,7 +43,7 @@ class Task {
         m_(m),
         packed_(packed),
         depth_(std::min(blocking.block.depth, m.extent.depth)),
-        line_(round_up(depth_ * tiles.element(), 128) + 64),
+        line_(spread(depth_ * tiles.term())),
         a_scratch_(blocking.pack_a ? blocking.block.rows * line_ : 0),
         b_scratch_(b_bytes()) {}
 
@@ -81,9 +81,10 @@ class Task {
   }
 
   /// A copy with contiguous rows.
-  Strided copy(const Strided& from, const Scratch& scratch, int64_t rows, int64_t columns) const {
-    const Strided to{scratch.data(), line_, tiles_.element()};
-    tiles_.pack(from, tiles_.in_place(to), rows, columns);
+  Strided copy(const Strided& from, bool is_wide, const Scratch& scratch, int64_t rows,
+               int64_t columns) const {
+    const Strided to{scratch.data(), line_, tiles_.term()};
+    tiles_.pack_left(from, to, rows, columns, is_wide);
     return to;
   }
 
@@ -93,7 +94,8 @@ class Task {
     for (int64_t i = 0; i < m.extent.rows; i += step) {
       Matrices block = part_of(m, {.rows = i}, {step, m.extent.columns, m.extent.depth});
       if (blocking_.pack_a) {
-        block.a = copy(block.a, a_scratch_, block.extent.rows, block.extent.depth);
+        block.a =
+            copy(block.a, blocking_.a_is_wide, a_scratch_, block.extent.rows, block.extent.depth);
       }
       body(block);
       if (done) {
@@ -103,10 +105,10 @@ class Task {
   }
 
   void dot(const Matrices& m, RowsDone done) const {
-    const Strided b =
-        blocking_.pack_b
-            ? copy(m.b.transposed(), b_scratch_, m.extent.columns, m.extent.depth).transposed()
-            : m.b;
+    const Strided b = blocking_.pack_b ? copy(m.b.transposed(), blocking_.b_is_wide, b_scratch_,
+                                              m.extent.columns, m.extent.depth)
+                                             .transposed()
+                                       : m.b;
     for_row_blocks(m, done,
                    [&](const Matrices& x) { tiles_.dot(x.a, b, x.c, x.addend, x.extent); });
   }
@@ -116,16 +118,17 @@ class Task {
     const bool has_rest = in_place < m.extent.columns;
     if (has_rest && packed.data == nullptr) {
       packed = tiles_.packed(b_scratch_.data(), m.extent.depth);
-      tiles_.pack(m.b.at(0, in_place), packed, m.extent.depth, m.extent.columns - in_place);
+      tiles_.pack(m.b.at(0, in_place), packed, m.extent.depth, m.extent.columns - in_place,
+                  blocking_.b_is_wide);
     }
     for_row_blocks(m, done, [&](const Matrices& x) {
       if (in_place > 0) {
         tiles_.multiply(x.a, tiles_.in_place(x.b), x.c, x.addend,
-                        {x.extent.rows, in_place, x.extent.depth});
+                        {x.extent.rows, in_place, x.extent.depth}, blocking_.sum_length);
       }
       if (has_rest) {
         const Matrices rest = part_of(x, {.columns = in_place}, x.extent);
-        tiles_.multiply(rest.a, packed, rest.c, rest.addend, rest.extent);
+        tiles_.multiply(rest.a, packed, rest.c, rest.addend, rest.extent, blocking_.sum_length);
       }
     });
   }
@@ -135,7 +138,7 @@ class Task {
   const Matrices& m_;
   Panels packed_;
   int64_t depth_;
-  /// From one packed row of `a` to the next: an odd number of cache lines, to use every set.
+  /// From one packed row of `a` to the next.
   int64_t line_;
   Scratch a_scratch_;
   Scratch b_scratch_;
@@ -150,18 +153,6 @@ struct Run {
   /// Already transposed, if `blocking` says so.
   c10::function_ref<Matrices(int64_t)> matrices;
   Panels packed;
-  MatMul::Epilogue epilogue;
-
-  void report(int64_t index, const Extent& first, const Extent& extent) const {
-    if (!epilogue) {
-      return;
-    }
-    const int64_t row_end = first.rows + extent.rows;
-    const int64_t column_end = first.columns + extent.columns;
-    epilogue(blocking.transposed
-                 ? MatrixBlock{index, first.columns, column_end, first.rows, row_end}
-                 : MatrixBlock{index, first.rows, row_end, first.columns, column_end});
-  }
 
   /// With the depth in slices, the sums go to `partials` and not to `c`.
   void run_task(int64_t task, const Partials& partials) const {
@@ -180,11 +171,8 @@ struct Run {
       Task(tiles, blocking, {m.a, m.b, sums, {}, m.extent}, b).run({});
       return;
     }
-    const auto done = [&](int64_t begin, int64_t end) {
-      report(index, {first.rows + begin, first.columns}, {end - begin, m.extent.columns});
-    };
     if (!blocking.staged) {
-      Task(tiles, blocking, m, b).run(epilogue ? RowsDone(done) : RowsDone());
+      Task(tiles, blocking, m, b).run({});
       return;
     }
     const int64_t line = round_up(m.extent.columns * tiles.element(), 64);
@@ -193,7 +181,6 @@ struct Run {
     Task(tiles, blocking, {m.a, m.b, sums, {}, m.extent}, b).run([&](int64_t begin, int64_t end) {
       const Matrices rows = part_of(m, {.rows = begin}, {end - begin, m.extent.columns});
       merge(tiles, {sums.at(begin, 0)}, rows.addend, rows.c, rows.extent);
-      done(begin, end);
     });
   }
 
@@ -210,8 +197,7 @@ struct Run {
     run_tasks(batch * split.tasks(), workers, [&](int64_t task) { run_task(task, partials); });
     for (int64_t index = 0; slices > 1 && index < batch; ++index) {
       const Matrices m = matrices(index);
-      merge(tiles, partials, m.addend, m.c, m.extent);
-      report(index, {}, m.extent);
+      merge_in_parallel(tiles, partials, m.addend, m.c, m.extent);
       partials.first.data += slices * partials.stride;
     }
   }
@@ -263,8 +249,7 @@ struct MatMul::Plan {
            (b_is_packed || (!blocking.pack_b && context.tiles.fills_vectors(part.columns)));
   }
 
-  void run(const MatMulOperands& operands, const Extent& part, bool threaded,
-           Epilogue epilogue) const {
+  void run(const MatMulOperands& operands, const Extent& part, bool threaded) const {
     STOKER_ASSERT(operands.addend == nullptr || types.addend, "the plan has no addend");
     if (batch * part.rows * part.columns == 0) {
       return;
@@ -275,7 +260,7 @@ struct MatMul::Plan {
       const Tiles& tiles = context.tiles;
       tiles.multiply(m.a,
                      operands.packed_b != nullptr ? panels(operands.packed_b) : tiles.in_place(m.b),
-                     m.c, m.addend, part);
+                     m.c, m.addend, part, blocking.sum_length);
       return;
     }
     const auto oriented = [&](int64_t index) {
@@ -285,17 +270,17 @@ struct MatMul::Plan {
     const int threads = threaded ? useful_threads(blocking.cycles * static_cast<double>(batch)) : 1;
     const Extent sizes = blocking.transposed ? Extent{part.columns, part.rows, part.depth} : part;
     const WorkSplit split = choose_work_split(context, blocking, sizes, batch, threads);
-    Run{context.tiles, blocking, split, batch, oriented, panels(operands.packed_b), epilogue}.run(
-        threads);
+    Run{context.tiles, blocking, split, batch, oriented, panels(operands.packed_b)}.run(threads);
   }
 };
 
 MatMul::Plan::Plan(MatMulTypes all, const BlockingContext& kernels)
     : types(std::move(all)), context(kernels) {
   const int64_t rank = types.c.rank();
-  const ir::DType dtype = types.a.dtype;
+  const ir::DType dtype = types.term();
   STOKER_ASSERT(rank >= 2 && types.a.rank() == rank && types.b.rank() == rank);
-  STOKER_ASSERT(ir::is_float(dtype) && types.b.dtype == dtype &&
+  STOKER_ASSERT(ir::is_float(dtype) &&
+                (types.a.dtype == types.b.dtype || context.tiles.depth_step() > 1) &&
                 types.c.dtype == (ir::is_half(dtype) ? ir::DType::F32 : dtype));
   STOKER_ASSERT(!types.addend ||
                 (types.addend->sizes == types.c.sizes && types.addend->dtype == types.c.dtype));
@@ -305,27 +290,33 @@ MatMul::Plan::Plan(MatMulTypes all, const BlockingContext& kernels)
   }
   if (types.c.numel() > 0) {
     // Only whether there is an addend matters here, not where.
-    const Matrices strides = matrices({.addend = types.addend ? this : nullptr}, 0, extent);
+    Matrices strides = matrices({.addend = types.addend ? this : nullptr}, 0, extent);
+    strides.a_is_wide = types.a.dtype != dtype;
+    strides.b_is_wide = types.b.dtype != dtype;
     plain = choose_blocking(context, strides, false);
     prepacked = choose_blocking(context, strides, true);
+    // Rounding the result to a half float would drown what short sums gain.
+    if (types.has_short_sums && !ir::is_half(dtype)) {
+      plain.sum_length = prepacked.sum_length = kShortSum;
+    }
   }
 }
 
 MatMul::MatMul(const MatMulTypes& types, jit::KernelBatch& kernels)
     : MatMul(std::make_shared<const Plan>(
-          types, BlockingContext{Tiles(types.a.dtype, kernels), kernels.target()})) {}
+          types, BlockingContext{Tiles(types.term(), kernels), kernels.target()})) {}
 
 MatMul MatMul::with_types(MatMulTypes types) const {
-  STOKER_ASSERT(types.a.dtype == plan_->types.a.dtype);
+  STOKER_ASSERT(types.term() == plan_->types.term());
   return MatMul(std::make_shared<const Plan>(std::move(types), plan_->context));
 }
 
-void MatMul::run(const MatMulOperands& operands, Epilogue epilogue) const {
-  plan_->run(operands, plan_->extent, true, epilogue);
+void MatMul::run(const MatMulOperands& operands) const {
+  plan_->run(operands, plan_->extent, true);
 }
 
 void MatMul::run_part(const MatMulOperands& operands, int64_t rows, int64_t depth) const {
-  plan_->run(operands, {rows, plan_->extent.columns, depth}, false, {});
+  plan_->run(operands, {rows, plan_->extent.columns, depth}, false);
 }
 
 int64_t MatMul::packed_bytes() const {
@@ -344,14 +335,8 @@ void MatMul::pack(const void* b, void* packed) const {
   const int64_t grain = divide_up(kPackedElementsPerThread, std::max<int64_t>(depth * width, 1));
   runtime::parallel_ranges(divide_up(columns, width), grain, [&](int64_t begin, int64_t end) {
     tiles.pack(from.at(0, begin * width), plan.panels(packed).at(0, begin), depth,
-               std::min(end * width, columns) - (begin * width));
+               std::min(end * width, columns) - (begin * width), plan.prepacked.b_is_wide);
   });
-}
-
-std::string MatMul::describe() const {
-  const Plan& plan = *plan_;
-  return concat("matmul ", plan.batch == 1 ? "" : concat(plan.batch, " of "), plan.extent.rows, 'x',
-                plan.extent.depth, 'x', plan.extent.columns);
 }
 
 }  // namespace stoker::cpu

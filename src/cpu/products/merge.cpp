@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/products/blocking.h"
+
 namespace stoker::cpu::products {
 namespace {
 
@@ -9,16 +11,11 @@ namespace {
 constexpr int64_t kStrip = 8;
 
 template <class T>
-T* at(const Strided& matrix, int64_t i, int64_t j) {
-  return reinterpret_cast<T*>(matrix.at(i, j).data);
-}
-
-template <class T>
 void add(const Strided& sums, const Strided& other, const Extent& extent) {
   const int64_t step = other.column / static_cast<int64_t>(sizeof(T));
   for (int64_t i = 0; i < extent.rows; ++i) {
-    T* __restrict row = at<T>(sums, i, 0);
-    const T* __restrict terms = at<T>(other, i, 0);
+    T* __restrict row = &sums.get<T>(i, 0);
+    const T* __restrict terms = &other.get<T>(i, 0);
     for (int64_t j = 0, columns = extent.columns; j < columns; ++j) {
       row[j] += terms[j * step];
     }
@@ -29,16 +26,16 @@ template <class T>
 void copy(const Strided& sums, const Strided c, const Extent& extent) {
   if (c.column == sizeof(T)) {
     for (int64_t i = 0; i < extent.rows; ++i) {
-      std::copy_n(at<T>(sums, i, 0), extent.columns, at<T>(c, i, 0));
+      std::copy_n(&sums.get<T>(i, 0), extent.columns, &c.get<T>(i, 0));
     }
     return;
   }
   for (int64_t first = 0; first < extent.columns; first += kStrip) {
     const int64_t end = std::min(first + kStrip, extent.columns);
     for (int64_t i = 0; i < extent.rows; ++i) {
-      const T* row = at<T>(sums, i, 0);
+      const T* row = &sums.get<T>(i, 0);
       for (int64_t j = first; j < end; ++j) {
-        *at<T>(c, i, j) = row[j];
+        c.get<T>(i, j) = row[j];
       }
     }
   }
@@ -54,11 +51,11 @@ void merge_as(const Tiles& tiles, const Partials& partials, const Strided& adden
   if (addend.data != nullptr) {
     add<T>(sums, addend, extent);
   }
-  // Packing transposes whole vectors, but also stores them whole.
-  const bool packs = c.row == sizeof(T) && !tiles.widens() && extent.columns >= tiles.lanes();
+  // `Tiles` transposes whole vectors, but also stores them whole.
+  const bool packs = c.row == sizeof(T) && extent.columns >= tiles.lanes();
   const int64_t packed = packs ? extent.rows / tiles.lanes() * tiles.lanes() : 0;
   if (packed > 0) {
-    tiles.pack(sums.transposed(), tiles.in_place(c.transposed()), extent.columns, packed);
+    tiles.pack_words(sums.transposed(), tiles.in_place(c.transposed()), extent.columns, packed);
   }
   copy<T>(sums.at(packed, 0), c.at(packed, 0), {extent.rows - packed, extent.columns});
 }
@@ -67,8 +64,21 @@ void merge_as(const Tiles& tiles, const Partials& partials, const Strided& adden
 
 void merge(const Tiles& tiles, const Partials& partials, const Strided& addend, const Strided& c,
            const Extent& extent) {
-  const bool narrow = tiles.element() == sizeof(float);
-  (narrow ? merge_as<float> : merge_as<double>)(tiles, partials, addend, c, extent);
+  with_real(tiles.element(), [&]<class T>(T) { merge_as<T>(tiles, partials, addend, c, extent); });
+}
+
+void merge_in_parallel(const Tiles& tiles, const Partials& partials, const Strided& addend,
+                       const Strided& c, const Extent& extent) {
+  const int workers = useful_threads(merging_cycles(tiles, partials.count, extent));
+  // A transposed `c` is written in squares.
+  const int64_t rows =
+      round_up(divide_up(extent.rows, workers), c.column == tiles.element() ? 1 : tiles.lanes());
+  run_tasks(divide_up(extent.rows, rows), workers, [&](int64_t task) {
+    const int64_t first = task * rows;
+    merge(tiles, {partials.first.at(first, 0), partials.count, partials.stride},
+          addend.data != nullptr ? addend.at(first, 0) : addend, c.at(first, 0),
+          {std::min(rows, extent.rows - first), extent.columns});
+  });
 }
 
 }  // namespace stoker::cpu::products

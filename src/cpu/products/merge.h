@@ -15,5 +15,8 @@ struct Partials {
 /// null. It overwrites the first of the partials.
 void merge(const Tiles& tiles, const Partials& partials, const Strided& addend, const Strided& c,
            const Extent& extent);
+/// The same, on as many threads as pay.
+void merge_in_parallel(const Tiles& tiles, const Partials& partials, const Strided& addend,
+                       const Strided& c, const Extent& extent);
 
 }  // namespace stoker::cpu::products

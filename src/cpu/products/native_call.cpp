@@ -5,6 +5,7 @@
 
 #include "cpu/products/attention.h"
 #include "cpu/products/convolution.h"
+#include "cpu/products/cross_entropy.h"
 #include "ir/symbols.h"
 
 namespace stoker::cpu::products {
@@ -21,6 +22,7 @@ constexpr std::array kEntries{
     Entry{kWeightGradient, make_weight_gradient},
     Entry{kAttend, make_attend},
     Entry{kAttendBack, make_attend},
+    Entry{kCrossEntropy, make_cross_entropy},
 };
 
 }  // namespace

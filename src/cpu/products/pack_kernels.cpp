@@ -1,3 +1,5 @@
+#include <llvm/Analysis/VectorUtils.h>
+
 #include "cpu/products/addressing.h"
 #include "cpu/products/tile_kernels.h"
 
@@ -10,23 +12,24 @@ using Values = jit::VectorBuilder::Values;
 
 class PackEmitter {
  public:
-  PackEmitter(jit::VectorBuilder& b, DType source, DType dtype, int64_t width)
+  PackEmitter(jit::VectorBuilder& b, const Packing& packing, int64_t width)
       : b_(b),
-        source_(source),
-        dtype_(dtype),
-        lanes_(b.target().lanes(dtype)),
+        packing_(packing),
+        dtype_(packing.pairs == Packing::Pairs::None ? packing.term : DType::I32),
+        lanes_(b.target().lanes(dtype_)),
         width_(width),
         arguments_(begin_with_struct(b)),
         from_(read(offsetof(PackArguments, from))),
         to_(read(offsetof(PackArguments, to))),
         rows_((arguments_ + offsetof(PackArguments, rows)).index()),
-        columns_((arguments_ + offsetof(PackArguments, columns)).index()) {}
+        columns_((arguments_ + offsetof(PackArguments, columns)).index()),
+        partner_((arguments_ + offsetof(PackArguments, partner)).index()) {}
 
   /// From contiguous rows.
   void rows() {
     const Index panels = columns_ / width_;
     const Index whole = panels * width_;
-    const int64_t size = ir::byte_size(source_);
+    const int64_t size = packing_.source_bytes();
     repeat(rows_, 1, [&](Index i) {
       const Pointer row = from_.data + (i * from_.row);
       repeat(panels, 1, [&](Index panel) {
@@ -53,7 +56,7 @@ class PackEmitter {
         Values square;
         for (int lane = 0; lane < lanes_; ++lane) {
           const Pointer column = from_.data + ((j + lane).at_most(columns_ - 1) * from_.across);
-          square.push_back(load(column + (i * ir::byte_size(source_)), lanes_));
+          square.push_back(load(column + (i * packing_.source_bytes()), lanes_));
         }
         Pointer to = destination(i, j);
         for (Value* row : b_.transpose(square)) {
@@ -89,7 +92,25 @@ class PackEmitter {
     return {matrix.data(), matrix.row(), matrix.across()};
   }
   Value* load(Pointer address, int lanes, Value* mask = nullptr) const {
-    return b_.convert(b_.load(source_, address, lanes, mask), source_, dtype_);
+    const auto terms = [&](Pointer at, int count, Value* wanted) {
+      return b_.convert(b_.load(packing_.source, at, count, wanted), packing_.source,
+                        packing_.term);
+    };
+    llvm::Type* words = b_.type(dtype_, lanes);
+    switch (packing_.pairs) {
+      case Packing::Pairs::None:
+        return terms(address, lanes, mask);
+      case Packing::Pairs::Partners:
+        return b_.CreateOr(
+            b_.CreateZExt(terms(address, lanes, mask), words),
+            b_.CreateShl(b_.CreateZExt(terms(address + partner_, lanes, mask), words), 16));
+      case Packing::Pairs::Neighbours:
+        break;
+    }
+    if (mask != nullptr) {
+      mask = b_.CreateShuffleVector(mask, llvm::createReplicatedMask(2, lanes));
+    }
+    return b_.CreateBitCast(terms(address, 2 * lanes, mask), words);
   }
   Pointer destination(Index i, Index j) const {
     return to_.data + (j / width_ * to_.across) + (j % width_ * ir::byte_size(dtype_)) +
@@ -97,7 +118,8 @@ class PackEmitter {
   }
 
   jit::VectorBuilder& b_;
-  DType source_;
+  Packing packing_;
+  /// Of a word.
   DType dtype_;
   int lanes_;
   int64_t width_;
@@ -106,12 +128,13 @@ class PackEmitter {
   Matrix to_;
   Index rows_;
   Index columns_;
+  Index partner_;
 };
 
 }  // namespace
 
-void emit_pack(jit::VectorBuilder& b, PackFrom from, DType source, DType dtype, int64_t width) {
-  PackEmitter emitter(b, source, dtype, width);
+void emit_pack(jit::VectorBuilder& b, PackFrom from, const Packing& packing, int64_t width) {
+  PackEmitter emitter(b, packing, width);
   switch (from) {
     case PackFrom::Rows:
       emitter.rows();

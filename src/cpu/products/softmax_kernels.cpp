@@ -1,127 +1,211 @@
+// Each pass goes over all the rows before the next begins, so that the sums across lanes at the end
+// of one row overlap with the work on the next.
+
 #include "cpu/products/softmax_kernels.h"
 
 #include <limits>
 
 #include "cpu/products/addressing.h"
+#include "jit/transcendental.h"
+#include "support/check.h"
 
 namespace stoker::cpu::products {
 namespace {
 
-using ir::Op;
 using llvm::Value;
+using Values = jit::VectorBuilder::Values;
 
 class SoftmaxEmitter {
  public:
-  SoftmaxEmitter(jit::VectorBuilder& b, ir::DType dtype)
+  SoftmaxEmitter(jit::VectorBuilder& b, const SoftmaxKind& kind)
       : b_(b),
-        dtype_(dtype),
-        lanes_(b.target().lanes(dtype)),
+        kind_(kind),
+        lanes_(b.target().lanes(kind.dtype)),
         arguments_(begin_with_struct(b)),
-        rows_((arguments_ + offsetof(SoftmaxArguments, rows)).index()) {
-    Value* scale = b.load(ir::DType::F64, arguments_ + offsetof(SoftmaxArguments, scale));
-    scale_ = b.broadcast(b.convert(scale, ir::DType::F64, dtype), lanes_);
-  }
+        scale_(real(offsetof(SoftmaxArguments, scale))),
+        kept_scale_(real(offsetof(SoftmaxArguments, kept_scale))) {}
 
-  void forward() {
-    for_columns([&](const Column& scores, const Column& mask, const Column&, Pointer logsumexp) {
-      Value* lowest = number(-std::numeric_limits<double>::infinity());
-      // A NaN may be ignored here, since it reaches the sum.
-      Value* largest = fold(lowest, [&](Index i, Value* so_far) {
-        Value* score = b_.multiply_add(load(scores[i]), scale_, load(mask[i]));
-        store(score, scores[i]);
-        return b_.CreateSelect(b_.CreateFCmpOGT(score, so_far), score, so_far);
-      });
-      largest = b_.CreateSelect(b_.CreateFCmpOEQ(largest, lowest), number(0), largest);
-      Value* total = fold(number(0), [&](Index i, Value* sum) {
-        Value* weight = exp(b_.CreateFSub(load(scores[i]), largest));
-        store(weight, scores[i]);
-        return b_.CreateFAdd(sum, weight);
-      });
-      total = or_one(total);
-      store(b_.CreateFAdd(largest, b_.apply(Op::Log, dtype_, {total})), logsumexp);
-      Value* inverse = b_.CreateFDiv(number(1), total);
-      repeat(rows_, 1, [&](Index i) { store(b_.CreateFMul(load(scores[i]), inverse), scores[i]); });
-    });
-  }
-
-  void backward() {
-    for_columns([&](const Column& scores, const Column& mask, const Column& gradients,
-                    Pointer logsumexp) {
-      Value* shift = load(logsumexp);
-      const auto sums =
-          b_.loop(rows_.with(0), rows_, 1, {number(0), number(0)}, [&](Value* row, auto so_far) {
-            const Index i = rows_.with(row);
-            Value* score = b_.multiply_add(load(scores[i]), scale_, load(mask[i]));
-            Value* weight = exp(b_.CreateFSub(score, shift));
-            store(weight, scores[i]);
-            return jit::VectorBuilder::Values{
-                b_.CreateFAdd(so_far[0], weight),
-                b_.multiply_add(weight, load(gradients[i]), so_far[1])};
-          });
-      // A large logsumexp is coarsely rounded, so the weights do not quite add up to 1. The
-      // subtraction of the mean would magnify that.
-      Value* total = or_one(sums[0]);
-      Value* mean = b_.CreateFDiv(sums[1], total);
-      Value* inverse = b_.CreateFDiv(number(1), total);
-      repeat(rows_, 1, [&](Index i) {
-        Value* weight = b_.CreateFMul(load(scores[i]), inverse);
-        Value* centered = b_.CreateFSub(load(gradients[i]), mean);
-        store(weight, scores[i]);
-        store(b_.CreateFMul(b_.CreateFMul(weight, scale_), centered), gradients[i]);
-      });
-    });
-  }
-
- private:
-  /// One vector of each row.
-  struct Column {
-    Pointer first;
-    Index stride;
-
-    Pointer operator[](Index row) const { return first + (row * stride); }
-  };
-
-  void for_columns(
-      llvm::function_ref<void(const Column&, const Column&, const Column&, Pointer)> body) {
-    repeat((arguments_ + offsetof(SoftmaxArguments, columns)).index(), lanes_, [&](Index j) {
-      const Index bytes = j * ir::byte_size(dtype_);
-      const auto column = [&](size_t offset) {
-        const MatrixArgument matrix{arguments_ + offset};
-        return Column{matrix.data() + (j * matrix.across()), matrix.row()};
-      };
-      body(column(offsetof(SoftmaxArguments, scores)), column(offsetof(SoftmaxArguments, mask)),
-           column(offsetof(SoftmaxArguments, gradients)),
-           (arguments_ + offsetof(SoftmaxArguments, logsumexp)).address() + bytes);
-    });
+  void emit() {
+    for (const auto pass : {&SoftmaxEmitter::find_largest, &SoftmaxEmitter::exponentiate,
+                            &SoftmaxEmitter::normalize}) {
+      repeat(field(offsetof(SoftmaxArguments, rows)), 1, [&](Index i) { (this->*pass)(row(i)); });
+    }
     b_.CreateRetVoid();
   }
 
-  Value* fold(Value* first, llvm::function_ref<Value*(Index, Value*)> body) {
-    return b_.loop(rows_.with(0), rows_, 1, {first}, [&](Value* i, auto carried) {
-      return jit::VectorBuilder::Values{body(rows_.with(i), carried[0])};
-    })[0];
+ private:
+  struct Row {
+    Pointer scores;
+    Pointer gradients;
+    Pointer mask;
+    Pointer statistics;
+    Pointer coins;
+    Index first_coin;
+    Index visible;
+  };
+  /// A vector of a row. `lanes` is null if all of it is visible.
+  struct Span {
+    Index column;
+    Index bytes;
+    Value* lanes;
+  };
+
+  void find_largest(const Row& row) {
+    Value* lowest = number(-std::numeric_limits<double>::infinity());
+    // A NaN may be ignored here, since it reaches the sum.
+    const auto larger = [&](Value* x, Value* y) {
+      return b_.CreateSelect(b_.CreateFCmpOGT(x, y), x, y);
+    };
+    const Values found = along(row, {lowest}, [&](const Span& at, auto so_far) {
+      Value* score = visible(at, masked(row, at, load(row.scores + at.bytes)), lowest);
+      store(score, row.scores + at.bytes);
+      return Values{larger(score, so_far[0])};
+    });
+    Value* largest = b_.CreateFPMaxReduce(found[0]);
+    llvm::cast<llvm::Instruction>(largest)->setHasNoNaNs(true);
+    Value* is_empty =
+        b_.CreateFCmpOEQ(largest, number(-std::numeric_limits<double>::infinity(), 1));
+    store(b_.CreateSelect(is_empty, number(0, 1), largest), statistic(row, kLargest));
   }
 
-  Value* number(double real) { return b_.constant(dtype_, {.real = real}, lanes_); }
-  Value* or_one(Value* x) { return b_.CreateSelect(b_.CreateFCmpOEQ(x, number(0)), number(1), x); }
-  Value* exp(Value* x) { return b_.apply(Op::Exp, dtype_, {x}); }
-  Value* load(Pointer address) { return b_.load(dtype_, address, lanes_); }
-  void store(Value* value, Pointer address) { b_.store(dtype_, value, address); }
+  void exponentiate(const Row& row) {
+    Value* largest = b_.broadcast(b_.load(kind_.dtype, statistic(row, kLargest)), lanes_);
+    const Values sums = along(row, {number(0), number(0)}, [&](const Span& at, auto so_far) {
+      Value* weight = jit::softmax_weight(b_, b_.CreateFSub(load(row.scores + at.bytes), largest));
+      store(weight, row.scores + at.bytes);
+      Values next{b_.CreateFAdd(so_far[0], weight), so_far[1]};
+      if (kind_.is_backward) {
+        Value* gradient = visible(at, dropped(row, at, load(row.gradients + at.bytes)), number(0));
+        store(gradient, row.gradients + at.bytes);
+        next[1] = b_.multiply_add(weight, gradient, so_far[1]);
+      }
+      return next;
+    });
+    store(b_.reduce(ir::Combine::Add, kind_.dtype, sums[0]), statistic(row, kTotal));
+    if (kind_.is_backward) {
+      store(b_.reduce(ir::Combine::Add, kind_.dtype, sums[1]), statistic(row, kMean));
+    }
+  }
+
+  void normalize(const Row& row) {
+    Value* total = b_.load(kind_.dtype, statistic(row, kTotal));
+    Value* inverse = b_.CreateSelect(b_.CreateFCmpOEQ(total, number(0, 1)),
+                                     real(offsetof(SoftmaxArguments, empty_weight), 1),
+                                     b_.CreateFDiv(number(1, 1), total));
+    Value* mean =
+        b_.broadcast(b_.CreateFMul(b_.load(kind_.dtype, statistic(row, kMean)), inverse), lanes_);
+    inverse = b_.broadcast(inverse, lanes_);
+    along(row, {}, [&](const Span& at, auto) {
+      // A query with a NaN has made its hidden weights NaN too.
+      Value* weight = b_.CreateFMul(load(row.scores + at.bytes), inverse);
+      store(visible(at, dropped(row, at, weight), number(0)), row.scores + at.bytes);
+      if (kind_.is_backward) {
+        Value* gradient = b_.CreateFMul(b_.CreateFMul(weight, scale_),
+                                        b_.CreateFSub(load(row.gradients + at.bytes), mean));
+        if (kind_.masking == Masking::Fill) {
+          gradient = b_.CreateSelect(is_zero(mask_of(row, at)), gradient, number(0));
+        }
+        store(visible(at, gradient, number(0)), row.gradients + at.bytes);
+      }
+      return Values();
+    });
+    const Index columns = field(offsetof(SoftmaxArguments, columns));
+    b_.loop((row.visible + (lanes_ - 1)) / lanes_ * lanes_, columns, lanes_, [&](Value* j) {
+      const Index bytes = columns.with(j) * ir::byte_size(kind_.dtype);
+      store(number(0), row.scores + bytes);
+      if (kind_.is_backward) {
+        store(number(0), row.gradients + bytes);
+      }
+    });
+  }
+
+  Value* masked(const Row& row, const Span& at, Value* score) {
+    if (kind_.masking == Masking::None) {
+      return b_.CreateFMul(score, scale_);
+    }
+    Value* mask = mask_of(row, at);
+    return kind_.masking == Masking::Add
+               ? b_.multiply_add(score, scale_, mask)
+               : b_.CreateSelect(is_zero(mask), b_.CreateFMul(score, scale_), mask);
+  }
+
+  /// It multiplies, as eager does, so a NaN that is dropped stays one.
+  Value* dropped(const Row& row, const Span& at, Value* x) {
+    if (!kind_.has_dropout) {
+      return x;
+    }
+    Value* kept = b_.load_bits(row.coins, row.first_coin + at.column, lanes_);
+    return b_.CreateFMul(x, b_.CreateSelect(kept, kept_scale_, number(0)));
+  }
+
+  Values along(const Row& row, const Values& first,
+               llvm::function_ref<Values(const Span&, llvm::ArrayRef<Value*>)> body) {
+    const Index whole = row.visible / lanes_ * lanes_;
+    const auto span = [&](Index j, Value* lanes) {
+      return Span{j, j * ir::byte_size(kind_.dtype), lanes};
+    };
+    const Values carried = b_.loop(whole.with(0), whole, lanes_, first, [&](Value* j, auto so_far) {
+      return body(span(whole.with(j), nullptr), so_far);
+    });
+    return b_.branch(whole < row.visible, carried, [&] {
+      return body(span(whole, b_.first_lanes(row.visible - whole, lanes_)), carried);
+    });
+  }
+
+  Row row(Index i) const {
+    const auto of = [&](size_t offset) {
+      const MatrixArgument matrix{arguments_ + offset};
+      return matrix.data() + (i * matrix.row());
+    };
+    return {of(offsetof(SoftmaxArguments, scores)),
+            of(offsetof(SoftmaxArguments, gradients)),
+            of(offsetof(SoftmaxArguments, mask)),
+            of(offsetof(SoftmaxArguments, statistics)),
+            (arguments_ + offsetof(SoftmaxArguments, coins)).address(),
+            field(offsetof(SoftmaxArguments, first_coin)) +
+                (i * field(offsetof(SoftmaxArguments, coin_row))),
+            (field(offsetof(SoftmaxArguments, first_visible)) + i)
+                .at_most(field(offsetof(SoftmaxArguments, columns)))};
+  }
+
+  Index field(size_t offset) const { return (arguments_ + offset).index(); }
+  Value* real(size_t offset, int lanes = 0) const {
+    Value* x =
+        b_.convert(b_.load(ir::DType::F64, arguments_ + offset), ir::DType::F64, kind_.dtype);
+    return b_.broadcast(x, lanes == 0 ? lanes_ : lanes);
+  }
+  Value* number(double x, int lanes = 0) const {
+    return b_.constant(kind_.dtype, {.real = x}, lanes == 0 ? lanes_ : lanes);
+  }
+  Pointer statistic(const Row& row, RowStatistic which) const {
+    return row.statistics + (which * ir::byte_size(kind_.dtype));
+  }
+  Value* mask_of(const Row& row, const Span& at) const {
+    return b_.load(kind_.dtype, row.mask + at.bytes, lanes_, at.lanes);
+  }
+  Value* visible(const Span& at, Value* x, Value* otherwise) const {
+    return at.lanes != nullptr ? b_.CreateSelect(at.lanes, x, otherwise) : x;
+  }
+  Value* is_zero(Value* x) const { return b_.CreateFCmpOEQ(x, number(0)); }
+  Value* load(Pointer address) const { return b_.load(kind_.dtype, address, lanes_); }
+  void store(Value* value, Pointer address) const { b_.store(kind_.dtype, value, address); }
 
   jit::VectorBuilder& b_;
-  ir::DType dtype_;
+  SoftmaxKind kind_;
   int lanes_;
   Pointer arguments_;
-  Index rows_;
-  Value* scale_ = nullptr;
+  Value* scale_;
+  Value* kept_scale_;
 };
 
 }  // namespace
 
-void emit_softmax(jit::VectorBuilder& b, ir::DType dtype) { SoftmaxEmitter(b, dtype).forward(); }
-
-void emit_softmax_backward(jit::VectorBuilder& b, ir::DType dtype) {
-  SoftmaxEmitter(b, dtype).backward();
+jit::Kernel add_softmax_kernel(const SoftmaxKind& kind, jit::KernelBatch& kernels) {
+  constexpr std::array kMaskings{"", "biased_", "filled_"};
+  const std::string name = concat(kMaskings.at(static_cast<size_t>(kind.masking)), "softmax_",
+                                  kind.has_dropout ? "dropout_" : "",
+                                  kind.is_backward ? "backward_" : "", ir::name_of(kind.dtype));
+  return kernels.add(name, name, [kind](jit::VectorBuilder& b) { SoftmaxEmitter(b, kind).emit(); });
 }
 
 }  // namespace stoker::cpu::products

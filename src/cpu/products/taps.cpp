@@ -18,7 +18,7 @@ void pack_taps(const Tiles& tiles, const Taps& from, c10::function_ref<Panels(in
     for (int64_t tap = 0; tap < from.count; ++tap) {
       const Strided matrix{from.first.data + (tap * from.stride), from.first.row,
                            from.first.column};
-      tiles.pack(matrix, to(tap), rows, columns);
+      tiles.pack(matrix, to(tap), rows, columns, true);
     }
     return;
   }
@@ -31,12 +31,12 @@ void pack_taps(const Tiles& tiles, const Taps& from, c10::function_ref<Panels(in
     for (int64_t i = 0; i < rows; i += tiles.lanes()) {
       const int64_t height = std::min(tiles.lanes(), rows - i);
       const Strided block = joins_rows ? from.first.at(i, j) : from.first.at(i, j).transposed();
-      tiles.pack({block.data, size, block.column}, {scratch.data(), line},
-                 (joins_rows ? height : width) * from.count, joins_rows ? width : height);
+      tiles.pack_words({block.data, size, block.column}, {scratch.data(), line},
+                       (joins_rows ? height : width) * from.count, joins_rows ? width : height);
       for (int64_t tap = 0; tap < from.count; ++tap) {
         const Strided matrix{scratch.data() + (tap * line), from.count * line, size};
         tiles.pack(joins_rows ? matrix : matrix.transposed(), to(tap).at(i, j / tiles.width()),
-                   height, width);
+                   height, width, true);
       }
     }
   }

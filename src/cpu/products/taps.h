@@ -15,7 +15,8 @@ struct Taps {
   int64_t count;
 };
 
-/// As `Tiles::pack` on each tap in turn, but by transposing whole vectors where it can.
+/// As `Tiles::pack` on each tap in turn, from the dtype of sums, but by transposing whole vectors
+/// where it can.
 void pack_taps(const Tiles& tiles, const Taps& from, c10::function_ref<Panels(int64_t tap)> to,
                int64_t rows, int64_t columns);
 

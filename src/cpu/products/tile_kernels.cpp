@@ -19,7 +19,9 @@ class ProductEmitter {
   ProductEmitter(jit::VectorBuilder& b, const TileShape& shape)
       : b_(b),
         shape_(shape),
-        lanes_(b.target().lanes(shape.dtype)),
+        depth_step_(shape.dtype == ir::DType::BF16 ? 2 : 1),
+        sum_(depth_step_ == 2 ? ir::DType::F32 : shape.dtype),
+        lanes_(b.target().lanes(sum_)),
         vector_bytes_(b.target().vector_bytes),
         arguments_(begin_with_struct(b)) {}
 
@@ -27,13 +29,21 @@ class ProductEmitter {
     repeat(field(offsetof(ProductArguments, rows)), shape_.height, [&](Index first) {
       repeat(field(offsetof(ProductArguments, panels)), 1, [&](Index panel) {
         prefetch(output_rows(output(), first, panel * output().across()));
-        store_tile(accumulate(first, panel), first, panel);
+        // Even a depth of 0 stores the addend.
+        Value* end = b_.apply(ir::Op::Max, ir::DType::I64, {depth(), first.with(1)});
+        b_.loop(first.with(0), end, sum_length(), {}, [&](Value* start, Sums) {
+          const Pointer so_far{
+              &b_, b_.CreateSelect(b_.CreateIsNull(start), addend().fields, output().fields)};
+          store_tile(accumulate(first, panel, first.with(start)), {so_far}, first, panel);
+          return Values();
+        });
       });
     });
   }
 
   void dots() {
-    const Index whole = depth() - (depth() % lanes_);
+    const int terms = lanes_ * depth_step_;
+    const Index whole = depth() - (depth() % terms);
     repeat(field(offsetof(ProductArguments, rows)), shape_.height, [&](Index first) {
       const Addresses rows = left_rows(first);
       const Pointer column = right().data();
@@ -41,12 +51,12 @@ class ProductEmitter {
         const Index offset = whole.with(k) * ir::byte_size(shape_.dtype);
         return scale_rows(rows, offset, load(column + offset, mask), sums, mask);
       };
-      Values sums = b_.loop(whole.with(0), whole, lanes_, zeros(),
+      Values sums = b_.loop(whole.with(0), whole, terms, zeros(),
                             [&](Value* k, Sums partial) { return step(k, partial, nullptr); });
       sums = b_.branch(whole < depth(), sums,
-                       [&] { return step(whole, sums, b_.first_lanes(depth() - whole, lanes_)); });
+                       [&] { return step(whole, sums, b_.first_lanes(depth() - whole, terms)); });
       for (Value*& sum : sums) {
-        sum = b_.reduce(ir::Combine::Add, shape_.dtype, sum);
+        sum = b_.reduce(ir::Combine::Add, sum_, sum);
       }
       store_rows(sums, output_rows(addend(), first, first.with(0)),
                  output_rows(output(), first, first.with(0)), 0, nullptr);
@@ -61,12 +71,13 @@ class ProductEmitter {
       const auto vector = [&](Index index, Value* mask) {
         const Index column = index * vector_bytes_;
         const Pointer b = right().data() + column;
-        const Values sums = for_segments(zeros(), [&](const Segment& segment, Sums partial) {
-          return scale_rows(rows, segment.a + column, load(b + segment.b, mask), partial, mask);
-        });
+        const Values sums =
+            for_segments(first.with(0), depth(), [&](const Segment& segment, Sums partial) {
+              return scale_rows(rows, segment.a + column, load(b + segment.b, mask), partial, mask);
+            });
         for (Values totals = add_rows(sums, from, index * addend().across(), mask);
              const auto [row, total] : llvm::zip(to, totals)) {
-          b_.store(shape_.dtype, total, row + column, mask);
+          b_.store(sum_, total, row + column, mask);
         }
       };
       const Index vectors = field(offsetof(ProductArguments, panels));
@@ -84,6 +95,7 @@ class ProductEmitter {
 
   Index field(size_t offset) const { return (arguments_ + offset).index(); }
   Index depth() const { return field(offsetof(ProductArguments, depth)); }
+  Index sum_length() const { return field(offsetof(ProductArguments, sum_length)); }
   Index last_lanes() const { return field(offsetof(ProductArguments, last_lanes)); }
   MatrixArgument left() const { return {arguments_ + offsetof(ProductArguments, a)}; }
   MatrixArgument right() const { return {arguments_ + offsetof(ProductArguments, b)}; }
@@ -91,11 +103,16 @@ class ProductEmitter {
   MatrixArgument addend() const { return {arguments_ + offsetof(ProductArguments, addend)}; }
 
   bool has_tables() const { return shape_.use == Tiles::Use::Tables; }
+  /// A vector of terms, or of their pairs.
   Value* load(Pointer address, Value* mask = nullptr) const {
-    return b_.load(shape_.dtype, address, lanes_, mask);
+    Value* terms = b_.load(shape_.dtype, address, lanes_ * depth_step_, mask);
+    return depth_step_ == 1 ? terms : b_.CreateBitCast(terms, b_.type(ir::DType::I32, lanes_));
+  }
+  Value* add_product(Value* x, Value* y, Value* sum) const {
+    return depth_step_ == 1 ? b_.multiply_add(x, y, sum) : b_.multiply_add_pairs(x, y, sum);
   }
   Values zeros() const {
-    return Values(shape_.height * shape_.vectors, b_.constant(shape_.dtype, {}, lanes_));
+    return Values(shape_.height * shape_.vectors, b_.constant(sum_, {}, lanes_));
   }
 
   /// `entry` is the member of `Tables::Row` that numbers the rows of this matrix.
@@ -131,14 +148,15 @@ class ProductEmitter {
     return rows_of(matrix.data() + offset, matrix.row(), first, offsetof(Tables::Row, c));
   }
 
-  Values for_segments(Sums sums, llvm::function_ref<Values(const Segment&, Sums)> body) const {
-    const Index count = depth();
+  /// Sums from zero over a range of the segments, or without tables of the depth.
+  Values for_segments(Index begin, Index end,
+                      llvm::function_ref<Values(const Segment&, Sums)> body) const {
     if (!has_tables()) {
-      return body({count.with(0), count.with(0), count}, sums);
+      return body({begin * left().across(), begin * right().row(), end - begin}, zeros());
     }
     const Pointer table = (arguments_ + offsetof(ProductArguments, segment_table)).address();
-    return b_.loop(count.with(0), count, 1, sums, [&](Value* i, Sums partial) {
-      const Pointer entry = table + (count.with(i) * sizeof(Tables::Segment));
+    return b_.loop(begin, end, 1, zeros(), [&](Value* i, Sums partial) {
+      const Pointer entry = table + (end.with(i) * sizeof(Tables::Segment));
       return body({(entry + offsetof(Tables::Segment, a)).index(),
                    (entry + offsetof(Tables::Segment, b)).index(),
                    (entry + offsetof(Tables::Segment, depth)).index()},
@@ -150,7 +168,7 @@ class ProductEmitter {
   Values scale_rows(const Addresses& rows, Index offset, Value* factor, Sums sums, Value* mask) {
     Values next;
     for (const auto [row, sum] : llvm::zip(rows, sums)) {
-      next.push_back(b_.multiply_add(load(row + offset, mask), factor, sum));
+      next.push_back(add_product(load(row + offset, mask), factor, sum));
     }
     return next;
   }
@@ -165,35 +183,49 @@ class ProductEmitter {
     }
   }
 
-  /// One step in depth.
-  Values multiply_add(const Addresses& rows, auto a_offset, Pointer b, Sums sums) {
+  /// One step in depth. A `lone` term has no partner in its word.
+  Values multiply_add(const Addresses& rows, auto a_offset, Pointer b, Sums sums,
+                      bool lone = false) {
     Values b_row;
     for (int v = 0; v < shape_.vectors; ++v) {
-      b_row.push_back(load(b + (v * vector_bytes_)));
+      Value* vector = load(b + (v * vector_bytes_));
+      b_row.push_back(lone ? b_.CreateAnd(vector, 0xffff) : vector);
     }
     Values next;
     for (const Pointer row : rows) {
-      Value* factor = b_.broadcast(b_.load(shape_.dtype, row + a_offset), lanes_);
+      Value* factor = b_.load(shape_.dtype, row + a_offset, lone ? 1 : depth_step_);
+      if (depth_step_ == 2) {
+        factor = lone ? b_.CreateZExt(factor, b_.getInt32Ty())
+                      : b_.CreateBitCast(factor, b_.getInt32Ty());
+      }
+      factor = b_.broadcast(factor, lanes_);
       for (Value* vector : b_row) {
-        next.push_back(b_.multiply_add(factor, vector, sums[next.size()]));
+        next.push_back(add_product(factor, vector, sums[next.size()]));
       }
     }
     return next;
   }
 
-  /// The sums of one tile, row by row.
-  Values accumulate(Index first, Index panel) {
+  /// The sums of one tile, row by row, over `sum_length` from `start` on.
+  Values accumulate(Index first, Index panel, Index start) {
     const Addresses rows = left_rows(first);
     const Pointer b = right().data() + (panel * right().across());
-    return for_segments(zeros(), [&](const Segment& segment, Sums before) {
+    const Index end = (start + sum_length()).at_most(depth());
+    return for_segments(start, end, [&](const Segment& segment, Sums before) {
       Values sums(before);
       const Index done = is_full() ? accumulate_unrolled(rows, b, segment, sums) : first.with(0);
       const Index a_step = left().across();
       const Index b_step = right().row();
-      return b_.loop(done, segment.depth, 1, sums, [&](Value* k, Sums partial) {
-        return multiply_add(rows, segment.a + (a_step * k), b + (segment.b + (b_step * k)),
-                            partial);
-      });
+      const auto step = [&](Value* k, Sums partial, bool lone) {
+        return multiply_add(rows, segment.a + (a_step * k), b + (segment.b + (b_step * k)), partial,
+                            lone);
+      };
+      const Index whole = segment.depth / depth_step_ * depth_step_;
+      sums = b_.loop(done, whole, depth_step_, sums,
+                     [&](Value* k, Sums partial) { return step(k, partial, false); });
+      return depth_step_ == 1
+                 ? sums
+                 : b_.branch(whole < segment.depth, sums, [&] { return step(whole, sums, true); });
     });
   }
 
@@ -205,18 +237,18 @@ class ProductEmitter {
   /// core whose other hardware thread was busy. Returns how much of the depth it covered.
   Index accumulate_unrolled(const Addresses& rows, Pointer b, const Segment& segment,
                             Values& sums) {
-    constexpr int kSteps = 4;
+    const int terms = 4 * depth_step_;
     // A panel comes from L2, and Skylake's prefetcher falls behind: a software prefetch gained 5%.
     constexpr int64_t kBytesAhead = 1024;
     const int64_t a_step = ir::byte_size(shape_.dtype);
-    const int64_t b_step = shape_.vectors * vector_bytes_;
+    const int64_t b_step = shape_.vectors * vector_bytes_ / depth_step_;
     const Index zero = segment.depth.with(0);
     Value* fits = b_.CreateAnd(b_.CreateICmpEQ(left().across(), zero.with(a_step)),
                                b_.CreateICmpEQ(right().row(), zero.with(b_step)));
-    const Index end = zero.with(b_.CreateSelect(fits, segment.depth / kSteps * kSteps, zero));
-    sums = b_.loop(zero, end, kSteps, sums, [&](Value* k, Sums before) {
+    const Index end = zero.with(b_.CreateSelect(fits, segment.depth / terms * terms, zero));
+    sums = b_.loop(zero, end, terms, sums, [&](Value* k, Sums before) {
       Values partial(before);
-      for (int i = 0; i < kSteps; ++i) {
+      for (int i = 0; i < terms; i += depth_step_) {
         const Index at = zero.with(k) + i;
         const Pointer b_row = b + (segment.b + (at * b_step));
         prefetch({b_row + kBytesAhead});
@@ -230,7 +262,7 @@ class ProductEmitter {
   Values add_rows(Sums sums, const Addresses& rows, auto offset, Value* mask) {
     Values totals;
     for (const auto [row, sum] : llvm::zip(rows, sums)) {
-      Value* old = b_.load(shape_.dtype, row + offset, jit::VectorBuilder::lanes_of(sum), mask);
+      Value* old = b_.load(sum_, row + offset, jit::VectorBuilder::lanes_of(sum), mask);
       totals.push_back(b_.CreateFAdd(sum, old));
     }
     return totals;
@@ -240,12 +272,12 @@ class ProductEmitter {
   void store_rows(Sums sums, const Addresses& from, const Addresses& to, int offset, Value* mask) {
     for (Values totals = add_rows(sums, from, offset, mask);
          const auto [row, total] : llvm::zip(to, totals)) {
-      b_.store(shape_.dtype, total, row + offset, mask);
+      b_.store(sum_, total, row + offset, mask);
     }
   }
 
-  void store_tile(Sums sums, Index first, Index panel) {
-    const Addresses from = output_rows(addend(), first, panel * addend().across());
+  void store_tile(Sums sums, const MatrixArgument& so_far, Index first, Index panel) {
+    const Addresses from = output_rows(so_far, first, panel * so_far.across());
     const Addresses to = output_rows(output(), first, panel * output().across());
     const auto store_column = [&](int v, Value* mask) {
       Values column;
@@ -265,6 +297,8 @@ class ProductEmitter {
 
   jit::VectorBuilder& b_;
   TileShape shape_;
+  int depth_step_;
+  ir::DType sum_;
   int lanes_;
   int vector_bytes_;
   Pointer arguments_;

@@ -16,6 +16,7 @@ struct ProductArguments {
   int64_t panels;
   /// With tables, the count of segments.
   int64_t depth;
+  int64_t sum_length;
   /// The lanes of the last vector that are part of `c`.
   int64_t last_lanes;
   const Tables::Row* row_table;
@@ -23,6 +24,7 @@ struct ProductArguments {
 };
 
 struct TileShape {
+  /// Of a term. See Note [Pairs] for BF16.
   ir::DType dtype;
   int height;
   int vectors;
@@ -42,11 +44,26 @@ struct PackArguments {
   Panels to;
   int64_t rows;
   int64_t columns;
+  /// From an element to the one that shares its word.
+  int64_t partner;
 };
 
 /// What is contiguous in the source.
 enum class PackFrom : uint8_t { Rows, Columns, Elements };
-void emit_pack(jit::VectorBuilder& b, PackFrom from, ir::DType source, ir::DType dtype,
-               int64_t width);
+
+struct Packing {
+  ir::DType source;
+  ir::DType term;
+  /// Whether two terms go into each word, and where the second lies.
+  enum class Pairs : uint8_t { None, Partners, Neighbours };
+  Pairs pairs = Pairs::None;
+
+  /// Of what lies at one position of the source.
+  int64_t source_bytes() const {
+    return ir::byte_size(source) * (pairs == Pairs::Neighbours ? 2 : 1);
+  }
+};
+
+void emit_pack(jit::VectorBuilder& b, PackFrom from, const Packing& packing, int64_t width);
 
 }  // namespace stoker::cpu::products

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "cpu/products/tile_kernels.h"
+#include "support/check.h"
 
 namespace stoker::cpu::products {
 namespace {
@@ -25,42 +26,55 @@ void call(const jit::Kernel& kernel, const Arguments& arguments) {
 
 Tiles::Tiles(DType source, jit::KernelBatch& kernels, Use use)
     : source_element_(ir::byte_size(source)) {
-  const DType dtype = source == DType::F64 ? source : DType::F32;
-  element_ = ir::byte_size(dtype);
-  lanes_ = kernels.target().lanes(dtype);
+  const DType sum = source == DType::F64 ? source : DType::F32;
+  const bool pairs = source == DType::BF16 && kernels.target().has_bf16_pairs();
+  const DType term = pairs ? source : sum;
+  element_ = ir::byte_size(sum);
+  depth_step_ = pairs ? 2 : 1;
+  lanes_ = kernels.target().lanes(sum);
   vectors_ = vectors_of(kernels.target());
 
   const auto add = [&](const std::string& kind, DType of, jit::Emitter emit) {
-    const std::string name = kind + '_' + std::string(ir::name_of(of));
+    const std::string name = concat(kind, '_', ir::name_of(of));
     return kernels.add(name, name, std::move(emit));
   };
   const auto add_tile = [&](int height, int vectors) {
-    const std::string kind = use == Use::Tables ? "gathered_tile_" : "tile_";
-    return add(kind + std::to_string(height) + 'x' + std::to_string(vectors), dtype,
-               [=](jit::VectorBuilder& b) { emit_tiles(b, {dtype, height, vectors, use}); });
-  };
-  const auto add_pack = [&](const char* kind, PackFrom from) {
-    return add(kind, source, [=, width = width()](jit::VectorBuilder& b) {
-      emit_pack(b, from, source, dtype, width);
-    });
+    return add(concat(use == Use::Tables ? "gathered_tile_" : "tile_", height, 'x', vectors), term,
+               [=](jit::VectorBuilder& b) { emit_tiles(b, {term, height, vectors, use}); });
   };
   for (int v = 0; v < vectors_; ++v) {
     tall_.at(v) = add_tile(kHeight, v + 1);
     short_.at(v) = add_tile(kShortHeight, v + 1);
   }
   if (use == Use::Tables) {
-    columnwise_ =
-        add("columnwise", dtype, [=](jit::VectorBuilder& b) { emit_columnwise(b, dtype); });
+    columnwise_ = add("columnwise", sum, [=](jit::VectorBuilder& b) { emit_columnwise(b, sum); });
   } else {
-    dot_ = add("dots", dtype, [=](jit::VectorBuilder& b) { emit_dots(b, dtype); });
+    dot_ = add("dots", term, [=](jit::VectorBuilder& b) { emit_dots(b, term); });
   }
-  pack_rows_ = add_pack("pack_rows", PackFrom::Rows);
-  pack_columns_ = add_pack("pack_columns", PackFrom::Columns);
-  pack_elements_ = add_pack("pack_elements", PackFrom::Elements);
+  using enum Packing::Pairs;
+  from_sums_ = add_packer({sum, sum}, kernels);
+  from_source_ = add_packer({source, term, pairs ? Partners : None}, kernels);
+  if (pairs) {
+    from_wide_ = add_packer({sum, term, Partners}, kernels);
+    from_wide_neighbours_ = add_packer({sum, term, Neighbours}, kernels);
+  }
+}
+
+Tiles::Packer Tiles::add_packer(const Packing& packing, jit::KernelBatch& kernels) const {
+  const auto add = [&](const char* kind, PackFrom from) {
+    const std::string name =
+        concat(kind, packing.pairs == Packing::Pairs::Neighbours ? "_of_pairs_" : "_",
+               ir::name_of(packing.source), '_', ir::name_of(packing.term));
+    return kernels.add(name, name, [=, width = width()](jit::VectorBuilder& b) {
+      emit_pack(b, from, packing, width);
+    });
+  };
+  return {packing.source_bytes(), add("pack_rows", PackFrom::Rows),
+          add("pack_columns", PackFrom::Columns), add("pack_elements", PackFrom::Elements)};
 }
 
 void Tiles::run_tiles(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
-                      const Extent& extent, const Tables& tables) const {
+                      const Extent& extent, const Tables& tables, int64_t sum_length) const {
   // Seven or eight rows take two short tiles, not a tall one and a nearly empty short one.
   int64_t tall = extent.rows / kHeight * kHeight;
   if (const int64_t left = extent.rows - tall; tall > 0 && (left == 1 || left == 2)) {
@@ -79,6 +93,7 @@ void Tiles::run_tiles(const Strided& a, const Panels& b, const Strided& c, const
                                     .rows = count,
                                     .panels = panels,
                                     .depth = extent.depth,
+                                    .sum_length = sum_length,
                                     .last_lanes = last_lanes,
                                     .row_table = tables.rows.data() + listed,
                                     .segment_table = tables.segments.data()});
@@ -100,14 +115,14 @@ void Tiles::run_tiles(const Strided& a, const Panels& b, const Strided& c, const
 }
 
 void Tiles::multiply(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
-                     const Extent& extent) const {
-  run_tiles(a, b, c, addend, extent, {});
+                     const Extent& extent, int64_t sum_length) const {
+  run_tiles(a, b, c, addend, extent, {}, sum_length);
 }
 
 void Tiles::multiply(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
-                     const Tables& tables, int64_t columns) const {
+                     const Tables& tables, int64_t columns, int64_t sum_length) const {
   run_tiles(a, b, c, addend, {std::ssize(tables.rows), columns, std::ssize(tables.segments)},
-            tables);
+            tables, sum_length);
 }
 
 void Tiles::multiply_columnwise(const Strided& a, const std::byte* b, const Strided& c,
@@ -138,14 +153,51 @@ void Tiles::dot(const Strided& a, const Strided& b, const Strided& c, const Stri
   }
 }
 
-void Tiles::pack(const Strided& from, const Panels& to, int64_t rows, int64_t columns) const {
-  const jit::Kernel* kernel = &pack_elements_;
-  if (from.column == source_element_ || columns == 1) {
-    kernel = &pack_rows_;
-  } else if (from.row == source_element_ && rows >= lanes_) {
-    kernel = &pack_columns_;
+void Tiles::run_packer(const Packer& packer, const PackArguments& arguments) const {
+  const jit::Kernel* kernel = &packer.elements;
+  if (arguments.from.column == packer.bytes || arguments.columns == 1) {
+    kernel = &packer.rows;
+  } else if (arguments.from.row == packer.bytes && arguments.rows >= lanes_) {
+    kernel = &packer.columns;
   }
-  call(*kernel, PackArguments{from, to, rows, columns});
+  call(*kernel, arguments);
+}
+
+void Tiles::pack_pairs(const PackArguments& arguments, bool is_wide) const {
+  if (is_wide) {
+    run_packer(arguments.partner == element_ ? from_wide_neighbours_ : from_wide_, arguments);
+  } else {
+    // Neighbours are a word already.
+    run_packer(arguments.partner == source_element_ ? from_sums_ : from_source_, arguments);
+  }
+}
+
+void Tiles::pack(const Strided& from, const Panels& to, int64_t depth, int64_t columns,
+                 bool is_wide) const {
+  if (depth_step_ == 1) {
+    return run_packer(from_source_, {from, to, depth, columns});
+  }
+  const Strided words{from.data, 2 * from.row, from.column};
+  pack_pairs({words, {to.data, 2 * to.row, to.panel}, depth / 2, columns, from.row}, is_wide);
+  if (depth % 2 != 0) {
+    pack_pairs({from.at(depth - 1, 0), to.at(depth - 1, 0), 1, columns}, is_wide);
+  }
+}
+
+void Tiles::pack_left(const Strided& from, const Strided& to, int64_t rows, int64_t depth,
+                      bool is_wide) const {
+  if (depth_step_ == 1) {
+    return run_packer(from_source_, {from, in_place(to), rows, depth});
+  }
+  const Strided words{from.data, from.row, 2 * from.column};
+  pack_pairs({words, in_place(to), rows, depth / 2, from.column}, is_wide);
+  if (depth % 2 != 0) {
+    pack_pairs({from.at(0, depth - 1), in_place(to.at(0, depth - 1)), rows, 1}, is_wide);
+  }
+}
+
+void Tiles::pack_words(const Strided& from, const Panels& to, int64_t rows, int64_t columns) const {
+  run_packer(from_sums_, {from, to, rows, columns});
 }
 
 }  // namespace stoker::cpu::products

@@ -27,7 +27,8 @@ class WeightGradient {
  public:
   WeightGradient(const ir::CallSpec& spec, const std::vector<ir::Type>& operands,
                  jit::KernelBatch& kernels)
-      : tiles_(operands[0].dtype, kernels, Tiles::Use::Tables),
+      : tiles_(operands[0].dtype == ir::DType::I32 ? ir::DType::BF16 : operands[0].dtype, kernels,
+               Tiles::Use::Tables),
         size_(tiles_.element()),
         input_(operands[0]),
         output_(operands[1]),
@@ -39,6 +40,8 @@ class WeightGradient {
       regions_ = regions_of(shape_.slides, Direction::InputToOutput);
     } else {
       runs_ = runs_of(shape_.slides);
+    }
+    if (!is_depthwise() && tiles_.depth_step() == 1) {
       winograd_ = Winograd::plan(shape_, Direction::InputToOutput, input_, output_,
                                  operands[0].dtype, kernels);
     }
@@ -149,19 +152,24 @@ class WeightGradient {
     for (int64_t i = 0; i < extent.rows; ++i) {
       rows.push_back({i, i * taps_});
     }
-    const Strided a{x.input.data, size_, x.input.row * shape_.slides.back().stride};
+    // A pixel is one step in depth.
+    const int64_t terms = tiles_.depth_step();
+    const Strided a{x.input.data, size_, x.input.row * shape_.slides.back().stride / terms};
     const int64_t begin = share.begin(output_.batch * output_.pixels);
     const int64_t end = share.end(output_.batch * output_.pixels);
     const int64_t step = even_part(std::max<int64_t>(end - begin, 1), kPixelBlock, 1);
-    const Scratch scratch(tiles_.packed_bytes(step, extent.columns));
+    const Scratch scratch(tiles_.packed_bytes(step * terms, extent.columns));
     for (int64_t first = begin; first < end; first += step) {
       const int64_t count = std::min(step, end - first);
-      const Panels packed = tiles_.packed(scratch.data(), count);
-      tiles_.pack(x.output.at(first, 0), packed, count, extent.columns);
+      const Panels packed = tiles_.packed(scratch.data(), count * terms);
+      tiles_.pack_words(x.output.at(first, 0), {packed.data, packed.row * terms, packed.panel},
+                        count, extent.columns);
       for (int64_t tap = 0; tap < taps_; ++tap) {
         GradientSegments segments;
         for_runs(tap, first, first + count, [&](const PixelRun& run) {
-          append(segments, {run.input * x.input.row, (run.output - first) * packed.row, run.count},
+          append(segments,
+                 {run.input * x.input.row, (run.output - first) * terms * packed.row,
+                  run.count * terms},
                  a.column, packed.row);
         });
         tiles_.multiply(a, packed, sums.at(tap, 0), sums.at(tap, 0), {rows, segments},

@@ -19,9 +19,6 @@ constexpr int64_t kTaps = 9;
 constexpr int64_t kSquareBlock = 8 * Tiles::kHeight;
 constexpr int64_t kColumnBlock = 64;
 
-/// An odd number of cache lines, so that what lies this far apart uses every cache set.
-int64_t spread(int64_t bytes) { return round_up(bytes, 128) + 64; }
-
 Addresses16 spaced(std::byte* first, int64_t stride) {
   Addresses16 addresses;
   for (int64_t i = 0; i < kPlanes; ++i) {
@@ -255,7 +252,7 @@ PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_
   const int64_t block = round_up(divide_up(squares(), tasks), Tiles::kHeight);
   auto* zeros = const_cast<std::byte*>(zeros_.data());
   // See Note [Short sums].
-  const int64_t depth = flips_ ? from_.channels : std::max(kShortSum, from_.channels / 4);
+  const int64_t sum_length = flips_ ? kWholeSum : std::max(kShortSum / 2, from_.channels / 4);
   run_tasks(divide_up(squares(), block), workers, [&](int64_t task) {
     const int64_t first = task * block;
     const int64_t count = std::min(block, squares() - first);
@@ -269,11 +266,8 @@ PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_
     for (int64_t j = 0; j < to_.channels; j += kColumnBlock) {
       const int64_t columns = std::min(kColumnBlock, to_.channels - j);
       for (int64_t plane = 0; plane < kPlanes; ++plane) {
-        for (int64_t k = 0; k < from_.channels; k += depth) {
-          tiles_.multiply(inputs[plane].at(0, k), packed(plane).at(k, j / tiles_.width()),
-                          products[plane], k == 0 ? Strided() : products[plane],
-                          {count, columns, std::min(depth, from_.channels - k)});
-        }
+        tiles_.multiply(inputs[plane], packed(plane).at(0, j / tiles_.width()), products[plane], {},
+                        {count, columns, from_.channels}, sum_length);
       }
       for (int64_t i = 0; i < count; ++i) {
         transform(Transform::ToOutput, products.row(i),

@@ -31,6 +31,7 @@ MatMulTypes types_of(const loops::Step& step, int first, ir::SymbolValues values
   };
   MatMulTypes types{matrix(loops::Product::A, 1), matrix(loops::Product::B, 0),
                     matrix(loops::Product::C, 2)};
+  types.has_short_sums = std::get<loops::Product>(step.work).has_short_sums;
   if (step.accesses.size() > loops::Product::Addend) {
     types.addend = matrix(loops::Product::Addend, 2);
   }

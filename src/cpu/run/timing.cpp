@@ -14,7 +14,8 @@ namespace {
 double estimated_work(const Command& command) {
   const loops::Step& step = *command.step;
   const double per_point = step.loop() != nullptr ? cost_of(*step.loop()) + 1 : 0.5;
-  return per_point * static_cast<double>(c10::multiply_integers(command.extents));
+  const int64_t windows = step.has_window() ? command.extents[0] : 1;
+  return per_point * static_cast<double>(c10::multiply_integers(command.extents) / windows);
 }
 
 }  // namespace

@@ -100,6 +100,9 @@ Cuts cuts_of(const loops::Step& step, const loops::LoweredGraph& lowered,
   if (step.is_product()) {
     return cuts_of_product(step, conditions);
   }
+  if (step.has_window()) {
+    return {cut_along(step, 0)};
+  }
   Cuts cuts;
   c10::SmallVector<int, 2> ranks;
   for (int axis = 0; axis < step.rank(); ++axis) {
@@ -124,7 +127,7 @@ bool is_partial(const loops::Access& access, int axis) {
 
 int64_t cycles_of(const loops::Step& step, const Conditions& conditions) {
   const ir::Dims extents = step.extents.at(conditions.values);
-  const int64_t points = c10::multiply_integers(extents);
+  const int64_t points = c10::multiply_integers(extents) / (step.has_window() ? extents[0] : 1);
   const int64_t vectors = points / conditions.target.lanes(ir::DType::F32);
   if (step.loop() == nullptr) {
     return vectors;

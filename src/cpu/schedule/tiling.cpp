@@ -20,6 +20,8 @@ constexpr int64_t kCyclesPerLoneTile = 200'000;
 constexpr int64_t kProductRows = 48;
 /// A cache line of f32, and whole vectors on every target.
 constexpr int64_t kLineElements = 16;
+/// Updating so many elements of a table takes ten times as long as skipping one index.
+constexpr int64_t kElementsPerIndex = 32;
 
 /// The work of a chain, and its members' constraints on the size of a tile, in units.
 struct TileConstraints {
@@ -59,6 +61,13 @@ TileConstraints constraints_of(const Chain& chain, const loops::LoweredGraph& lo
             std::lcm(constraints.tile_granule, units_for_multiple(kProductRows));
       }
       continue;
+    }
+    if (step.has_window()) {
+      // Each tile looks at every index.
+      const int64_t row = step.extents.back().at(values);
+      const int64_t indices = step.points().at(values) / step.extents[0].at(values) / row;
+      constraints.least =
+          std::max(constraints.least, divide_up(kElementsPerIndex * indices, row * per_unit));
     }
     if (cut.axis == step.rank() - 1 || cut.axis == transposed_axis(step)) {
       constraints.share_granule =

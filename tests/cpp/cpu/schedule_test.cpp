@@ -40,6 +40,23 @@ TEST(Chains, TakeATileThroughProductsAndReductions) {
   EXPECT_LT(plan.arena_bytes(), 20'001 * 45 * 4 / 8);
 }
 
+TEST(Chains, ClearAndFillAndApplyAnEmbeddingsGradientTogether) {
+  const std::string step = R"(
+    %table: f32[5003,20] = input
+    %ids: i64[ROWS] = input
+    %rows: f32[ROWS,20] = input
+    %zeros: f32[5003,20]{0,0} = constant 0.0
+    %index: i64[ROWS,20]{1,0} = view %ids
+    %gradient = scatter %zeros, %index, %rows add axis 0
+    %next = sub %table, %gradient
+    write %table = %next
+    return %gradient)";
+  const Planned few = checked(with(step, "ROWS", "300"));
+  EXPECT_EQ(few.stages(), 1);
+  EXPECT_EQ(few.plan().stages[0].tiling.threads(), 2);
+  EXPECT_GT(Planned(with(step, "ROWS", "30000")).stages(), 1);
+}
+
 TEST(Chains, KeepSmallWorkOnOneThread) {
   EXPECT_EQ(checked(layer(9)).plan().stages[0].tiling.threads(), 1);
 }

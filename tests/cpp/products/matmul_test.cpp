@@ -5,7 +5,6 @@
 #include <gtest/gtest.h>
 #include <stoker/ir/text.h>
 
-#include <atomic>
 #include <cstring>
 #include <random>
 #include <vector>
@@ -150,6 +149,27 @@ TEST_F(MatMulTest, SmallShapesInEveryLayoutDtypeAndInstructionSet) {
   }
 }
 
+TEST_F(MatMulTest, PairsTakeOddDepthsAndRoundEitherOperand) {
+  if (!jit::Target::host().has_bf16_pairs()) {
+    GTEST_SKIP() << "this processor does not multiply bfloat16";
+  }
+  const Dims sizes{0, 1, 2, 3, 5, 7, 16, 17, 31, 32, 33, 50, 65, 131};
+  const auto size = [&] { return sizes[random_() % sizes.size()]; };
+  for (int i = 0; i < 300 && !HasFailure(); ++i) {
+    MatMulTypes types = random_types(DType::BF16, 1, size(), i % 20 == 0 ? 1101 : size(), size());
+    (i % 2 == 0 ? types.a : types.b).dtype = i % 3 == 0 ? DType::BF16 : DType::F32;
+    check(types);
+  }
+}
+
+TEST_F(MatMulTest, ShortSumsTakeAnyDepth) {
+  for (const int64_t depth : {0, 1, 32, 33, 300}) {
+    MatMulTypes types = linear(13, depth, 70);
+    types.has_short_sums = true;
+    check(types);
+  }
+}
+
 TEST_F(MatMulTest, ShapesThatSpanBlocksAndThreads) {
   const std::vector<Dims> shapes{{61, 300, 85}, {1100, 9, 21},  {9, 2100, 18}, {1, 1100, 70},
                                  {70, 2100, 2}, {27, 70, 1100}, {1, 9000, 1},  {13, 260, 300}};
@@ -157,25 +177,6 @@ TEST_F(MatMulTest, ShapesThatSpanBlocksAndThreads) {
     for (int i = 0; i < 6 && !HasFailure(); ++i) {
       check(random_types(i % 4 == 0 ? DType::BF16 : DType::F32, 1 + (i / 5), s[0], s[1], s[2]));
     }
-  }
-}
-
-TEST_F(MatMulTest, EpilogueSeesEachElementOnceWhenItIsFinal) {
-  for (const Dims& s : std::vector<Dims>{{130, 300, 40}, {9, 4000, 18}, {2, 40, 300}, {5, 0, 3}}) {
-    check(linear(s[0], s[1], s[2]), [&](const MatMul& product, MatMulOperands operands) {
-      auto* c = static_cast<float*>(operands.c);
-      std::vector<float> seen(s[0] * s[2], 0.5F);
-      std::atomic<int64_t> count = 0;
-      product.run(operands, [&](const MatrixBlock& block) {
-        for (int64_t i = block.row_begin; i < block.row_end; ++i) {
-          for (int64_t j = block.column_begin; j < block.column_end; ++j, ++count) {
-            seen[(i * s[2]) + j] = c[(i * s[2]) + j];
-          }
-        }
-      });
-      EXPECT_EQ(count, std::ssize(seen));
-      EXPECT_TRUE(std::ranges::equal(seen, std::span(c, seen.size())));
-    });
   }
 }
 

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "cpu/products/native_call.h"
-#include "cpu/products/specialize.h"
+#include "cpu/specialize/specialize.h"
 #include "differential.h"
 #include "passes/pipeline.h"
 #include "symbolic.h"
@@ -174,6 +174,25 @@ TEST(Convolution, ShapesThatSpanBlocksAndThreads) {
   }
 }
 
+TEST(Convolution, Bfloat16WithEvenAndOddBatchesAndChannels) {
+  if (jit::Target::host().has_other_bf16_products()) {
+    GTEST_SKIP() << "this processor's are left to ATen";
+  }
+  for (Convolution c : std::vector<Convolution>{
+           {.batch = 4, .from = 70, .to = 130, .kernel = {3, 3}, .padding = {1}, .bias = true},
+           {.batch = 3, .from = 6, .to = 5, .kernel = {3, 2}, .stride = {2}},
+           {.from = 3, .to = 20, .kernel = {5, 5}, .stride = {2}, .padding = {2}},
+           {.from = 12, .to = 8, .groups = 2, .kernel = {2, 2}, .stride = {2}, .transposed = true},
+           {.from = 9, .to = 9, .groups = 9, .kernel = {3, 3}},
+           {.from = 33, .to = 18, .kernel = {1, 1}, .bias = true},
+           {.from = 34, .to = 18, .kernel = {1, 1}, .stride = {2}},
+       }) {
+    c.image = {7, 9};
+    c.dtype = DType::BF16;
+    EXPECT_TRUE(c.is_exact());
+  }
+}
+
 TEST(Convolution, WinogradIsExactOnIntegersAndKeepsInfinities) {
   for (const int64_t padding : {0, 1, 2}) {
     const Convolution c{.from = 80,
@@ -233,7 +252,7 @@ TEST(Convolution, LayersBetweenConvolutionsAreChannelsLast) {
       << ir::to_text(graph);
 }
 
-TEST(Specialize, LeavesLargeBfloat16ProductsToAProcessorThatHasThem) {
+TEST(Specialize, LeavesLargeBfloat16ProductsToAProcessorWithMatrixUnits) {
   const auto graph = std::make_shared<const ir::Graph>(ir::parse(R"(
       %a: bf16[64,64] = input
       %b: bf16[64,4] = input
@@ -241,9 +260,11 @@ TEST(Specialize, LeavesLargeBfloat16ProductsToAProcessorThatHasThem) {
       %small = matmul %a, %b
       return %large, %small)"));
   jit::Target target = jit::Target::of(jit::Isa::Avx512);
-  EXPECT_EQ(specialize(graph, target), graph);
-  target.multiplies_bf16 = target.has_bf16_tiles = true;
-  const auto mixed = specialize(graph, target);
+  EXPECT_EQ(specialize(graph, target).graph, graph);
+  target.multiplies_bf16 = true;
+  EXPECT_EQ(specialize(graph, target).graph, graph);
+  target.has_bf16_tiles = true;
+  const auto mixed = specialize(graph, target).graph;
   EXPECT_EQ(std::ranges::count(mixed->nodes(), ir::Op::Call, &ir::Node::op), 1);
   // The tolerance for f32, widened to one rounding to bfloat16.
   EXPECT_TRUE(test::means_the_same(*graph, *mixed, {.tolerance = 400}));

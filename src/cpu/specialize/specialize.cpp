@@ -1,10 +1,13 @@
-#include "cpu/products/specialize.h"
+#include "cpu/specialize/specialize.h"
 
 #include <algorithm>
 #include <array>
 
-#include "cpu/products/attention.h"
-#include "cpu/products/lower_convolution.h"
+#include "cpu/specialize/find_attention.h"
+#include "cpu/specialize/find_cross_entropy.h"
+#include "cpu/specialize/lower_attention.h"
+#include "cpu/specialize/lower_convolution.h"
+#include "cpu/specialize/scatter_in_place.h"
 #include "ir/rewriter.h"
 #include "loops/sizes.h"
 
@@ -14,15 +17,15 @@ namespace {
 struct Rule {
   std::string_view name;
   /// Declines by returning no results.
-  std::vector<ir::Value> (*lower)(ir::Builder&, const ir::CallSpec&, std::span<const ir::Value>);
+  std::vector<ir::Value> (*lower)(ir::Builder&, const jit::Target&, const ir::CallSpec&,
+                                  std::span<const ir::Value>);
 };
 
 constexpr std::array kRules{
-    Rule{"aten::convolution", products::lower_convolution},
-    Rule{"aten::convolution_backward", products::lower_convolution_backward},
-    Rule{"aten::_scaled_dot_product_flash_attention_for_cpu", products::lower_attention},
-    Rule{"aten::_scaled_dot_product_flash_attention_for_cpu_backward",
-         products::lower_attention_backward},
+    Rule{"aten::convolution", lower_convolution},
+    Rule{"aten::convolution_backward", lower_convolution_backward},
+    Rule{"aten::_scaled_dot_product_flash_attention_for_cpu", lower_attention},
+    Rule{"aten::_scaled_dot_product_flash_attention_for_cpu_backward", lower_attention_backward},
 };
 
 const Rule* rule_for(const ir::Graph& graph, const ir::Node& node, const jit::Target& target) {
@@ -41,11 +44,11 @@ const Rule* rule_for(const ir::Graph& graph, const ir::Node& node, const jit::Ta
              : nullptr;
 }
 
-/// Where the processor multiplies bfloat16 itself, ATen's product is several times faster than one
-/// in f32, which pays for a call unless the product is small.
+/// Where the processor multiplies bfloat16 in a way that generated code does not, ATen's product is
+/// several times faster, which pays for a call unless the product is small.
 bool is_left_to_aten(const ir::Graph& graph, const ir::Node& node, const jit::Target& target) {
   constexpr int64_t kLeastMultiplyAdds = int64_t{1} << 18;
-  if (!target.multiplies_bf16 || node.op != ir::Op::MatMul || node.type.rank() > 3) {
+  if (!target.has_other_bf16_products() || node.op != ir::Op::MatMul || node.type.rank() > 3) {
     return false;
   }
   const ir::Type& a = graph.type(node.operands[0]);
@@ -64,32 +67,47 @@ ir::Value multiply_in_aten(ir::Builder& builder, const ir::Type& result,
 
 }  // namespace
 
-std::shared_ptr<const ir::Graph> specialize(std::shared_ptr<const ir::Graph> graph,
-                                            const jit::Target& target) {
+Specialized specialize(std::shared_ptr<const ir::Graph> graph, const jit::Target& target) {
+  const auto adopt = [&](std::optional<ir::Graph> changed) {
+    graph = changed ? std::make_shared<const ir::Graph>(*std::move(changed)) : graph;
+  };
+  adopt(fuse(*graph, find_attention(*graph)));
+  adopt(fuse(*graph, find_cross_entropy(*graph, target)));
+  adopt(scatter_into_products(*graph));
   const auto changes = [&](const ir::Node& node) {
     return rule_for(*graph, node, target) != nullptr || is_left_to_aten(*graph, node, target);
   };
   if (std::ranges::none_of(graph->nodes(), changes)) {
-    return graph;
+    return {graph};
   }
-  return std::make_shared<const ir::Graph>(ir::rewrite(*graph, [&](ir::Rewriter& r, ir::Value old) {
+  std::vector<ir::Value> short_sums;
+  ir::Graph lowered = ir::rewrite(*graph, [&](ir::Rewriter& r, ir::Value old) {
     const ir::Node& node = (*graph)[old];
     if (!changes(node)) {
       return;
     }
+    ir::Builder& builder = r.builder();
     std::vector<ir::Value> operands;
     for (const ir::Value operand : node.operands) {
       operands.push_back(r(operand));
     }
     if (node.op == ir::Op::MatMul) {
-      r.replace(old, multiply_in_aten(r.builder(), node.type, operands));
+      r.replace(old, multiply_in_aten(builder, node.type, operands));
       return;
     }
-    auto results = rule_for(*graph, node, target)->lower(r.builder(), node.call(), operands);
-    if (!results.empty()) {
+    const Rule& rule = *rule_for(*graph, node, target);
+    const ir::Value first = builder.size();
+    if (auto results = rule.lower(builder, target, node.call(), operands); !results.empty()) {
       r.replace_results(old, std::move(results));
     }
-  }));
+    for (ir::Value added = first; rule.lower == lower_convolution && added < builder.size();
+         ++added) {
+      if (builder[added].op == ir::Op::MatMul) {
+        short_sums.push_back(added);
+      }
+    }
+  });
+  return {std::make_shared<const ir::Graph>(std::move(lowered)), std::move(short_sums)};
 }
 
 }  // namespace stoker::cpu

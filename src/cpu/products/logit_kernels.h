@@ -1,0 +1,31 @@
+#pragma once
+
+// The kernels between the products of a cross-entropy. Logits have a row for each class, and a
+// column for each row of the input, so a vector holds several of those and nothing is summed across
+// lanes. Every row has room for whole vectors.
+
+#include "cpu/products/tiles.h"
+
+namespace stoker::cpu::products {
+
+struct LogitArguments {
+  Strided from;
+  Strided to;
+  /// One element for each row.
+  Strided bias;
+  /// Two rows, with an element for each column.
+  Strided per_column;
+  int64_t rows;
+  int64_t columns;
+};
+
+using LogitKernel = void(const LogitArguments*);
+
+/// `to = exp(from + bias - largest)`. It stores the largest of each column in `per_column`, and
+/// then the sum of `to`. See Note [Negligible weights].
+jit::Kernel add_exponentiate_kernel(ir::DType dtype, jit::KernelBatch& kernels);
+/// `to = from * factor`, in the dtype `term`, or 0 where `from` is below a threshold. `per_column`
+/// holds the thresholds and then the factors.
+jit::Kernel add_rescale_kernel(ir::DType dtype, ir::DType term, jit::KernelBatch& kernels);
+
+}  // namespace stoker::cpu::products

@@ -1,0 +1,251 @@
+"""Attention that is spelled out, and a projection with its cross-entropy, become one call each."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import stoker
+
+
+def with_gradients(function):
+    """Floats are leaves. The result is weighted, so that every gradient differs."""
+
+    def run(*arguments):
+        arguments = [x.detach().requires_grad_(x.requires_grad) for x in arguments]
+        result = function(*arguments)
+        weights = torch.arange(result.numel()).reshape(result.shape).to(result.dtype).cos()
+        leaves = [x for x in arguments if x.requires_grad]
+        return result.detach(), *(torch.autograd.grad(result, leaves, weights) if leaves else ())
+
+    return run
+
+
+def check(function, *arguments, calls, **tolerance):
+    """Compares a replay with eager. `calls` are the native calls that its plan must have."""
+    step = with_gradients(function)
+    compiled = stoker.compile(step, fullgraph=True)
+    for _ in range(3):
+        torch.manual_seed(1)
+        actual = compiled(*arguments)
+    assert compiled.stats().replays == 1
+    plan = compiled.explain(kernels=True)
+    names = ("attend", "attend_back", "linear_cross_entropy")
+    assert [name for name in names if f"stoker::{name} " in plan] == calls
+    torch.manual_seed(1)
+    tolerance = tolerance or {"rtol": 1e-4, "atol": 2e-5}
+    torch.testing.assert_close(actual, step(*arguments), equal_nan=True, **tolerance)
+    return compiled
+
+
+def leaf(*sizes, dtype=torch.float32):
+    return torch.randn(sizes, dtype=dtype).requires_grad_()
+
+
+def heads(queries=70, keys=150, features=20, dtype=torch.float32):
+    def one(positions):
+        return leaf(2, positions, 3, features, dtype=dtype).transpose(1, 2)
+
+    return one(queries), one(keys), one(keys)
+
+
+def padding(keys=150):
+    """The first row is padded on the left, and the second on the right."""
+    key = torch.arange(keys)
+    return torch.stack([key >= 81, key < 37])[:, None, None]
+
+
+ATTENTION = ["attend", "attend_back"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_attention_with_padding(dropout, dtype):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+    check(attend, *heads(dtype=dtype), padding(), calls=ATTENTION)
+
+
+def test_causal_attention_with_dropout_and_grouped_queries():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, None, 0.1, True, enable_gqa=True)
+
+    check(attend, leaf(1, 4, 101, 8), leaf(1, 2, 101, 8), leaf(1, 2, 101, 8), calls=ATTENTION)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9, -1e4, -2.0])
+def test_attention_by_hand_with_a_row_that_is_all_masked(fill):
+    def attend(q, k, v, mask):
+        scores = (q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))).masked_fill(mask == 0, fill)
+        return F.dropout(scores.softmax(-1), 0.2) @ v
+
+    mask = padding().expand(2, 1, 70, 150).clone()
+    mask[0, 0, 3] = False
+    check(attend, *heads(), mask, calls=ATTENTION)
+
+
+def test_multihead_attention_that_is_asked_for_unused_weights():
+    layer = torch.nn.MultiheadAttention(24, 3, dropout=0.1)
+
+    def attend(x, mask):
+        return layer(x, x, x, key_padding_mask=mask)[0]
+
+    check(attend, leaf(150, 2, 24), ~padding()[:, 0, 0], calls=ATTENTION)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize(("operand", "value"), [(1, math.nan), (2, math.inf)])
+def test_what_a_mask_hides_spreads_if_it_is_not_finite(operand, value, dropout):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+    operands = heads()
+    operands[operand].detach()[1, 0, -1, 0] = value
+    check(attend, *operands, padding(), calls=ATTENTION)
+
+
+def test_a_score_that_outweighs_its_mask_is_not_skipped():
+    def attend(q, k, v, mask):
+        return (q @ k.mT + mask).softmax(-1) @ v
+
+    q, k, v = (x.detach() for x in heads())
+    k[1, 0, -1] = 1e11
+    check(attend, q, k, v, torch.where(padding(), 0, -1e9), calls=["attend"])
+
+
+def test_weights_that_are_needed_elsewhere_stay_in_memory():
+    def with_bias(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    def with_penalty(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v + weights.square().mean()
+
+    check(with_bias, *heads(), leaf(3, 70, 150), calls=[], rtol=1e-4, atol=1e-4)
+    check(with_penalty, *heads(), calls=[], rtol=1e-4, atol=1e-4)
+
+
+LOSS = ["linear_cross_entropy"]
+CLASSES = 8209
+
+
+def head(rows, features, dtype=torch.float32):
+    targets = torch.randint(CLASSES, (rows,))
+    targets[::7] = -100
+    weight = (torch.randn(CLASSES, features, dtype=dtype) / features**0.5).requires_grad_()
+    return leaf(rows, features, dtype=dtype), weight, leaf(CLASSES, dtype=dtype), targets
+
+
+@pytest.fixture
+def rows():
+    """Enough for logits that outgrow any core's cache."""
+    return 1031
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_cross_entropy_in_chunks(reduction, dtype, rows):
+    def loss(x, weight, bias, targets, class_weights):
+        logits = F.linear(x, weight, bias)
+        return F.cross_entropy(logits, targets, class_weights, reduction=reduction)
+
+    step = check(loss, *head(rows, 19, dtype), torch.rand(CLASSES, dtype=dtype), calls=LOSS)
+    arena = float(step.explain(kernels=True).split("arena: ")[1].split()[0]) * 2**20
+    assert arena < rows * CLASSES * dtype.itemsize / 2
+
+
+@pytest.mark.parametrize("frozen", [(0,), (1,), (1, 2), (0, 1, 2)])
+def test_cross_entropy_with_some_operands_frozen(frozen, rows):
+    def loss(x, weight, bias, targets):
+        return F.cross_entropy(F.linear(x, weight, bias), targets, reduction="sum")
+
+    operands = [x.detach() if i in frozen else x for i, x in enumerate(head(rows, 8))]
+    check(loss, *operands, calls=LOSS)
+
+
+def test_logits_wait_in_the_gradient_of_a_wide_weight():
+    def loss(x, weight, targets):
+        return F.cross_entropy(F.linear(x, weight), targets, reduction="sum")
+
+    x, weight, _, targets = head(530, 544)
+    check(loss, x, weight, targets, calls=LOSS)
+
+
+def test_cross_entropy_with_classes_ruled_out_and_a_weight_by_features(rows):
+    def loss(x, weight, bias, targets):
+        return F.cross_entropy(30 * x @ weight + bias, targets, reduction="sum")
+
+    x, weight, bias, targets = head(rows, 8)
+    bias.detach()[:1000] = -math.inf
+    targets[targets < 1000] = -100
+    weight = weight.detach().T.contiguous().requires_grad_()
+    check(loss, x, weight, bias, targets, calls=LOSS, rtol=1e-3, atol=2e-3)
+
+
+def test_a_nan_in_an_ignored_row_reaches_the_gradients(rows):
+    def loss(x, weight, bias, targets):
+        return F.cross_entropy(F.linear(x, weight, bias), targets)
+
+    x, weight, bias, targets = head(rows, 8)
+    x.detach()[7, 0] = math.nan
+    check(loss, x, weight, bias, targets, calls=LOSS)
+
+
+def test_cross_entropy_under_autocast(rows):
+    def loss(x, weight, bias, targets):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.cross_entropy(F.linear(x, weight, bias), targets, reduction="sum")
+
+    has_tiles = "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    check(loss, *head(rows, 19), calls=[] if has_tiles else LOSS, rtol=0.03, atol=0.03)
+
+
+def test_a_target_that_is_no_class_raises_eagers_error(rows):
+    def loss(x, weight, bias, targets):
+        return F.cross_entropy(F.linear(x, weight, bias), targets)
+
+    *operands, targets = head(rows, 8)
+    step = check(loss, *operands, targets, calls=LOSS)
+    targets[1] = CLASSES
+    with pytest.raises(IndexError, match="out of bounds"):
+        step(*operands, targets)
+
+
+def test_logits_that_are_needed_elsewhere_stay_in_memory(rows):
+    def squared(x, weight, bias, targets):
+        return F.cross_entropy(F.linear(x, weight, bias), targets).square()
+
+    def smoothed(x, weight, bias, targets):
+        return F.cross_entropy(F.linear(x, weight, bias), targets, label_smoothing=0.1)
+
+    for loss in (squared, smoothed):
+        check(loss, *head(rows, 8), calls=[])
+
+
+def test_both_take_lengths_that_vary():
+    weight = leaf(CLASSES, 24)
+
+    def loss(x, mask, targets):
+        q = x.unflatten(2, (3, 8)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(q, q, q, mask[:, None, None], 0.1)
+        return F.cross_entropy(F.linear(mixed.transpose(1, 2).reshape(-1, 24), weight), targets)
+
+    def step(x, mask, targets):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(loss(x, mask, targets), (x, weight))
+
+    compiled = stoker.compile(step, fullgraph=True)
+    for length in (40, 50, 61, 70, 83, 5, 300):
+        mask = torch.arange(length) < torch.tensor([[length // 3], [length]])
+        batch = torch.randn(2, length, 24), mask, torch.randint(CLASSES, (2 * length,))
+        before = compiled.stats().replays
+        torch.manual_seed(length)
+        actual = compiled(*batch)
+        torch.manual_seed(length)
+        torch.testing.assert_close(actual, step(*batch), rtol=1e-4, atol=2e-5)
+    assert compiled.stats().replays == before + 1
+    plan = compiled.explain(kernels=True)
+    assert all(f"stoker::{name} " in plan for name in ATTENTION + LOSS)
