@@ -76,7 +76,7 @@ def main() -> None:
     over_best = SUITES["step"].ratios[0]
     ratios = {name: ratio for name, row in rows.items() if (ratio := over_best.of(row))}
     for name in ratios:
-        if name in workloads.LARGE:
+        if name in workloads.LARGE | workloads.FULL_SIZE:
             work = gigaflops(name)
             share = work / (rows[name]["stoker"] / 1e3) / args.peak
             print(f"{name}: {work:.1f} GFLOP a step, {share:.0%} of peak")

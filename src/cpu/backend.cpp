@@ -25,6 +25,7 @@
 #include "loops/window.h"
 #include "passes/inline_groups.h"
 #include "runtime/parallel.h"
+#include "runtime/task_trace.h"
 #include "support/stack.h"
 
 namespace stoker::cpu {
@@ -71,9 +72,18 @@ class CpuExecutable final : public Executable, public report::Timed {
     const bool timing =
         is_timed(std::atomic_ref(plan.runs).fetch_add(1, std::memory_order_relaxed));
     Outcome outcome{.aten_calls = plan.aten_calls};
-    for (const Stage& stage : plan.stages) {
+    // Profilers and reports want the time of each stage.
+    const bool in_waves = runtime::TaskTrace::current() != nullptr || !(profiling || timing);
+    for (std::span stages(plan.stages); !stages.empty() && !outcome.failure;) {
+      const Stage& stage = stages.front();
+      const std::span wave = stages.first(in_waves ? stage.wave_length : 1);
       const auto run_it = [&] {
-        if (!draws || !draws->enter(stage)) {
+        if (draws && draws->enter(stage)) {
+          return;
+        }
+        if (wave.size() > 1) {
+          run_wave(wave, {bases.data(), bases.size()}, plan.values);
+        } else {
           outcome.failure = run_stage(stage, {bases.data(), bases.size()}, plan.values);
         }
       };
@@ -82,9 +92,7 @@ class CpuExecutable final : public Executable, public report::Timed {
       } else {
         timing ? run_timed(stage, run_it) : run_it();
       }
-      if (outcome.failure) {
-        break;
-      }
+      stages = stages.subspan(wave.size());
     }
     return outcome;
   }

@@ -207,6 +207,11 @@ void VectorBuilder::store(DType dtype, Value* value, Value* pointer, Value* mask
   }
 }
 
+void VectorBuilder::prefetch(Value* pointer, bool is_needed_soon) {
+  CreateIntrinsic(llvm::Intrinsic::prefetch, {getPtrTy()},
+                  {pointer, getInt32(0), getInt32(is_needed_soon ? 3 : 2), getInt32(1)});
+}
+
 Value* VectorBuilder::load_bits(Value* bits, Value* first, int lanes) {
   Value* word =
       CreateAlignedLoad(getInt64Ty(), CreatePtrAdd(bits, CreateLShr(first, 3)), llvm::Align(1));

@@ -63,6 +63,8 @@ class VectorBuilder : public llvm::IRBuilder<> {
   Value* advance(ir::DType dtype, Value* pointer, Value* offset);
   Value* load(ir::DType dtype, Value* pointer, int lanes = 1, Value* mask = nullptr);
   void store(ir::DType dtype, Value* value, Value* pointer, Value* mask = nullptr);
+  /// Into L1, or else only into L2. The address need not be valid.
+  void prefetch(Value* pointer, bool is_needed_soon = true);
   /// Up to 32 bools from bit `first` on, as Unpack reads them. It loads eight bytes.
   Value* load_bits(Value* bits, Value* first, int lanes);
   /// One element for each of `offsets`, which count elements.

@@ -17,6 +17,10 @@ using ir::Value;
 constexpr int kBudget = 40;
 /// Without this bound, the state of a recurrence would be computed again from many steps back.
 constexpr size_t kMostStreams = 4;
+/// Streams of this size come from main memory. With four of them, summing ResNet-50's residuals
+/// again took 3% of its step.
+constexpr int64_t kHugeBytes = int64_t{4} << 20;
+constexpr size_t kMostHugeStreams = 2;
 /// A product needs its operand in memory, so computing that again costs a pass of its own, and pays
 /// only between a forward and a backward.
 constexpr int32_t kFarForProducts = 5;
@@ -57,7 +61,8 @@ bool Recomputation::is_available(const ir::Graph& graph, const Storage& storage,
       return true;
     }
     expense.streams.insert(value);
-    return expense.streams.size() <= kMostStreams &&
+    const bool is_huge = estimate(graph.type(target).bytes()) > kHugeBytes;
+    return expense.streams.size() <= (is_huge ? kMostHugeStreams : kMostStreams) &&
            (node.op == Op::Input ||
             distance(storage.last_reader[value], storage.last_reader[target]) < kFar);
   }

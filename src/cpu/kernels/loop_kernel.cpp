@@ -342,9 +342,7 @@ class LoopEmitter {
   void prefetch(const Span& span) {
     for (size_t i = 0; i < streams_.size(); ++i) {
       if (Value* row = streams_[i].later_row) {
-        b_.CreateIntrinsic(llvm::Intrinsic::prefetch, {b_.getPtrTy()},
-                           {b_.advance(step_.accesses[i].dtype, row, span.first), b_.getInt32(0),
-                            b_.getInt32(3), b_.getInt32(1)});
+        b_.prefetch(b_.advance(step_.accesses[i].dtype, row, span.first));
       }
     }
   }

@@ -13,6 +13,7 @@
 #include "cpu/products/magnitudes.h"
 #include "cpu/products/merge.h"
 #include "cpu/products/scratch.h"
+#include "runtime/parallel.h"
 
 namespace stoker::cpu::products {
 namespace {
@@ -22,6 +23,13 @@ namespace {
 constexpr int64_t kBlockQueries = 8 * Tiles::kHeight;
 /// The rows that stay in L1 through the three passes of a softmax.
 constexpr int64_t kSoftmaxRows = 8;
+
+/// Half the usual, where each thread would get only a few blocks.
+int64_t block_queries(const ir::Sizes& query) {
+  const int64_t queries = query[0] * query[1] * query[2];
+  const bool are_few = queries < 8 * kBlockQueries * runtime::thread_count();
+  return even_part(query[2], are_few ? kBlockQueries / 2 : kBlockQueries, Tiles::kHeight);
+}
 
 /// A matrix in the panels that `Tiles` multiplies by.
 class Packed {
@@ -57,7 +65,7 @@ class Attend {
         features_(operands[kQuery].sizes[3]),
         value_features_(operands[kValue].sizes[3]),
         scale_(options_.scale.value_or(1 / std::sqrt(static_cast<double>(features_)))),
-        block_(even_part(queries_, kBlockQueries, Tiles::kHeight)),
+        block_(block_queries(operands[kQuery].sizes)),
         blocks_(group_ * divide_up(queries_, block_)),
         line_(spread(keys_ * tiles_.element())) {
     types_.insert(types_.end(), spec.results.begin(), spec.results.end());

@@ -1,6 +1,7 @@
 #include "cpu/products/blocking.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "runtime/parallel.h"
 
@@ -11,6 +12,10 @@ namespace {
 constexpr double kMultiplyAdd = 0.5;
 constexpr double kCopiedVector = 2;
 constexpr double kTransposedVector = 4;
+/// From beyond L2, as a weight comes.
+constexpr double kPackedVector = 10;
+/// Of partial sums, which another core wrote.
+constexpr double kMergedVector = 12;
 constexpr double kLoneElement = 1.5;
 constexpr double kTileEnds = 30;
 constexpr double kDotEnds = 6;
@@ -19,6 +24,7 @@ constexpr double kBarrierCycles = 3000;
 
 /// Rows of `a` that one call multiplies by a block of `b`. Packed, they fit beside it in L2.
 constexpr int64_t kBlockRows = 8 * Tiles::kHeight;
+/// Twice as much with pairs, whose tiles would spend 3% more on loading and storing their sums.
 constexpr int64_t kBlockDepthBytes = 1024;
 /// Packing a transposed `a` pays beyond this on Zen and on Skylake, where at 256 columns it made a
 /// weight's gradient 1.1 to 1.5 times as fast.
@@ -54,7 +60,7 @@ Blocking by_tiles(const BlockingContext& context, const Matrices& m, bool b_is_p
   plan.pack_a = tiles.widens() || (tiles.depth_step() > 1 && m.a.column != tiles.term()) ||
                 (a_is_spread && columns > kColumnsToPackA);
 
-  int64_t most_depth = kBlockDepthBytes / tiles.term();
+  int64_t most_depth = kBlockDepthBytes * tiles.depth_step() / tiles.term();
   if (b_is_spread && !plan.pack_b && !b_is_packed) {
     // Few rows at a time, so that the prefetcher can follow each.
     most_depth = 32;
@@ -111,6 +117,84 @@ Blocking by_dots(const BlockingContext& context, const Matrices& m) {
   return plan;
 }
 
+/// Looks for the grid of tasks that so many threads finish soonest.
+struct SplitSearch {
+  Extent extent;
+  int64_t batch;
+  int64_t workers;
+  int64_t most_columns;
+  int64_t column_unit;
+  /// Whether a task may end in half a panel.
+  bool splits_panels;
+  int64_t lanes;
+  int64_t depth_step;
+  bool packs_a;
+
+  bool operator==(const SplitSearch&) const = default;
+
+  Extent least_parts() const {
+    // Rows that share one packing of `b`, and whose sums stay in the cache between depth blocks.
+    constexpr int64_t kMostRows = 1056;
+    return {divide_up(extent.rows, kMostRows), divide_up(extent.columns, most_columns), 1};
+  }
+
+  WorkSplit cut(const Extent& parts, int64_t unit) const {
+    const Extent task{round_up(divide_up(extent.rows, parts.rows), Tiles::kHeight),
+                      round_up(divide_up(extent.columns, parts.columns), unit),
+                      round_up(divide_up(extent.depth, parts.depth), depth_step)};
+    return {task,
+            {divide_up(extent.rows, task.rows), divide_up(extent.columns, task.columns),
+             extent.depth == 0 ? 1 : divide_up(extent.depth, task.depth)}};
+  }
+
+  /// Of adding up so many slices of the depth.
+  double merging(int64_t slices) const {
+    const double alone = kMergedVector * static_cast<double>(batch * slices * extent.rows *
+                                                             divide_up(extent.columns, lanes));
+    return slices > 1 ? std::min(alone, kBarrierCycles + (alone / static_cast<double>(workers)))
+                      : 0;
+  }
+
+  /// A task reads its own strips of `a` and `b`. Half a panel takes two thirds of a whole one's
+  /// time.
+  double cycles(const WorkSplit& split) const {
+    const auto rows = static_cast<double>(std::min(split.task.rows, extent.rows));
+    const auto columns = static_cast<double>(std::min(split.task.columns, extent.columns) +
+                                             (split.task.columns % column_unit / 3));
+    const double each = (rows * columns * kMultiplyAdd) + (columns * kPackedVector) +
+                        (rows * (packs_a ? kPackedVector : kCopiedVector));
+    const int64_t steps = split.task.depth / depth_step * divide_up(batch * split.tasks(), workers);
+    return (each * static_cast<double>(steps) / static_cast<double>(lanes)) +
+           merging(split.grid.depth);
+  }
+
+  WorkSplit best() const {
+    const Extent least = least_parts();
+    WorkSplit found = cut(least, column_unit);
+    double least_cycles = cycles(found);
+    const auto consider = [&](const WorkSplit& other) {
+      if (const double its_cycles = cycles(other); its_cycles < least_cycles) {
+        found = other;
+        least_cycles = its_cycles;
+      }
+    };
+    for (int64_t slices = 1; slices <= workers && merging(slices) < least_cycles; ++slices) {
+      // One task for each thread, or two, which may fit the panels better.
+      for (const int64_t rectangles : {workers / slices, 2 * workers / slices}) {
+        for (int64_t across = 1; across <= rectangles; ++across) {
+          const Extent parts{round_up(least.rows, rectangles / across),
+                             round_up(least.columns, across), slices};
+          consider(cut(parts, column_unit));
+          if (splits_panels) {
+            consider(cut(parts, column_unit / 2));
+          }
+        }
+      }
+    }
+    return found;
+  }
+};
+
 }  // namespace
 
 int64_t even_part(int64_t count, int64_t most, int64_t unit) {
@@ -141,15 +225,15 @@ Blocking choose_blocking(const BlockingContext& context, const Matrices& matrice
 }
 
 double merging_cycles(const Tiles& tiles, int64_t partials, const Extent& extent) {
-  // Another core wrote each.
-  constexpr double kMergedVector = 12;
   return kMergedVector *
          static_cast<double>(partials * extent.rows * divide_up(extent.columns, tiles.lanes()));
 }
 
 int useful_threads(double cycles) {
-  const double most = cycles / (4 * kBarrierCycles);
-  return most < 2 ? 1 : static_cast<int>(std::min<double>(most, runtime::thread_count()));
+  // Once the barrier is paid for, a further thread costs little.
+  return cycles < 8 * kBarrierCycles
+             ? 1
+             : static_cast<int>(std::min<double>(cycles / kBarrierCycles, runtime::thread_count()));
 }
 
 void run_tasks(int64_t count, int workers, c10::function_ref<void(int64_t)> body) {
@@ -163,48 +247,32 @@ void run_tasks(int64_t count, int workers, c10::function_ref<void(int64_t)> body
 }
 
 WorkSplit choose_work_split(const BlockingContext& context, const Blocking& blocking,
-                            const Extent& extent, int64_t batch, int workers) {
-  // Rows that share one packing of `b`, and whose sums stay in the cache between depth blocks.
-  constexpr int64_t kMostRows = 1056;
-
-  const int64_t width = blocking.dots ? 1 : context.tiles.width();
-  const auto lanes = static_cast<double>(context.tiles.lanes());
-  const int64_t step = context.tiles.depth_step();
-  const auto cut = [&](const Extent& parts) {
-    const Extent task{round_up(divide_up(extent.rows, parts.rows), Tiles::kHeight),
-                      round_up(divide_up(extent.columns, parts.columns), width),
-                      round_up(divide_up(extent.depth, parts.depth), step)};
-    return WorkSplit{task,
-                     {divide_up(extent.rows, task.rows), divide_up(extent.columns, task.columns),
-                      extent.depth == 0 ? 1 : divide_up(extent.depth, task.depth)}};
-  };
-  // A task reads its own strips of `a` and `b`, and slices of the depth are added up afterwards.
-  const auto time = [&](const WorkSplit& p) {
-    const auto rows = static_cast<double>(std::min(p.task.rows, extent.rows));
-    const auto columns = static_cast<double>(std::min(p.task.columns, extent.columns));
-    const double each = static_cast<double>(p.task.depth) / static_cast<double>(step) / lanes *
-                        ((rows * columns * kMultiplyAdd) + ((rows + columns) * kTransposedVector));
-    const double merging = merging_cycles(context.tiles, batch * p.grid.depth, extent);
-    return (each * static_cast<double>(divide_up(batch * p.tasks(), workers))) +
-           (p.grid.depth > 1 ? std::min(merging, kBarrierCycles + (merging / workers)) : 0);
-  };
-
-  const Extent least{divide_up(extent.rows, kMostRows),
-                     divide_up(extent.columns, blocking.block.columns), 1};
-  WorkSplit best = cut(least);
-  double best_time = time(best);
-  for (int64_t slices = 1; slices <= workers && workers > 1; slices *= 2) {
-    const int64_t rectangles = workers / slices;
-    for (int64_t across = 1; across <= rectangles; ++across) {
-      const WorkSplit other =
-          cut({round_up(least.rows, rectangles / across), round_up(least.columns, across), slices});
-      if (const double other_time = time(other); other_time < best_time) {
-        best = other;
-        best_time = other_time;
-      }
-    }
+                            const Extent& extent, int64_t batch, int workers, bool b_is_packed) {
+  const Tiles& tiles = context.tiles;
+  const SplitSearch search{
+      .extent = extent,
+      .batch = batch,
+      .workers = workers,
+      .most_columns = blocking.block.columns,
+      .column_unit = blocking.dots ? 1 : tiles.width(),
+      .splits_panels = !blocking.dots && !b_is_packed && tiles.width() > 2 * tiles.lanes(),
+      .lanes = tiles.lanes(),
+      .depth_step = tiles.depth_step(),
+      .packs_a = blocking.pack_a};
+  if (workers == 1) {
+    return search.cut(search.least_parts(), search.column_unit);
   }
-  return best;
+  // For many threads a search takes microseconds, and the layers of a model repeat a few shapes.
+  constexpr size_t kMostKnown = 32;
+  thread_local std::vector<std::pair<SplitSearch, WorkSplit>> known;
+  if (const auto found = std::ranges::find(known, search, [](const auto& x) { return x.first; });
+      found != known.end()) {
+    return found->second;
+  }
+  if (known.size() == kMostKnown) {
+    known.erase(known.begin());
+  }
+  return known.emplace_back(search, search.best()).second;
 }
 
 }  // namespace stoker::cpu::products

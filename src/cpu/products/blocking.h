@@ -94,6 +94,6 @@ void run_tasks(int64_t count, int workers, c10::function_ref<void(int64_t)> body
 
 /// `extent` is the transposed one if `blocking` says so.
 WorkSplit choose_work_split(const BlockingContext& context, const Blocking& blocking,
-                            const Extent& extent, int64_t batch, int workers);
+                            const Extent& extent, int64_t batch, int workers, bool b_is_packed);
 
 }  // namespace stoker::cpu::products

@@ -18,7 +18,7 @@ using namespace products;
 
 namespace {
 
-constexpr int64_t kPackedElementsPerThread = 32'768;
+constexpr int64_t kPackedElementsPerPart = 32'768;
 
 /// Called for rows that are final.
 using RowsDone = c10::function_ref<void(int64_t begin, int64_t end)>;
@@ -37,11 +37,13 @@ Matrices part_of(const Matrices& m, const Extent& first, const Extent& most) {
 class Task {
  public:
   /// `packed` holds all of `b`, unless it is null.
-  Task(const Tiles& tiles, const Blocking& blocking, const Matrices& m, const Panels& packed)
+  Task(const Tiles& tiles, const Blocking& blocking, const Matrices& m, const Panels& packed,
+       Lookahead::Cursor* ahead)
       : tiles_(tiles),
         blocking_(blocking),
         m_(m),
         packed_(packed),
+        ahead_(ahead),
         depth_(std::min(blocking.block.depth, m.extent.depth)),
         line_(spread(depth_ * tiles.term())),
         a_scratch_(blocking.pack_a ? blocking.block.rows * line_ : 0),
@@ -124,11 +126,12 @@ class Task {
     for_row_blocks(m, done, [&](const Matrices& x) {
       if (in_place > 0) {
         tiles_.multiply(x.a, tiles_.in_place(x.b), x.c, x.addend,
-                        {x.extent.rows, in_place, x.extent.depth}, blocking_.sum_length);
+                        {x.extent.rows, in_place, x.extent.depth}, blocking_.sum_length, ahead_);
       }
       if (has_rest) {
         const Matrices rest = part_of(x, {.columns = in_place}, x.extent);
-        tiles_.multiply(rest.a, packed, rest.c, rest.addend, rest.extent, blocking_.sum_length);
+        tiles_.multiply(rest.a, packed, rest.c, rest.addend, rest.extent, blocking_.sum_length,
+                        ahead_);
       }
     });
   }
@@ -137,6 +140,7 @@ class Task {
   const Blocking& blocking_;
   const Matrices& m_;
   Panels packed_;
+  Lookahead::Cursor* ahead_;
   int64_t depth_;
   /// From one packed row of `a` to the next.
   int64_t line_;
@@ -153,6 +157,7 @@ struct Run {
   /// Already transposed, if `blocking` says so.
   c10::function_ref<Matrices(int64_t)> matrices;
   Panels packed;
+  const MatMulOperands& operands;
 
   /// With the depth in slices, the sums go to `partials` and not to `c`.
   void run_task(int64_t task, const Partials& partials) const {
@@ -163,25 +168,34 @@ struct Run {
     const Extent first{task / grid.columns % grid.rows * split.task.rows,
                        task % grid.columns * split.task.columns, slice * split.task.depth};
     const Matrices m = part_of(matrices(index), first, split.task);
+    Lookahead lookahead;
+    Lookahead::Cursor* ahead = operands.ahead;
+    if (const int64_t bytes = std::ssize(operands.upcoming); bytes > 0) {
+      const Share share{task, batch * split.tasks()};
+      lookahead.add(operands.upcoming.data() + share.begin(bytes),
+                    share.end(bytes) - share.begin(bytes));
+      ahead = lookahead.start(tiles.steps(m.extent));
+    }
     const Panels b =
         packed.data != nullptr ? packed.at(first.depth, first.columns / tiles.width()) : packed;
     if (grid.depth > 1) {
       Strided sums = partials.first.at(first.rows, first.columns);
       sums.data += ((index * grid.depth) + slice) * partials.stride;
-      Task(tiles, blocking, {m.a, m.b, sums, {}, m.extent}, b).run({});
+      Task(tiles, blocking, {m.a, m.b, sums, {}, m.extent}, b, ahead).run({});
       return;
     }
     if (!blocking.staged) {
-      Task(tiles, blocking, m, b).run({});
+      Task(tiles, blocking, m, b, ahead).run({});
       return;
     }
     const int64_t line = round_up(m.extent.columns * tiles.element(), 64);
     const Scratch scratch(m.extent.rows * line);
     const Strided sums{scratch.data(), line, tiles.element()};
-    Task(tiles, blocking, {m.a, m.b, sums, {}, m.extent}, b).run([&](int64_t begin, int64_t end) {
-      const Matrices rows = part_of(m, {.rows = begin}, {end - begin, m.extent.columns});
-      merge(tiles, {sums.at(begin, 0)}, rows.addend, rows.c, rows.extent);
-    });
+    Task(tiles, blocking, {m.a, m.b, sums, {}, m.extent}, b, ahead)
+        .run([&](int64_t begin, int64_t end) {
+          const Matrices rows = part_of(m, {.rows = begin}, {end - begin, m.extent.columns});
+          merge(tiles, {sums.at(begin, 0)}, rows.addend, rows.c, rows.extent);
+        });
   }
 
   void run(int workers) const {
@@ -240,6 +254,19 @@ struct MatMul::Plan {
     return context.tiles.packed(static_cast<std::byte*>(const_cast<void*>(packed)), extent.depth);
   }
 
+  /// Of `b`: it reads the longest runs that it can.
+  Extent pack_part() const {
+    const int64_t width = context.tiles.width();
+    const int64_t lanes = context.tiles.lanes();
+    const int64_t columns =
+        types.b.strides.back() == 1
+            ? even_part(extent.columns, kPackedElementsPerPart / (2 * lanes), width)
+            : round_up(divide_up(kPackedElementsPerPart, std::max<int64_t>(extent.depth, 1)),
+                       width);
+    return {.columns = columns,
+            .depth = round_up(divide_up(kPackedElementsPerPart, columns), 2 * lanes)};
+  }
+
   /// Whether the kernel can take the operands as they are. Small parts come so often that planning
   /// their tasks took 7% of a step.
   bool is_one_block(const Blocking& blocking, const Extent& part, bool b_is_packed) const {
@@ -260,7 +287,7 @@ struct MatMul::Plan {
       const Tiles& tiles = context.tiles;
       tiles.multiply(m.a,
                      operands.packed_b != nullptr ? panels(operands.packed_b) : tiles.in_place(m.b),
-                     m.c, m.addend, part, blocking.sum_length);
+                     m.c, m.addend, part, blocking.sum_length, operands.ahead);
       return;
     }
     const auto oriented = [&](int64_t index) {
@@ -269,8 +296,10 @@ struct MatMul::Plan {
     };
     const int threads = threaded ? useful_threads(blocking.cycles * static_cast<double>(batch)) : 1;
     const Extent sizes = blocking.transposed ? Extent{part.columns, part.rows, part.depth} : part;
-    const WorkSplit split = choose_work_split(context, blocking, sizes, batch, threads);
-    Run{context.tiles, blocking, split, batch, oriented, panels(operands.packed_b)}.run(threads);
+    const WorkSplit split =
+        choose_work_split(context, blocking, sizes, batch, threads, operands.packed_b != nullptr);
+    Run{context.tiles, blocking, split, batch, oriented, panels(operands.packed_b), operands}.run(
+        threads);
   }
 };
 
@@ -325,18 +354,31 @@ int64_t MatMul::packed_bytes() const {
   return gains ? plan.context.tiles.packed_bytes(plan.extent.depth, plan.extent.columns) : 0;
 }
 
+int64_t MatMul::steps(const ir::Dims& extents) const {
+  return plan_->context.tiles.steps({extents[0], extents[1], extents[2]});
+}
+
 void MatMul::pack(const void* b, void* packed) const {
+  runtime::parallel_tasks(pack_parts(), [&](int64_t part, int) { pack_part(b, packed, part); });
+}
+
+int64_t MatMul::pack_parts() const {
+  const Extent part = plan_->pack_part();
+  return divide_up(plan_->extent.depth, part.depth) *
+         divide_up(plan_->extent.columns, part.columns);
+}
+
+void MatMul::pack_part(const void* b, void* packed, int64_t part) const {
   const Plan& plan = *plan_;
   const Tiles& tiles = plan.context.tiles;
-  const int64_t columns = plan.extent.columns;
-  const int64_t depth = plan.extent.depth;
-  const Strided from = matrix_of(plan.types.b, b, 0);
-  const int64_t width = tiles.width();
-  const int64_t grain = divide_up(kPackedElementsPerThread, std::max<int64_t>(depth * width, 1));
-  runtime::parallel_ranges(divide_up(columns, width), grain, [&](int64_t begin, int64_t end) {
-    tiles.pack(from.at(0, begin * width), plan.panels(packed).at(0, begin), depth,
-               std::min(end * width, columns) - (begin * width), plan.prepacked.b_is_wide);
-  });
+  const Extent most = plan.pack_part();
+  const int64_t across = divide_up(plan.extent.columns, most.columns);
+  const int64_t row = part / across * most.depth;
+  const int64_t column = part % across * most.columns;
+  tiles.pack(matrix_of(plan.types.b, b, 0).at(row, column),
+             plan.panels(packed).at(row, column / tiles.width()),
+             std::min(most.depth, plan.extent.depth - row),
+             std::min(most.columns, plan.extent.columns - column), plan.prepacked.b_is_wide);
 }
 
 }  // namespace stoker::cpu

@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <memory>
 #include <optional>
+#include <span>
 
+#include "cpu/products/lookahead.h"
 #include "jit/jit.h"
 
 namespace stoker::cpu {
@@ -38,6 +40,10 @@ struct MatMulOperands {
   const void* addend = nullptr;
   /// What `MatMul::pack` made of `b`, if anything; `b` is then not read.
   const void* packed_b = nullptr;
+  /// What to fetch meanwhile, if anything: for `MatMul::run_part`, and for the threads of
+  /// `MatMul::run` to share. See Note [Lookahead].
+  products::Lookahead::Cursor* ahead = nullptr;
+  std::span<const std::byte> upcoming;
 };
 
 /// A plan for one product. Cheap to make and to copy, and safe to run from several threads.
@@ -56,11 +62,17 @@ class MatMul {
   /// There are no batch dimensions, and `packed_b` needs the whole depth.
   void run_part(const MatMulOperands& operands, int64_t rows, int64_t depth) const;
 
+  /// As `Tiles::steps`, for so many rows, columns and terms.
+  int64_t steps(const ir::Dims& extents) const;
+
   /// The size of the packed form of `b`, or 0 if the product gains nothing from one. Packing ahead
   /// pays when one `b` serves several calls. Plans with equal types of `b` can share it.
   int64_t packed_bytes() const;
   /// `packed` is aligned to 64 bytes.
   void pack(const void* b, void* packed) const;
+  /// The same in parts that threads can share.
+  int64_t pack_parts() const;
+  void pack_part(const void* b, void* packed, int64_t part) const;
 
  private:
   struct Plan;

@@ -73,11 +73,15 @@ void merge_in_parallel(const Tiles& tiles, const Partials& partials, const Strid
   // A transposed `c` is written in squares.
   const int64_t rows =
       round_up(divide_up(extent.rows, workers), c.column == tiles.element() ? 1 : tiles.lanes());
-  run_tasks(divide_up(extent.rows, rows), workers, [&](int64_t task) {
-    const int64_t first = task * rows;
-    merge(tiles, {partials.first.at(first, 0), partials.count, partials.stride},
-          addend.data != nullptr ? addend.at(first, 0) : addend, c.at(first, 0),
-          {std::min(rows, extent.rows - first), extent.columns});
+  const int64_t down = divide_up(extent.rows, rows);
+  const int64_t columns = round_up(divide_up(extent.columns, workers / down), tiles.lanes());
+  const int64_t across = divide_up(extent.columns, columns);
+  run_tasks(down * across, workers, [&](int64_t task) {
+    const int64_t i = task / across * rows;
+    const int64_t j = task % across * columns;
+    merge(tiles, {partials.first.at(i, j), partials.count, partials.stride},
+          addend.data != nullptr ? addend.at(i, j) : addend, c.at(i, j),
+          {std::min(rows, extent.rows - i), std::min(columns, extent.columns - j)});
   });
 }
 

@@ -177,8 +177,7 @@ class ProductEmitter {
   void prefetch(const Addresses& rows) {
     for (const Pointer row : rows) {
       for (int offset = 0; offset < shape_.vectors * vector_bytes_; offset += 64) {
-        b_.CreateIntrinsic(llvm::Intrinsic::prefetch, {b_.getPtrTy()},
-                           {row + offset, b_.getInt32(0), b_.getInt32(3), b_.getInt32(1)});
+        b_.prefetch(row + offset);
       }
     }
   }
@@ -213,16 +212,21 @@ class ProductEmitter {
     const Index end = (start + sum_length()).at_most(depth());
     return for_segments(start, end, [&](const Segment& segment, Sums before) {
       Values sums(before);
-      const Index done = is_full() ? accumulate_unrolled(rows, b, segment, sums) : first.with(0);
       const Index a_step = left().across();
       const Index b_step = right().row();
-      const auto step = [&](Value* k, Sums partial, bool lone) {
+      const auto step = [&](Value* k, Sums partial, bool lone = false) {
         return multiply_add(rows, segment.a + (a_step * k), b + (segment.b + (b_step * k)), partial,
                             lone);
       };
       const Index whole = segment.depth / depth_step_ * depth_step_;
-      sums = b_.loop(done, whole, depth_step_, sums,
-                     [&](Value* k, Sums partial) { return step(k, partial, false); });
+      Index done = first.with(0);
+      if (is_full() && !has_tables()) {
+        done = accumulate_fetching(whole, sums, step);
+      }
+      if (is_full()) {
+        done = accumulate_unrolled(rows, b, segment, done, sums);
+      }
+      sums = b_.loop(done, whole, depth_step_, sums, step);
       return depth_step_ == 1
                  ? sums
                  : b_.branch(whole < segment.depth, sums, [&] { return step(whole, sums, true); });
@@ -233,9 +237,36 @@ class ProductEmitter {
     return shape_.height == Tiles::kHeight && shape_.vectors == Tiles::vectors_of(b_.target());
   }
 
+  /// All of the depth up to `end` if there is anything to fetch, and otherwise none. Returns how
+  /// much it covered. See Note [Lookahead].
+  Index accumulate_fetching(Index end, Values& sums,
+                            llvm::function_ref<Values(Value*, Sums)> step) {
+    const Pointer cursor = (arguments_ + offsetof(ProductArguments, ahead)).address();
+    const Pointer range = (cursor + offsetof(Lookahead::Cursor, current)).address();
+    Value* fetches = b_.CreateIsNotNull((range + offsetof(Lookahead::Range, end)).address());
+    sums = b_.branch(fetches, sums, [&] {
+      const Index stride = (cursor + offsetof(Lookahead::Cursor, step)).index();
+      Values carried = sums;
+      carried.push_back((range + offsetof(Lookahead::Range, next)).address());
+      carried = b_.loop(end.with(0), end, depth_step_, carried, [&](Value* k, Sums before) {
+        b_.prefetch(before.back(), false);
+        Values after = step(k, before.drop_back());
+        after.push_back(Pointer{&b_, before.back()} + stride);
+        return after;
+      });
+      Value* next = carried.pop_back_val();
+      b_.CreateStore(next, range + offsetof(Lookahead::Range, next));
+      Value* is_spent = b_.CreateICmpUGE(next, (range + offsetof(Lookahead::Range, end)).address());
+      b_.CreateStore(b_.CreateSelect(is_spent, range + sizeof(Lookahead::Range), range),
+                     cursor + offsetof(Lookahead::Cursor, current));
+      return carried;
+    });
+    return end.with(b_.CreateSelect(fetches, end, end.with(0)));
+  }
+
   /// Contiguous rows of `a` and a packed `b` need no arithmetic on addresses. That gained 8% on a
   /// core whose other hardware thread was busy. Returns how much of the depth it covered.
-  Index accumulate_unrolled(const Addresses& rows, Pointer b, const Segment& segment,
+  Index accumulate_unrolled(const Addresses& rows, Pointer b, const Segment& segment, Index done,
                             Values& sums) {
     const int terms = 4 * depth_step_;
     // A panel comes from L2, and Skylake's prefetcher falls behind: a software prefetch gained 5%.
@@ -245,7 +276,8 @@ class ProductEmitter {
     const Index zero = segment.depth.with(0);
     Value* fits = b_.CreateAnd(b_.CreateICmpEQ(left().across(), zero.with(a_step)),
                                b_.CreateICmpEQ(right().row(), zero.with(b_step)));
-    const Index end = zero.with(b_.CreateSelect(fits, segment.depth / terms * terms, zero));
+    const Index end = zero.with(b_.CreateSelect(b_.CreateAnd(fits, b_.CreateIsNull(done)),
+                                                segment.depth / terms * terms, zero));
     sums = b_.loop(zero, end, terms, sums, [&](Value* k, Sums before) {
       Values partial(before);
       for (int i = 0; i < terms; i += depth_step_) {
@@ -256,7 +288,7 @@ class ProductEmitter {
       }
       return partial;
     });
-    return end;
+    return end + done;
   }
 
   Values add_rows(Sums sums, const Addresses& rows, auto offset, Value* mask) {

@@ -21,6 +21,7 @@ struct ProductArguments {
   int64_t last_lanes;
   const Tables::Row* row_table;
   const Tables::Segment* segment_table;
+  Lookahead::Cursor* ahead;
 };
 
 struct TileShape {

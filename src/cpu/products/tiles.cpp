@@ -74,12 +74,15 @@ Tiles::Packer Tiles::add_packer(const Packing& packing, jit::KernelBatch& kernel
 }
 
 void Tiles::run_tiles(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
-                      const Extent& extent, const Tables& tables, int64_t sum_length) const {
+                      const Extent& extent, const Tables& tables, int64_t sum_length,
+                      Lookahead::Cursor* ahead) const {
   // Seven or eight rows take two short tiles, not a tall one and a nearly empty short one.
   int64_t tall = extent.rows / kHeight * kHeight;
   if (const int64_t left = extent.rows - tall; tall > 0 && (left == 1 || left == 2)) {
     tall -= kHeight;
   }
+  Lookahead::Range none;
+  Lookahead::Cursor nothing{&none, 0};
   const int64_t stride = width() * element_;
   const Strided c_panels{c.data, c.row, stride};
   const Strided addend_panels = or_zeros({addend.data, addend.row, stride});
@@ -96,7 +99,8 @@ void Tiles::run_tiles(const Strided& a, const Panels& b, const Strided& c, const
                                     .sum_length = sum_length,
                                     .last_lanes = last_lanes,
                                     .row_table = tables.rows.data() + listed,
-                                    .segment_table = tables.segments.data()});
+                                    .segment_table = tables.segments.data(),
+                                    .ahead = ahead != nullptr ? ahead : &nothing});
     };
     if (tall > 0) {
       rows(tall_[vectors - 1], 0, tall);
@@ -115,14 +119,14 @@ void Tiles::run_tiles(const Strided& a, const Panels& b, const Strided& c, const
 }
 
 void Tiles::multiply(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
-                     const Extent& extent, int64_t sum_length) const {
-  run_tiles(a, b, c, addend, extent, {}, sum_length);
+                     const Extent& extent, int64_t sum_length, Lookahead::Cursor* ahead) const {
+  run_tiles(a, b, c, addend, extent, {}, sum_length, ahead);
 }
 
 void Tiles::multiply(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
                      const Tables& tables, int64_t columns, int64_t sum_length) const {
   run_tiles(a, b, c, addend, {std::ssize(tables.rows), columns, std::ssize(tables.segments)},
-            tables, sum_length);
+            tables, sum_length, nullptr);
 }
 
 void Tiles::multiply_columnwise(const Strided& a, const std::byte* b, const Strided& c,

@@ -17,6 +17,7 @@
 #include <cstddef>
 #include <span>
 
+#include "cpu/products/lookahead.h"
 #include "jit/jit.h"
 #include "support/rounding.h"
 
@@ -65,6 +66,8 @@ struct Extent {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
+
+  bool operator==(const Extent&) const = default;
 };
 
 /// Lets a product gather its rows and its depth from anywhere, so that a convolution reads the
@@ -122,6 +125,10 @@ class Tiles {
   int64_t lanes() const { return lanes_; }
   /// The columns of a panel.
   int64_t width() const { return lanes_ * vectors_; }
+  /// The steps in depth of all the full tiles of a product, as `Lookahead` counts them.
+  int64_t steps(const Extent& extent) const {
+    return extent.rows * (extent.columns / width()) * extent.depth / (kHeight * depth_step_);
+  }
   bool fills_vectors(int64_t columns) const { return (columns & (lanes_ - 1)) == 0; }
 
   /// A matrix with contiguous rows, without packing it.
@@ -140,7 +147,8 @@ class Tiles {
   /// `c = a @ b + addend`. Rows of `c` and `addend` are contiguous; `addend` may be null or `c`.
   /// The registers are added to `c` after every `sum_length` terms.
   void multiply(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
-                const Extent& extent, int64_t sum_length = kWholeSum) const;
+                const Extent& extent, int64_t sum_length = kWholeSum,
+                Lookahead::Cursor* ahead = nullptr) const;
   /// The same by dot products, which is quicker for very few columns. Rows of `a` and columns of
   /// `b` are contiguous; `c` and `addend` have any strides.
   void dot(const Strided& a, const Strided& b, const Strided& c, const Strided& addend,
@@ -179,7 +187,8 @@ class Tiles {
   void run_packer(const Packer& packer, const PackArguments& arguments) const;
   void pack_pairs(const PackArguments& arguments, bool is_wide) const;
   void run_tiles(const Strided& a, const Panels& b, const Strided& c, const Strided& addend,
-                 const Extent& extent, const Tables& tables, int64_t sum_length) const;
+                 const Extent& extent, const Tables& tables, int64_t sum_length,
+                 Lookahead::Cursor* ahead) const;
 
   int64_t source_element_;
   int64_t element_;

@@ -36,7 +36,7 @@ class WeightGradient {
         rows_(input_.channels / shape_.groups),
         columns_(output_.channels / shape_.groups),
         taps_(spec.results[0].sizes[2]) {
-    if (is_depthwise()) {
+    if (is_depthwise() || has_few_rows()) {
       regions_ = regions_of(shape_.slides, Direction::InputToOutput);
     } else {
       runs_ = runs_of(shape_.slides);
@@ -66,6 +66,9 @@ class WeightGradient {
   };
 
   bool is_depthwise() const { return rows_ == 1 && columns_ == 1; }
+
+  /// Too few for a tile, as a network's first layer has.
+  bool has_few_rows() const { return rows_ < Tiles::kHeight && tiles_.fills_vectors(columns_); }
 
   /// The layout of `count` partial sums of a block.
   Partials partials(const Extent& block, int64_t count) const {
@@ -104,13 +107,16 @@ class WeightGradient {
     const auto sum_directly = [&](int64_t index, int64_t slice, std::byte* memory) {
       const auto [operands, extent] = part(index);
       std::memset(memory, 0, layout.stride);
-      accumulate(operands, extent, {slice, slices}, {memory, layout.first.row, size_});
+      const Strided sums{memory, layout.first.row, size_};
+      has_few_rows() ? accumulate_all_taps(operands, extent, {slice, slices}, sums)
+                     : accumulate(operands, extent, {slice, slices}, sums);
     };
+    // Inside a task, it runs on that thread alone.
     const auto finish = [&](int64_t index, std::byte* memory) {
       const auto [operands, extent] = part(index);
       Partials sums = layout;
       sums.first.data = memory;
-      merge(tiles_, sums, {}, operands.weight, {extent.rows * taps_, extent.columns});
+      merge_in_parallel(tiles_, sums, {}, operands.weight, {extent.rows * taps_, extent.columns});
     };
 
     if (slices == 1) {
@@ -144,7 +150,13 @@ class WeightGradient {
         }
       });
     }
-    run_tasks(blocks, workers, [&](int64_t index) { finish(index, at(index, 0)); });
+    run_tasks(blocks, blocks >= slices ? workers : 1,
+              [&](int64_t index) { finish(index, at(index, 0)); });
+  }
+
+  /// The input as an `a`. The pixel that the next output reads is one step on in depth.
+  Strided by_pixels(const Strided& input) const {
+    return {input.data, size_, input.row * shape_.slides.back().stride / tiles_.depth_step()};
   }
 
   void accumulate(const Operands& x, const Extent& extent, Share share, const Strided& sums) const {
@@ -152,9 +164,8 @@ class WeightGradient {
     for (int64_t i = 0; i < extent.rows; ++i) {
       rows.push_back({i, i * taps_});
     }
-    // A pixel is one step in depth.
     const int64_t terms = tiles_.depth_step();
-    const Strided a{x.input.data, size_, x.input.row * shape_.slides.back().stride / terms};
+    const Strided a = by_pixels(x.input);
     const int64_t begin = share.begin(output_.batch * output_.pixels);
     const int64_t end = share.end(output_.batch * output_.pixels);
     const int64_t step = even_part(std::max<int64_t>(end - begin, 1), kPixelBlock, 1);
@@ -175,6 +186,30 @@ class WeightGradient {
         tiles_.multiply(a, packed, sums.at(tap, 0), sums.at(tap, 0), {rows, segments},
                         extent.columns);
       }
+    }
+  }
+
+  /// The rows are the channels of all the taps of a region, and the depth is its pixels.
+  void accumulate_all_taps(const Operands& x, const Extent& extent, Share share,
+                           const Strided& sums) const {
+    const int64_t terms = tiles_.depth_step();
+    const Strided a = by_pixels(x.input);
+    const Panels b = tiles_.in_place({x.output.data, x.output.row / terms});
+    std::vector<Tables::Row> rows;
+    for (const ImageRegion& region : regions_) {
+      rows.clear();
+      for (const ImageRegion::Tap& tap : region.taps) {
+        for (int64_t i = 0; i < extent.rows; ++i) {
+          rows.push_back({(tap.shift * input_.channels) + i, (i * taps_) + tap.index});
+        }
+      }
+      for_pixels(region, input_, output_, share, [&](std::span<const Tables::Row> pixels) {
+        GradientSegments segments;
+        for (const Tables::Row& pixel : pixels) {
+          append(segments, {pixel.a * x.input.row, pixel.c * x.output.row, terms}, a.column, b.row);
+        }
+        tiles_.multiply(a, b, sums, sums, {rows, segments}, extent.columns);
+      });
     }
   }
 
@@ -219,7 +254,7 @@ class WeightGradient {
         });
       }
     });
-    merge(tiles_, sums, {}, x.weight, {taps_, shape_.groups});
+    merge_in_parallel(tiles_, sums, {}, x.weight, {taps_, shape_.groups});
   }
 
   Tiles tiles_;

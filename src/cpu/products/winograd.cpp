@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <limits>
+#include <numeric>
 #include <ranges>
 
 #include "cpu/products/blocking.h"
@@ -161,12 +163,14 @@ Winograd::PixelPeaks Winograd::pixel_peaks(const Strided& data, const Images& im
   return {std::move(peaks), has_zero};
 }
 
-PixelFlags Winograd::level_windows(const PixelPeaks& pixels, const std::array<Axis, 2>& axes,
-                                   int workers) const {
+PixelFlags Winograd::level_windows(const PixelPeaks& pixels,
+                                   const std::array<Axis, 2>& axes) const {
   const Axis down = axes[0];
   const Axis across = axes[1];
   const int64_t lines = from_.batch * down.to;
   PixelFlags level(lines * across.to);
+  constexpr double kCyclesPerPixel = 5;
+  const int workers = useful_threads(kCyclesPerPixel * static_cast<double>(level.size()));
   run_tasks(workers, workers, [&](int64_t task) {
     const Share share{task, workers};
     // Of the three rows that a line reads, with the padding on both sides.
@@ -200,31 +204,57 @@ void Winograd::transform(Transform which, const Addresses16& from, const Address
       &from, &to, bias != nullptr ? bias : zeros_.data(), count * tiles_.element());
 }
 
-/// One panel of each plane. Returns whether those weights suit the method.
-bool Winograd::transform_weight(const Strided& weight, int64_t tap_stride, int64_t first_column,
-                                const Panels& packed, int64_t plane_bytes) const {
-  const int64_t stride = spread(from_.channels * packed.row);
+/// Some rows of one panel of each plane. Gives the peak of each tap, or 0 if it has a zero.
+Winograd::TapPeaks Winograd::transform_weight(const Strided& weight, int64_t tap_stride,
+                                              const Extent& extent, const Panels& packed,
+                                              int64_t plane_bytes) const {
+  const int64_t stride = spread(extent.rows * packed.row);
   const Scratch scratch(kPlanes * stride);
   const Addresses16 taps = spaced(scratch.data(), stride);
   const auto of_tap = [&](int64_t tap) {
-    return tiles_.packed(taps[flips_ ? kTaps - 1 - tap : tap], from_.channels);
+    return tiles_.packed(taps[flips_ ? kTaps - 1 - tap : tap], extent.rows);
   };
-  const int64_t columns = std::min(tiles_.width(), to_.channels - first_column);
-  pack_taps(tiles_, {weight.at(0, first_column), tap_stride, kTaps}, of_tap, from_.channels,
-            columns);
-  Peaks peaks;
+  pack_taps(tiles_, {weight, tap_stride, kTaps}, of_tap, extent.rows, extent.columns);
+  TapPeaks peaks;
   for (int64_t tap = 0; tap < kTaps; ++tap) {
     const Magnitudes found =
-        magnitudes_({taps[tap], packed.row, tiles_.element()}, from_.channels, columns);
-    if (found.least == 0) {
+        magnitudes_({taps[tap], packed.row, tiles_.element()}, extent.rows, extent.columns);
+    peaks[tap] = found.least == 0 ? 0 : found.greatest;
+  }
+  transform(Transform::FromWeight, taps, spaced(packed.data, plane_bytes),
+            extent.rows * tiles_.width());
+  return peaks;
+}
+
+bool Winograd::transform_weights(const Strided& weight, int64_t tap_stride, const Panels& packed,
+                                 int64_t plane_bytes, int workers) const {
+  const int64_t rows = tiles_.lanes();
+  const int64_t down = from_.channels / rows;
+  std::vector<TapPeaks> parts(down * divide_up(to_.channels, tiles_.width()));
+  run_tasks(std::ssize(parts), workers, [&](int64_t part) {
+    const int64_t row = part % down * rows;
+    const int64_t column = part / down * tiles_.width();
+    parts[part] = transform_weight(weight.at(row, column), tap_stride,
+                                   {rows, std::min(tiles_.width(), to_.channels - column)},
+                                   packed.at(row, part / down), plane_bytes);
+  });
+  // The taps of each panel must be level.
+  for (int64_t first = 0; first < std::ssize(parts); first += down) {
+    Peaks peaks;
+    for (int64_t tap = 0; tap < kTaps; ++tap) {
+      const auto [least, greatest] =
+          std::ranges::minmax(std::span(parts).subspan(first, down), {},
+                              [&](const TapPeaks& part) { return part[tap]; });
+      if (least[tap] == 0) {
+        return false;
+      }
+      peaks.add(Peaks(greatest[tap]));
+    }
+    if (!peaks.are_level()) {
       return false;
     }
-    peaks.add(Peaks(found.greatest));
   }
-  transform(Transform::FromWeight, taps,
-            spaced(packed.at(0, first_column / tiles_.width()).data, plane_bytes),
-            from_.channels * tiles_.width());
-  return peaks.are_level();
+  return true;
 }
 
 PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_t tap_stride,
@@ -235,27 +265,28 @@ PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_
   const auto packed = [&](int64_t plane) {
     return tiles_.packed(weights.data() + (plane * plane_bytes), from_.channels);
   };
-  std::atomic<bool> suits = true;
-  run_tasks(divide_up(to_.channels, tiles_.width()), workers, [&](int64_t panel) {
-    if (suits &&
-        !transform_weight(weight, tap_stride, panel * tiles_.width(), packed(0), plane_bytes)) {
-      suits = false;
-    }
-  });
-  PixelFlags done = suits ? level_windows(pixel_peaks(from, from_, workers), axes_, workers)
+  const bool suits = transform_weights(weight, tap_stride, packed(0), plane_bytes, workers);
+  PixelFlags done = suits ? level_windows(pixel_peaks(from, from_, workers), axes_)
                           : PixelFlags(to_.batch * to_.pixels);
   if (std::ranges::none_of(done, std::identity())) {
     return done;
   }
 
-  const int64_t tasks = round_up(divide_up(squares(), kSquareBlock), workers);
-  const int64_t block = round_up(divide_up(squares(), tasks), Tiles::kHeight);
+  // Threads that have few squares each would all read every weight, so they share the channels too.
+  const int64_t column_blocks = divide_up(to_.channels, kColumnBlock);
+  const int64_t least_down = divide_up(squares(), kSquareBlock);
+  const int64_t across =
+      std::gcd(column_blocks, std::bit_floor<uint64_t>(std::max<int64_t>(workers / least_down, 1)));
+  const int64_t down = round_up(least_down, workers / across);
+  const int64_t block = divide_up(squares(), down);
   auto* zeros = const_cast<std::byte*>(zeros_.data());
   // See Note [Short sums].
   const int64_t sum_length = flips_ ? kWholeSum : std::max(kShortSum / 2, from_.channels / 4);
-  run_tasks(divide_up(squares(), block), workers, [&](int64_t task) {
-    const int64_t first = task * block;
-    const int64_t count = std::min(block, squares() - first);
+  run_tasks(down * across, workers, [&](int64_t task) {
+    const Share share{task / across, down};
+    const Share channels{task % across, across};
+    const int64_t first = share.begin(squares());
+    const int64_t count = share.end(squares()) - first;
     const Planes inputs(block, from_.channels, size);
     const Planes products(block, kColumnBlock, size);
     const Scratch discarded(kColumnBlock * size);
@@ -263,7 +294,8 @@ PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_
       transform(Transform::FromInput, pixels_of(first + i, from, true, zeros), inputs.row(i),
                 from_.channels);
     }
-    for (int64_t j = 0; j < to_.channels; j += kColumnBlock) {
+    for (int64_t j = channels.begin(column_blocks) * kColumnBlock;
+         j < channels.end(column_blocks) * kColumnBlock; j += kColumnBlock) {
       const int64_t columns = std::min(kColumnBlock, to_.channels - j);
       for (int64_t plane = 0; plane < kPlanes; ++plane) {
         tiles_.multiply(inputs[plane], packed(plane).at(0, j / tiles_.width()), products[plane], {},
@@ -282,9 +314,8 @@ PixelFlags Winograd::convolve(const Strided& from, const Strided& weight, int64_
 bool Winograd::suits_weight_gradient(const Strided& from, const Strided& to, int workers) const {
   const PixelPeaks gradient = pixel_peaks(to, to_, workers);
   return !gradient.has_zero &&
-         are_all_set(
-             level_windows(gradient, {axes_[0].reversed(), axes_[1].reversed()}, workers)) &&
-         are_all_set(level_windows(pixel_peaks(from, from_, workers), axes_, workers));
+         are_all_set(level_windows(gradient, {axes_[0].reversed(), axes_[1].reversed()})) &&
+         are_all_set(level_windows(pixel_peaks(from, from_, workers), axes_));
 }
 
 bool Winograd::weight_gradient(const Strided& from, const Strided& to, const Extent& extent,

@@ -78,12 +78,15 @@ class Winograd {
   };
   PixelPeaks pixel_peaks(const Strided& data, const Images& images, int workers) const;
   /// For each pixel that `axes` lead to, whether the `pixels` of its window are level.
-  PixelFlags level_windows(const PixelPeaks& pixels, const std::array<Axis, 2>& axes,
-                           int workers) const;
+  PixelFlags level_windows(const PixelPeaks& pixels, const std::array<Axis, 2>& axes) const;
   void transform(Transform which, const Addresses16& from, const Addresses16& to, int64_t count,
                  const std::byte* bias = nullptr) const;
-  bool transform_weight(const Strided& weight, int64_t tap_stride, int64_t first_column,
-                        const Panels& packed, int64_t plane_bytes) const;
+  using TapPeaks = std::array<double, 9>;
+  TapPeaks transform_weight(const Strided& weight, int64_t tap_stride, const Extent& extent,
+                            const Panels& packed, int64_t plane_bytes) const;
+  /// Returns whether they suit the method.
+  bool transform_weights(const Strided& weight, int64_t tap_stride, const Panels& packed,
+                         int64_t plane_bytes, int workers) const;
 
   Tiles tiles_;
   std::array<Axis, 2> axes_;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cpu/run/long_columns.h"
+#include "cpu/run/streams.h"
 #include "loops/describe.h"
 #include "runtime/combine.h"
 #include "support/check.h"
@@ -105,7 +106,8 @@ Address Binder::home_of(loops::BufferId id) {
     case Home::Input:
       return {.base = kFirstInputBase + index};
     case Home::Output:
-      outputs_[index] = {buffer.bytes, range.first};
+      outputs_[index] = {buffer.bytes,
+                         range.first < 0 ? range.first : schedule_->waves[range.first].first};
       return {.base = plan_.interface.first_output_base() + index};
     case Home::Literal:
       return {.base = plan_.interface.first_literal_base() + index};
@@ -117,12 +119,17 @@ Address Binder::home_of(loops::BufferId id) {
   }
   // Even an empty buffer has an address of its own.
   buffer_bytes_.push_back(buffer.bytes == 0 ? ir::Size(1) : buffer.bytes);
-  return plan_.allocate({.first = range.first, .last = range.last});
+  return allocate_for(range.first, range.last);
+}
+
+Address Binder::allocate_for(int32_t first, int32_t last) {
+  return plan_.allocate(
+      {.first = schedule_->waves[first].first, .last = schedule_->waves[last].last});
 }
 
 void Binder::add_stage(const Chain& chain, jit::KernelBatch& kernels) {
   const auto at = static_cast<int32_t>(plan_.stages.size());
-  Stage stage{.scratch = plan_.allocate({.first = at, .last = at})};
+  Stage stage{.wave_length = schedule_->waves[at].last - at + 1, .scratch = allocate_for(at, at)};
   bool is_symbolic = false;
   for (const Chain::Member& member : chain.members) {
     const loops::Step& step = lowered_.steps[member.step];
@@ -151,6 +158,7 @@ void Binder::bind_stages(std::span<const int32_t> stages) {
     bind_stage(at);
   }
   packs_.bind(plan_);
+  assign_next_weights(plan_, lowered_, conditions_);
   place_allocations();
   plan_.values.assign(conditions_.values.begin(), conditions_.values.end());
 }
@@ -166,6 +174,7 @@ void Binder::bind_stage(int32_t at) {
   for (size_t i = 0; i < chain.members.size(); ++i) {
     bind_command(chain.members[i].cut, units, stage.commands[i], stage);
   }
+  assign_streams(stage, chain, lowered_, conditions_);
 }
 
 Address Binder::allocate_per_worker(int64_t bytes, const Stage& stage) {
@@ -222,7 +231,9 @@ void Binder::bind_command(const Cut& cut, int64_t units, Command& command, Stage
   } else if (step.is_product()) {
     MatMulTypes types = types_of(step, is_tiled ? step.rank() - 3 : 0, conditions_.values);
     if (!command.totals.empty()) {
+      // It sums a tile at a time, so what it spends on `c` counts for each.
       types.addend = types.c;
+      types.a.sizes[1] = types.b.sizes[0] = stage.tiling.largest * command.per_unit;
     }
     command.product = command.product->with_types(std::move(types));
   } else if (step.routine()->bind) {

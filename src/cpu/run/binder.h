@@ -27,6 +27,8 @@ class Binder {
 
  private:
   Address home_of(loops::BufferId id);
+  /// Of no bytes yet, for these stages and the rest of their waves.
+  Address allocate_for(int32_t first, int32_t last);
   void add_stage(const Chain& chain, jit::KernelBatch& kernels);
 
   void bind_stages(std::span<const int32_t> stages);

@@ -68,6 +68,16 @@ struct Command {
   std::optional<MatMul> product;
   /// Null unless `b` is packed ahead.
   Address packed;
+  /// What this product and those right after it fetch ahead, and their `MatMul::steps`.
+  struct Stream {
+    Address address;
+    bool is_of_next_tile;
+  };
+  std::vector<Stream> streams;
+  int64_t steps_per_unit = 0;
+  /// For a product that runs alone: the weight of the next such.
+  Address next_weight;
+  int64_t next_weight_bytes = 0;
   /// Of a routine that is bound to sizes.
   loops::Routine::Function routine;
 
@@ -94,6 +104,8 @@ struct Stage {
   std::vector<Pack> packs;
   std::vector<Command> commands;
   Tiling tiling;
+  /// The stages of its wave, from this one on.
+  int32_t wave_length = 1;
   /// The elements of all its partial totals.
   int64_t partial_elements = 0;
   /// Of the buffers that exist only a tile at a time.
@@ -152,5 +164,7 @@ struct Plan {
 /// `bases` is as `Base` says. A draw is left to `DrawQueue`.
 loops::Failure run_stage(const Stage& stage, std::span<std::byte* const> bases,
                          ir::SymbolValues values);
+void run_wave(std::span<const Stage> stages, std::span<std::byte* const> bases,
+              ir::SymbolValues values);
 
 }  // namespace stoker::cpu

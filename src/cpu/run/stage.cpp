@@ -1,5 +1,6 @@
-// Runs one stage of a plan.
+// Runs one stage of a plan, or one wave.
 
+#include "cpu/products/blocking.h"
 #include "cpu/run/long_columns.h"
 #include "cpu/run/plan.h"
 #include "runtime/combine.h"
@@ -10,6 +11,9 @@ namespace {
 
 using Bases = std::span<std::byte* const>;
 using Pointers = c10::SmallVector<void*, 32>;
+
+/// The tasks into which a thread's work in a wave is cut, so that others can take some.
+constexpr int64_t kWaveParts = 7;
 
 /// A tile on a thread.
 struct Place {
@@ -55,12 +59,17 @@ void run_batch(const Command& command, const ir::Dims& extents, int axis, std::a
 }
 
 void run_product(const Command& command, const ir::Dims& extents, const Pointers& pointers,
-                 const Place& place) {
+                 const Place& place, products::Lookahead::Cursor* ahead) {
   MatMulOperands operands{
-      pointers[loops::Product::A], pointers[loops::Product::B], pointers[loops::Product::C],
+      pointers[loops::Product::A],
+      pointers[loops::Product::B],
+      pointers[loops::Product::C],
       pointers.size() > loops::Product::Addend ? pointers[loops::Product::Addend] : nullptr,
-      place(command.packed)};
+      place(command.packed),
+      ahead};
   if (command.axis < 0) {
+    operands.upcoming = {static_cast<const std::byte*>(place(command.next_weight)),
+                         static_cast<size_t>(command.next_weight_bytes)};
     return command.product->run(operands);
   }
   if (extents.size() > 3) {
@@ -131,25 +140,63 @@ void finish(const Stage& stage, const Command& command, const Total& total, Base
   }
 }
 
-void finish_partials(const Stage& stage, Bases bases) {
+void finish_partials(std::span<const Stage> stages, Bases bases) {
   // Enough elements to pay for waking the threads again.
   constexpr int64_t kManyElements = 65'536;
-  const int64_t threads = stage.tiling.threads();
-  const int64_t parts = stage.partial_elements * (threads - 1) > kManyElements ? threads : 1;
+  int64_t elements = 0;
+  int64_t threads = 1;
+  for (const Stage& stage : stages) {
+    elements += stage.partial_elements * (stage.tiling.threads() - 1);
+    threads = std::max(threads, stage.tiling.threads());
+  }
+  const int64_t parts = elements > kManyElements ? threads : 1;
   runtime::parallel_tasks(parts, [&](int64_t part, int /*worker*/) {
-    for (const Command& command : stage.commands) {
-      for (const Total& total : command.totals) {
-        if (total.is_partial) {
-          finish(stage, command, total, bases, part, parts);
+    for (const Stage& stage : stages) {
+      for (const Command& command : stage.commands) {
+        for (const Total& total : command.totals) {
+          if (total.is_partial) {
+            finish(stage, command, total, bases, part, parts);
+          }
         }
       }
     }
   });
 }
 
+products::Lookahead::Cursor* look_ahead(const Command& command, const Place& place,
+                                        products::Lookahead& lookahead) {
+  for (const auto& [address, is_of_next_tile] : command.streams) {
+    const int64_t bytes = place.units * address.per_unit;
+    // It may lie beyond the buffer, which does a prefetch no harm.
+    Address first = address;
+    first.offset += is_of_next_tile ? bytes : 0;
+    lookahead.add(place(first), bytes);
+  }
+  return lookahead.start(place.units * command.steps_per_unit);
+}
+
+void run_packs(const Stage& stage, const Place& whole) {
+  // Where each pack's parts end, among all.
+  c10::SmallVector<int64_t, 16> ends{0};
+  int64_t bytes = 0;
+  for (const Pack& pack : stage.packs) {
+    ends.push_back(ends.back() + pack.product.pack_parts());
+    bytes += pack.product.packed_bytes();
+  }
+  // A vector of 64 bytes takes some eight cycles.
+  const int workers = products::useful_threads(static_cast<double>(bytes) / 8);
+  products::run_tasks(ends.back(), workers, [&](int64_t part) {
+    const auto index = std::ranges::upper_bound(ends, part) - ends.begin() - 1;
+    const Pack& pack = stage.packs[index];
+    pack.product.pack_part(whole(pack.from), whole(pack.to), part - ends[index]);
+  });
+}
+
 void run_tile(const Stage& stage, const Place& place) {
   Pointers pointers;
   ir::Dims tile_extents;
+  std::optional<products::Lookahead> lookahead;
+  products::Lookahead::Cursor* ahead = nullptr;
   for (const Command& command : stage.commands) {
     place.resolve(command, pointers);
     const ir::Dims* extents = &command.extents;
@@ -164,7 +211,10 @@ void run_tile(const Stage& stage, const Place& place) {
       clear(total, pointers[total.access], place, command.axis >= 0);
     }
     if (command.product) {
-      run_product(command, *extents, pointers, place);
+      if (!command.streams.empty()) {
+        ahead = look_ahead(command, place, lookahead.emplace());
+      }
+      run_product(command, *extents, pointers, place, ahead);
     } else {
       run_loop(command, *extents, pointers, place);
     }
@@ -200,8 +250,8 @@ loops::Failure run_stage(const Stage& stage, Bases bases, ir::SymbolValues value
     return (routine->bind ? first.routine : routine->run)({pointers.data(), pointers.size()});
   }
 
-  for (const Pack& pack : stage.packs) {
-    pack.product.pack(whole(pack.from), whole(pack.to));
+  if (!stage.packs.empty()) {
+    run_packs(stage, whole);
   }
   const Tiling& tiling = stage.tiling;
   if (tiling.threads() == 1) {
@@ -216,9 +266,28 @@ loops::Failure run_stage(const Stage& stage, Bases bases, ir::SymbolValues value
     });
   }
   if (stage.partial_elements > 0) {
-    finish_partials(stage, bases);
+    finish_partials({&stage, 1}, bases);
   }
   return std::nullopt;
+}
+
+void run_wave(std::span<const Stage> stages, Bases bases, ir::SymbolValues values) {
+  const Place whole{bases, values};
+  // A thread takes the same share of each stage, but for those of fewer shares, which are dealt
+  // out.
+  const int64_t threads = runtime::thread_count();
+  runtime::parallel_tasks(threads * kWaveParts, [&](int64_t task, int /*worker*/) {
+    const int64_t thread = task / kWaveParts;
+    int64_t dealt = 0;
+    for (auto i = static_cast<size_t>(task % kWaveParts); i < stages.size(); i += kWaveParts) {
+      const int64_t shares = stages[i].tiling.threads();
+      const int64_t first = shares < threads ? std::exchange(dealt, (dealt + shares) % threads) : 0;
+      for (int64_t share = (thread + threads - first) % threads; share < shares; share += threads) {
+        run_share(stages[i], whole, share);
+      }
+    }
+  });
+  finish_partials(stages, bases);
 }
 
 }  // namespace stoker::cpu

@@ -6,6 +6,7 @@
 
 #include "cpu/kernels/loop_kernel.h"
 #include "loops/sizes.h"
+#include "support/rounding.h"
 
 namespace stoker::cpu {
 namespace {
@@ -65,12 +66,18 @@ Cuts cuts_of_product(const loops::Step& step, const Conditions& conditions) {
   return cuts;
 }
 
-/// The penalty of a cut of a loop, or nothing if it is not allowed.
-std::optional<int> drawbacks(const loops::Step& step, const Cut& cut,
-                             const loops::LoweredGraph& lowered, const Conditions& conditions) {
+/// The penalty of a cut of a loop, and then the percentage of their time that threads would idle.
+using Drawbacks = std::pair<int, int64_t>;
+
+/// Nothing if the cut is not allowed.
+std::optional<Drawbacks> drawbacks(const loops::Step& step, const Cut& cut,
+                                   const loops::LoweredGraph& lowered,
+                                   const Conditions& conditions) {
   const ir::SymbolValues values = conditions.values;
   const int64_t extent = step.extents[cut.axis].at(values);
-  int count = is_balanced(extent, conditions.threads) ? 0 : 1;
+  const int64_t pieces = cut.axis == step.rank() - 1 ? divide_up(extent, kLineElements) : extent;
+  int count = is_balanced(pieces, conditions.threads) ? 0 : 1;
+  const int64_t idle = count * (100 - (100 * pieces / round_up(pieces, conditions.threads)));
   for (size_t i = 0; i < step.accesses.size(); ++i) {
     const loops::Access& access = step.accesses[i];
     const bool collides = access.writes() && access.map.strides[cut.axis] == 0;
@@ -90,7 +97,7 @@ std::optional<int> drawbacks(const loops::Step& step, const Cut& cut,
       return std::nullopt;  // A tile could not clear its own part.
     }
   }
-  return count;
+  return Drawbacks{count, idle};
 }
 
 }  // namespace
@@ -104,15 +111,14 @@ Cuts cuts_of(const loops::Step& step, const loops::LoweredGraph& lowered,
     return {cut_along(step, 0)};
   }
   Cuts cuts;
-  c10::SmallVector<int, 2> ranks;
+  c10::SmallVector<Drawbacks, 2> ranks;
   for (int axis = 0; axis < step.rank(); ++axis) {
-    // Threads that share short rows fetch each other's cache lines, so that is a last resort.
-    if (axis == step.rank() - 1 && step.extents[axis].at(conditions.values) < kLongRow &&
-        !ranks.empty() && ranks.front() == 0) {
-      break;
-    }
     Cut cut = cut_along(step, axis);
-    if (const std::optional<int> rank = drawbacks(step, cut, lowered, conditions)) {
+    const std::optional<Drawbacks> rank = drawbacks(step, cut, lowered, conditions);
+    // Threads that share short rows fetch each other's cache lines, so that is a last resort.
+    const bool shares_rows =
+        axis == step.rank() - 1 && step.extents[axis].at(conditions.values) < kLongRow;
+    if (rank && !(shares_rows && !ranks.empty() && ranks.front() <= *rank)) {
       const auto position = std::ranges::upper_bound(ranks, *rank) - ranks.begin();
       ranks.insert(ranks.begin() + position, *rank);
       cuts.insert(cuts.begin() + position, std::move(cut));

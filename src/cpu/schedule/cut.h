@@ -15,6 +15,9 @@ struct Conditions {
   ir::SymbolValues values;
 };
 
+/// A cache line of f32, and whole vectors on every target. Threads share no such part of a row.
+constexpr int64_t kLineElements = 16;
+
 struct Cut {
   int axis = 0;
   /// For each access, see Note [Periods].

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/schedule/waves.h"
 #include "loops/allocation.h"
 
 namespace stoker::cpu {
@@ -167,6 +168,7 @@ Schedule make_schedule(const loops::LoweredGraph& lowered, const Conditions& con
       }
     }
   }
+  form_waves(lowered, conditions, schedule);
   return schedule;
 }
 

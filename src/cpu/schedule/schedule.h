@@ -28,7 +28,15 @@ struct Schedule {
     int32_t own;
   };
 
+  /// Chains, both included. See Note [Waves].
+  struct Wave {
+    int32_t first;
+    int32_t last;
+  };
+
   std::vector<Chain> chains;
+  /// By chain. One that is in none is a wave of its own.
+  std::vector<Wave> waves;
   /// In order.
   std::vector<Draw> draws;
   /// By chain.

@@ -12,16 +12,17 @@ namespace {
 
 /// Waking the other threads and waiting for them takes about 3,000 cycles, and data that another
 /// core wrote costs as much again.
-constexpr int64_t kLeastCyclesPerThread = 16'000;
+constexpr int64_t kLeastCyclesToShare = 32'000;
+/// Once that is paid for, a further thread costs little.
+constexpr int64_t kLeastCyclesPerThread = 2'000;
 /// A tile needs this many cycles of work for each step to amortise the kernel calls.
 constexpr int64_t kLeastCyclesPerCall = 1'500;
 constexpr int64_t kCyclesPerLoneTile = 200'000;
 /// A whole number of register tiles and of vectors.
 constexpr int64_t kProductRows = 48;
-/// A cache line of f32, and whole vectors on every target.
-constexpr int64_t kLineElements = 16;
-/// Updating so many elements of a table takes ten times as long as skipping one index.
-constexpr int64_t kElementsPerIndex = 32;
+
+/// Beside the update of so many elements of a table, skipping one index costs about 2%.
+constexpr int64_t kElementsPerIndex = 256;
 
 /// The work of a chain, and its members' constraints on the size of a tile, in units.
 struct TileConstraints {
@@ -55,7 +56,7 @@ TileConstraints constraints_of(const Chain& chain, const loops::LoweredGraph& lo
         // A `b` that does not stay in the cache is fetched again for every tile.
         const bool b_is_large = bytes_of(step.accesses[loops::Product::B], step, values) >
                                 conditions.target.l2_bytes / 4;
-        const int64_t rows = cut.axis == 0 && b_is_large ? 2 * kProductRows : kProductRows;
+        const int64_t rows = cut.axis == 0 && b_is_large ? 4 * kProductRows : kProductRows;
         constraints.least = std::max(constraints.least, divide_up(rows, per_unit));
         constraints.tile_granule =
             std::lcm(constraints.tile_granule, units_for_multiple(kProductRows));
@@ -95,7 +96,9 @@ Tiling choose_tiling(const Chain& chain, int64_t private_bytes, const loops::Low
   const auto members = std::ssize(chain.members);
 
   int64_t threads =
-      std::clamp<int64_t>(constraints.cycles / kLeastCyclesPerThread, 1, conditions.threads);
+      constraints.cycles < kLeastCyclesToShare
+          ? 1
+          : std::min<int64_t>(constraints.cycles / kLeastCyclesPerThread, conditions.threads);
   // With few rows, each expensive, load balance is worth a partial vector in the steps that are
   // vectorised across rows.
   int64_t granule = constraints.share_granule;

@@ -56,22 +56,22 @@ struct Loss {
 
 /// As `CrossEntropyOptions::chunk_rows`.
 int64_t chunk_rows(const Loss& loss) {
-  // Each chunk passes over the weight and its gradient, which takes a tenth of the time at 128
-  // rows.
-  constexpr int64_t kChunkBytes = int64_t{16} << 20;
+  // Each chunk passes over the weight and its gradient, which costs 3% more at 128 rows than at
+  // 256.
+  constexpr int64_t kLeastRows = 256;
   constexpr int64_t kMostRows = 512;
+  constexpr int64_t kChunkBytes = int64_t{16} << 20;
   const ir::Size rows = loss.input.type.sizes[0];
   const ir::Sizes& weight = loss.weight.type.sizes;
   if (!loss.slopes) {
     return kMostRows;
   }
-  const bool has_weight_gradient = loss.results[kOfWeight].has_value();
-  if (has_weight_gradient && !loss.is_weight_gradient_transposed && rows.is_constant() &&
+  if (loss.results[kOfWeight] && !loss.is_weight_gradient_transposed && rows.is_constant() &&
       weight[1].is_constant() && round_up(rows, 16) <= weight[1]) {
     return 0;
   }
   const int64_t fit = kChunkBytes / 4 / loops::estimate(weight[0]) / 64 * 64;
-  const int64_t wanted = std::clamp<int64_t>(fit, has_weight_gradient ? 256 : 128, kMostRows);
+  const int64_t wanted = std::clamp<int64_t>(fit, kLeastRows, kMostRows);
   return rows.is_constant() ? std::min(wanted, round_up(int64_t{rows}, 64)) : wanted;
 }
 
