@@ -32,7 +32,7 @@ REPLAYS = 3
 MOST_VARIATIONS = 8
 NEW_VARIATIONS = 2
 PINNED = "pinned"
-THREAD_COUNTS = (1, 2, 3, 4, 7)
+THREAD_COUNTS = (1, 2, 3, 4, 7, 64)
 # Vectors, register tiles, and blocks for the caches.
 BLOCK_SIZES = (4, 6, 8, 16, 32, 48, 64, 128, 192, 256, 1056)
 # Bounds on a layer, so that its float64 run takes a fraction of a second.
@@ -263,6 +263,33 @@ def attention(g: Layer) -> str:
     return f"F.scaled_dot_product_attention({', '.join(operands)}, {options})"
 
 
+def masked_attention(g: Layer) -> str:
+    """With dropout or by hand, so that it reaches stoker as products and a softmax."""
+    batch, heads, queries, keys, width = g.sizes(3, 4, 200, 400, 100, product=MOST_ELEMENTS * 10)
+    batch, queries, keys = g.varying(batch, queries + 15, keys + 31)
+    # Peaked, as a trained model's scores are.
+    query = f"{g.tensor(batch, heads, queries, width)} * {g.choice([1, 1, 20])}"
+    key, value = g.tensor(batch, heads, keys, width), g.tensor(batch, heads, keys, g.size(100))
+    lengths = "torch.randint(sizes[3], (sizes[0], 1, 1, 1))"
+    shown = g.given(
+        [batch, 1, g.choice([1, queries]), keys],
+        f"(torch.arange(sizes[3]) {g.choice(['<=', '>='])} {lengths}).expand(sizes)",
+    )
+    dropout = g.choice([0.1, 0.5])
+    if g.chance():
+        masking = g.choice(["None", shown, "is_causal=True"])
+        return f"F.scaled_dot_product_attention({query}, {key}, {value}, {masking}, dropout_p={dropout})"
+    scores = f"({query} @ {key}.mT / {width**0.5:.3g})"
+    scores = g.choice(
+        [
+            scores,
+            f"{scores}.masked_fill(~{shown}, -torch.inf)",
+            f"({scores} + {shown}.to({key}).log())",
+        ]
+    )
+    return f"F.dropout({scores}.softmax(-1), {g.choice([0.0, dropout])}) @ {value}"
+
+
 def row_norm(g: Layer) -> str:
     sizes = g.sizes(9, 300, 3000)
     sizes[-1] += 2  # A shorter row's gradient is all cancellation.
@@ -320,6 +347,21 @@ def embedding(g: Layer) -> str:
     # A round of message passing.
     messages = g.activated(f"{table}[{index}.flatten()]")
     return f"{table}.index_add(0, {g.indices(rows, batch * length)}, {messages})"
+
+
+def vocabulary(g: Layer) -> str:
+    """A table that is large beside the rows that are read, and perhaps a projection onto it."""
+    words, width = g.randint(2048, 5000), g.randint(14, 40)
+    [rows] = g.varying(g.randint(700, 1100))
+    table = g.tensor(words, width, fan_in=g.choice([width, 1]))
+    x = g.activated(f"F.embedding({g.indices(words, rows)}, {table})")
+    if g.chance(0.3):
+        return x
+    weight = table if g.chance() else g.tensor(words, width, fan_in=width)
+    targets = g.indices(words + 100, rows)
+    options = f"ignore_index={words}, reduction={g.choice(['mean', 'sum', 'none'])!r}"
+    logits = f"F.linear({x}, {weight}, {g.optional(words)})"
+    return f"F.cross_entropy({logits}, {targets}.clamp(max={words}), {options})"
 
 
 def recurrent(g: Layer) -> str:
@@ -385,10 +427,12 @@ KINDS: list[Callable[[Layer], str]] = [
     transposed_convolution,
     winograd_convolution,
     attention,
+    masked_attention,
     row_norm,
     channel_norm,
     pooling,
     embedding,
+    vocabulary,
     recurrent,
     loss,
     reduction,
