@@ -17,7 +17,6 @@
 #include <numbers>
 
 #include "jit/jit.h"
-#include "jit/negligible.h"
 #include "support/check.h"
 
 namespace stoker::jit {
@@ -340,9 +339,9 @@ Value* transcendental(VectorBuilder& b, Op op, llvm::ArrayRef<Value*> operands) 
                       operands);
 }
 
-Value* softmax_weight(VectorBuilder& b, Value* x) {
+Value* softmax_weight(VectorBuilder& b, Value* x, double least_weight) {
   const Real power{&b, x};
-  const double least = std::log(negligible_weight(power.format().real));
+  const double least = std::log(least_weight);
   const Exponential e(power.at_least(least), power.format().bias);
   const Real scale = power_of_two(e.exponent);
   return e.fraction.times_plus(scale, scale).unless(power < least, 0.0).value;

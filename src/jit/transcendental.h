@@ -8,8 +8,9 @@ namespace stoker::jit {
 /// libm.
 llvm::Value* transcendental(VectorBuilder& b, ir::Op op, llvm::ArrayRef<llvm::Value*> operands);
 
-/// exp(x) for an x that is not positive, or 0 if that is negligible. See Note [Negligible weights].
-llvm::Value* softmax_weight(VectorBuilder& b, llvm::Value* x);
+/// exp(x) for an x that is not positive, or 0 if that is below `least_weight`, a normal number. It
+/// never meets a denormal.
+llvm::Value* softmax_weight(VectorBuilder& b, llvm::Value* x, double least_weight);
 
 /// Calls a scalar function that the linker knows, once for each lane.
 llvm::Value* call_by_lane(VectorBuilder& b, llvm::StringRef name, llvm::Type* result,

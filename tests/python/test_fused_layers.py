@@ -1,6 +1,9 @@
 """Attention that is spelled out, and a projection with its cross-entropy, become one call each."""
 
+import ctypes
+import functools
 import math
+import platform
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import stoker
+from stoker import _C
 
 
 def with_gradients(function):
@@ -201,6 +205,59 @@ def test_cross_entropy_under_autocast(rows):
 
     has_tiles = "amx_bf16" in Path("/proc/cpuinfo").read_text()
     check(loss, *head(rows, 19), calls=[] if has_tiles else LOSS, rtol=0.03, atol=0.03)
+
+
+def test_logits_overflow_in_float16_as_eagers_do(rows):
+    def loss(x, weight, bias, targets):
+        with torch.autocast("cpu", torch.float16):
+            return F.cross_entropy(F.linear(x, weight, bias), targets, reduction="none")
+
+    x, weight, bias, targets = (each.detach() for each in head(rows, 8))
+    x[1] = 6e4
+    step = check(loss, x, weight, bias, targets, calls=LOSS, rtol=0.01, atol=0.01)
+    assert step(x, weight, bias, targets)[0].isnan().nonzero().tolist() == [[1]]
+
+
+def test_a_rounding_of_the_users_own_is_kept(rows):
+    def loss(x, weight, bias, targets):
+        return F.cross_entropy(F.linear(x, weight, bias).half().float(), targets)
+
+    check(loss, *head(rows, 8), calls=[], rtol=1e-3, atol=1e-4)
+
+
+def test_an_unlikely_class_keeps_its_tiny_gradient(rows):
+    def loss(x, weight, bias, targets):
+        return F.cross_entropy(F.linear(x, weight, bias), targets)
+
+    x, weight, bias, targets = head(rows, 8)
+    bias.detach()[5] = -55
+    targets[targets == 5] = 6
+    step = check(loss, x, weight, bias, targets, calls=LOSS)
+    tiny = [f(x, weight, bias, targets)[-1][5] for f in (step, with_gradients(loss))]
+    torch.testing.assert_close(*tiny, rtol=1e-3, atol=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag's number is x86's")
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_peaked_scores_and_masks_make_no_denormal(dropout):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+    def masked_softmax(q, k, v, mask):
+        return (q @ k.mT).masked_fill(~mask, -math.inf).softmax(-1)
+
+    underflow, libm = 0x10, ctypes.CDLL("libm.so.6")
+    q, k, v = heads()
+    peaked = (40 * q).detach().requires_grad_()
+    for function, operands, calls in (
+        (attend, (peaked, k, v, padding()), ATTENTION),
+        (masked_softmax, (q, k, v.detach(), padding()), []),
+    ):
+        step = check(function, *operands, calls=calls, rtol=1e-3, atol=1e-2)
+        libm.feclearexcept(underflow)
+        _C.trace_tasks(functools.partial(step, *operands))  # It keeps all tasks on this thread.
+        assert not libm.fetestexcept(underflow)
+    assert torch.tensor(1e-40) * 2 > 0, "the mode is still the user's"
 
 
 def test_a_target_that_is_no_class_raises_eagers_error(rows):

@@ -15,7 +15,6 @@
 #include "cpu/products/merge.h"
 #include "cpu/products/scratch.h"
 #include "ir/number.h"
-#include "jit/negligible.h"
 
 namespace stoker::cpu::products {
 namespace {
@@ -56,13 +55,14 @@ class CrossEntropy {
         results_(spec.results),
         term_(input_.dtype),
         sum_(spec.results[0].dtype),
+        logit_(options_.rounds_logits ? term_ : sum_),
         size_(ir::byte_size(sum_)),
         rows_(input_.sizes[0]),
         classes_(weight_.sizes[0]),
         features_(input_.sizes[1]),
         tiles_(term_, kernels),
         product_({input_, transposed(input_), ir::Type::contiguous(sum_, {rows_, rows_})}, kernels),
-        exponentiate_(add_exponentiate_kernel(sum_, kernels)),
+        exponentiate_(add_exponentiate_kernel(sum_, logit_, kernels)),
         rescale_(add_rescale_kernel(sum_, term_, kernels)) {}
 
   void operator()(std::span<void* const> pointers) const {
@@ -190,8 +190,9 @@ class CrossEntropy {
         for (int64_t i = 0; i < chunk.rows; ++i) {
           const int64_t target = std::clamp<int64_t>(x.targets[chunk.first + i], 0, classes_ - 1);
           if (target >= first && target < first + count) {
+            const T logit = logits.get<T>(target - first, i) + x.bias.get<T>(target, 0);
             x.log_probabilities.get<T>(chunk.first + i, 0) =
-                logits.get<T>(target - first, i) + x.bias.get<T>(target, 0);
+                static_cast<T>(ir::normalized(logit_, {.real = logit}).real);
           }
         }
       });
@@ -205,7 +206,7 @@ class CrossEntropy {
   void normalize(const Chunk& chunk) const {
     constexpr int64_t kRows = 16;
     const Strided& statistics = chunk.statistics;
-    const double negligible = jit::negligible_weight(sum_);
+    const double least = least_logit_weight(sum_);
     run_tasks(divide_up(chunk.rows, kRows), chunk.workers, [&](int64_t task) {
       for (int64_t i = task * kRows; i < std::min(chunk.rows, (task + 1) * kRows); ++i) {
         T largest = std::numeric_limits<T>::lowest();
@@ -215,8 +216,8 @@ class CrossEntropy {
         double total = 0;
         for (int64_t block = 0; block < chunk.blocks; ++block) {
           T& share = statistics.get<T>(2 * block, i);
-          share = share - largest < std::log(negligible) ? 0 : std::exp(share - largest);
-          total += share * statistics.get<T>((2 * block) + 1, i);
+          share = share - largest < std::log(least) ? 0 : std::exp(share - largest);
+          total += double{share} * statistics.get<T>((2 * block) + 1, i);
         }
         // With every class ruled out, a softmax is NaN.
         total = total == 0 ? std::numeric_limits<double>::quiet_NaN() : total;
@@ -224,9 +225,10 @@ class CrossEntropy {
         picked = static_cast<T>((picked - largest) - std::log(total));
         for (int64_t block = 0; block < chunk.blocks && options_.has_slopes(); ++block) {
           T& share = statistics.get<T>(2 * block, i);
-          statistics.get<T>((2 * block) + 1, i) =
-              static_cast<T>(-chunk.x.slopes.get<T>(chunk.first + i, 0) * (share / total));
-          share = static_cast<T>(negligible) / share;
+          const double factor = -chunk.x.slopes.get<T>(chunk.first + i, 0) * (share / total);
+          const bool vanishes = std::abs(factor) < least;
+          share = static_cast<T>(vanishes || std::abs(factor) > 1 ? 0 : least / std::abs(factor));
+          statistics.get<T>((2 * block) + 1, i) = static_cast<T>(vanishes ? 0 : factor);
         }
       }
     });
@@ -317,6 +319,7 @@ class CrossEntropy {
   std::vector<ir::Type> results_;
   ir::DType term_;
   ir::DType sum_;
+  ir::DType logit_;
   /// Of a sum.
   int64_t size_;
   int64_t rows_;
@@ -333,12 +336,14 @@ class CrossEntropy {
 
 CrossEntropyOptions CrossEntropyOptions::of(const ir::CallSpec& spec) {
   const ir::Dims numbers = integers_of(spec.arguments[0]);
-  return {numbers[0], numbers[1] != 0, numbers[2] != 0, numbers[3] != 0, numbers[4] != 0};
+  return {numbers[0],      numbers[1] != 0, numbers[2] != 0,
+          numbers[3] != 0, numbers[4] != 0, numbers[5] != 0};
 }
 
 std::vector<ir::Argument> CrossEntropyOptions::arguments() const {
   return {{ir::Argument::List{{chunk_rows},
                               {has_bias},
+                              {rounds_logits},
                               {wants_input_gradient},
                               {wants_weight_gradient},
                               {wants_bias_gradient}}}};

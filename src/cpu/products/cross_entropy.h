@@ -22,6 +22,8 @@ struct CrossEntropyOptions {
   /// for those of all.
   int64_t chunk_rows = 0;
   bool has_bias = false;
+  /// To the half float of the terms, as autocast does. Their gradient is rounded to it in any case.
+  bool rounds_logits = false;
   bool wants_input_gradient = false;
   bool wants_weight_gradient = false;
   bool wants_bias_gradient = false;

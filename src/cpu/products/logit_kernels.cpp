@@ -23,7 +23,7 @@ class LogitEmitter {
         first_(row_of(offsetof(LogitArguments, per_column), rows_.with(0))),
         second_(row_of(offsetof(LogitArguments, per_column), rows_.with(1))) {}
 
-  void exponentiate() {
+  void exponentiate(ir::DType rounded) {
     // Finite, so that a column of classes that are all ruled out has weights of 0.
     const double lowest = dtype_ == ir::DType::F64 ? std::numeric_limits<double>::lowest()
                                                    : std::numeric_limits<float>::lowest();
@@ -32,13 +32,14 @@ class LogitEmitter {
       b_.store(dtype_, b_.constant(dtype_, {}, lanes_), at(second_, j));
     });
     // A NaN may be ignored here, since it reaches the sum.
-    for_logits([&](Value* logit, Pointer /*to*/, Index j) {
+    for_logits(rounded, [&](Value* logit, Pointer /*to*/, Index j) {
       Value* largest = load(first_, j);
       b_.store(dtype_, b_.CreateSelect(b_.CreateFCmpOGT(logit, largest), logit, largest),
                at(first_, j));
     });
-    for_logits([&](Value* logit, Pointer to, Index j) {
-      Value* weight = jit::softmax_weight(b_, b_.CreateFSub(logit, load(first_, j)));
+    for_logits(rounded, [&](Value* logit, Pointer to, Index j) {
+      Value* weight = jit::softmax_weight(b_, b_.CreateFSub(logit, load(first_, j)),
+                                          least_logit_weight(dtype_));
       b_.store(dtype_, weight, at(to, j));
       b_.store(dtype_, b_.CreateFAdd(load(second_, j), weight), at(second_, j));
     });
@@ -61,13 +62,17 @@ class LogitEmitter {
   }
 
  private:
-  void for_logits(llvm::function_ref<void(Value* logit, Pointer to, Index column)> body) {
+  void for_logits(ir::DType rounded,
+                  llvm::function_ref<void(Value* logit, Pointer to, Index column)> body) {
     repeat(rows_, 1, [&](Index i) {
       const Pointer from = row_of(offsetof(LogitArguments, from), i);
       const Pointer to = row_of(offsetof(LogitArguments, to), i);
       Value* bias =
           b_.broadcast(b_.load(dtype_, row_of(offsetof(LogitArguments, bias), i)), lanes_);
-      repeat(columns_, lanes_, [&](Index j) { body(b_.CreateFAdd(load(from, j), bias), to, j); });
+      repeat(columns_, lanes_, [&](Index j) {
+        Value* logit = b_.convert(b_.CreateFAdd(load(from, j), bias), dtype_, rounded);
+        body(b_.convert(logit, rounded, dtype_), to, j);
+      });
     });
   }
 
@@ -91,10 +96,10 @@ class LogitEmitter {
 
 }  // namespace
 
-jit::Kernel add_exponentiate_kernel(ir::DType dtype, jit::KernelBatch& kernels) {
-  const std::string name = concat("exponentiate_logits_", ir::name_of(dtype));
+jit::Kernel add_exponentiate_kernel(ir::DType dtype, ir::DType logit, jit::KernelBatch& kernels) {
+  const std::string name = concat("exponentiate_logits_", ir::name_of(logit));
   return kernels.add(name, name,
-                     [=](jit::VectorBuilder& b) { LogitEmitter(b, dtype).exponentiate(); });
+                     [=](jit::VectorBuilder& b) { LogitEmitter(b, dtype).exponentiate(logit); });
 }
 
 jit::Kernel add_rescale_kernel(ir::DType dtype, ir::DType term, jit::KernelBatch& kernels) {

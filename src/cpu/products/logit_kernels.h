@@ -21,9 +21,14 @@ struct LogitArguments {
 
 using LogitKernel = void(const LogitArguments*);
 
-/// `to = exp(from + bias - largest)`. It stores the largest of each column in `per_column`, and
-/// then the sum of `to`. See Note [Negligible weights].
-jit::Kernel add_exponentiate_kernel(ir::DType dtype, jit::KernelBatch& kernels);
+/// Less than this would be denormal, or nearly, and counts as 0. See Note [Denormals].
+constexpr double least_logit_weight(ir::DType dtype) {
+  return dtype == ir::DType::F64 ? 0x1p-1021 : 0x1p-125;
+}
+
+/// `to = exp(logit - largest)`, where a logit is `from + bias`, rounded to the dtype `logit`. It
+/// stores the largest of each column in `per_column`, and then the sum of `to`.
+jit::Kernel add_exponentiate_kernel(ir::DType dtype, ir::DType logit, jit::KernelBatch& kernels);
 /// `to = from * factor`, in the dtype `term`, or 0 where `from` is below a threshold. `per_column`
 /// holds the thresholds and then the factors.
 jit::Kernel add_rescale_kernel(ir::DType dtype, ir::DType term, jit::KernelBatch& kernels);

@@ -15,6 +15,15 @@ namespace {
 using llvm::Value;
 using Values = jit::VectorBuilder::Values;
 
+// Note [Denormals]
+// The scores of a trained model are peaked, so many weights of a softmax are denormal, or give
+// denormals in the gradients that follow. On Intel's cores each instruction that meets one takes
+// some 150 cycles. The floating-point mode is the user's, so the kernels avoid making them:
+// attention takes for zero the weights below this share of the largest.
+constexpr double least_attention_weight(ir::DType dtype) {
+  return dtype == ir::DType::F64 ? 0x1p-512 : 0x1p-64;
+}
+
 class SoftmaxEmitter {
  public:
   SoftmaxEmitter(jit::VectorBuilder& b, const SoftmaxKind& kind)
@@ -71,7 +80,8 @@ class SoftmaxEmitter {
   void exponentiate(const Row& row) {
     Value* largest = b_.broadcast(b_.load(kind_.dtype, statistic(row, kLargest)), lanes_);
     const Values sums = along(row, {number(0), number(0)}, [&](const Span& at, auto so_far) {
-      Value* weight = jit::softmax_weight(b_, b_.CreateFSub(load(row.scores + at.bytes), largest));
+      Value* weight = jit::softmax_weight(b_, b_.CreateFSub(load(row.scores + at.bytes), largest),
+                                          least_attention_weight(kind_.dtype));
       store(weight, row.scores + at.bytes);
       Values next{b_.CreateFAdd(so_far[0], weight), so_far[1]};
       if (kind_.is_backward) {

@@ -48,7 +48,6 @@ struct SoftmaxArguments {
   double empty_weight;
 };
 
-/// See Note [Negligible weights].
 jit::Kernel add_softmax_kernel(const SoftmaxKind& kind, jit::KernelBatch& kernels);
 
 }  // namespace stoker::cpu::products

@@ -1,6 +1,6 @@
 // The patterns are those that passes/lowering makes of a log-softmax, of a negative log-likelihood,
-// and of their backwards. Under autocast, the logits and their gradient are rounded to a half float
-// on the way. The call rounds only the gradient.
+// and of their backwards. The logits and their gradient may be rounded on the way, but only to the
+// half float that the product multiplies.
 
 #include "cpu/specialize/find_cross_entropy.h"
 
@@ -51,6 +51,7 @@ struct Loss {
   std::optional<Value> slopes;
   /// By `LossResult`.
   std::array<std::optional<Value>, kLossResults> results;
+  bool rounds_logits = false;
   bool is_weight_gradient_transposed = false;
 };
 
@@ -92,9 +93,12 @@ std::vector<Scaled> emit_loss(ir::Rewriter& r, const Loss& loss) {
   if (loss.slopes) {
     operands.push_back(dense(r(*loss.slopes), rows));
   }
-  const products::CrossEntropyOptions options{
-      chunk_rows(loss), loss.bias.has_value(), loss.results[kOfInput].has_value(),
-      loss.results[kOfWeight].has_value(), loss.results[kOfBias].has_value()};
+  const products::CrossEntropyOptions options{chunk_rows(loss),
+                                              loss.bias.has_value(),
+                                              loss.rounds_logits,
+                                              loss.results[kOfInput].has_value(),
+                                              loss.results[kOfWeight].has_value(),
+                                              loss.results[kOfBias].has_value()};
   const std::array<ir::Sizes, kLossResults> sizes{{{classes, loss.slopes ? options.chunk_rows : 0},
                                                    {rows},
                                                    {rows, features},
@@ -149,17 +153,25 @@ class LossFinder {
   }
 
  private:
-  /// Before any rounding to a half float, and back.
-  Value unrounded(Value value) const {
-    for (value = unreshaped(graph_, value); graph_[value].op == Op::Convert;) {
-      const Value operand = graph_[value].operands[0];
-      const auto [narrow, wide] = std::minmax(graph_.type(value).dtype, graph_.type(operand).dtype);
-      if (!ir::is_half(narrow) || wide != ir::DType::F32) {
+  struct Unrounded {
+    Value value;
+    /// What it was rounded to, if anything.
+    std::optional<ir::DType> half;
+  };
+
+  /// Before any rounding of an f32 to one kind of half float, and back.
+  Unrounded unrounded(Value value) const {
+    Unrounded found{unreshaped(graph_, value)};
+    while (graph_[found.value].op == Op::Convert) {
+      const Value operand = graph_[found.value].operands[0];
+      const auto [narrow, wide] =
+          std::minmax(graph_.type(found.value).dtype, graph_.type(operand).dtype);
+      if (!ir::is_half(narrow) || wide != ir::DType::F32 || found.half.value_or(narrow) != narrow) {
         break;
       }
-      value = unreshaped(graph_, operand);
+      found = {unreshaped(graph_, operand), narrow};
     }
-    return value;
+    return found;
   }
 
   /// From before a rounding that packing can do.
@@ -210,14 +222,15 @@ class LossFinder {
     if (!captures) {
       return nullptr;
     }
-    Loss loss{unrounded((*captures)[kLogits].value_or(0))};
+    const auto [logits, half] = unrounded((*captures)[kLogits].value_or(0));
+    Loss loss{.product = logits, .rounds_logits = half.has_value()};
     if (const ir::Node& sum = graph_[loss.product]; sum.op == Op::Add) {
       const int side = as_row(sum.operands[1]) ? 1 : 0;
       loss.bias = as_row(sum.operands[side]);
       if (!loss.bias || loss.bias->type.sizes[0] != type.sizes.back()) {
         return nullptr;
       }
-      loss.product = unrounded(sum.operands[1 - side]);
+      loss.product = unreshaped(graph_, sum.operands[1 - side]);
     }
     const ir::Node& product = graph_[loss.product];
     if (product.op != Op::MatMul || product.type.rank() != 2 || product.type.dtype != type.dtype ||
@@ -225,8 +238,9 @@ class LossFinder {
         graph_.type(product.operands[0]).numel() == 0) {
       return nullptr;
     }
-    if (target_.has_other_bf16_products() &&
-        graph_.type(product.operands[0]).dtype == ir::DType::BF16) {
+    const ir::DType term = graph_.type(product.operands[0]).dtype;
+    if (half.value_or(term) != term ||
+        (term == ir::DType::BF16 && target_.has_other_bf16_products())) {
       return nullptr;
     }
     loss.input = Source::of(graph_, product.operands[0]);
@@ -240,16 +254,17 @@ class LossFinder {
     return known == value;
   }
 
-  /// Null unless `value` is the gradient of the logits of a loss.
-  Loss* loss_of_gradient(Value value) {
-    value = unrounded(value);
+  /// Null unless it is the gradient of the logits of a loss.
+  Loss* loss_of_gradient(Value rounded) {
+    const auto [value, half] = unrounded(rounded);
     const ir::Node& node = graph_[value];
     const auto captures =
         node.op == Op::Fma && node.type.rank() >= 2
             ? match(graph_, logit_gradient_pattern(), value, node.type.sizes.back())
             : std::nullopt;
     Loss* loss = captures ? loss_of((*captures)[kLogProbabilities].value_or(0)) : nullptr;
-    return loss != nullptr && loss->weight.type.sizes[0] == node.type.sizes.back() &&
+    return loss != nullptr && half.value_or(node.type.dtype) == loss->input.type.dtype &&
+                   loss->weight.type.sizes[0] == node.type.sizes.back() &&
                    counts_classes((*captures)[kClass].value_or(0)) &&
                    graph_.type((*captures)[kTarget].value_or(0)).dtype == ir::DType::I64 &&
                    agrees(loss->targets, (*captures)[kTarget]) &&
