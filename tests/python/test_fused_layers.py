@@ -282,6 +282,30 @@ def test_logits_that_are_needed_elsewhere_stay_in_memory(rows):
         check(loss, *head(rows, 8), calls=[])
 
 
+@pytest.mark.parametrize("budget", [0.7, 0.3, 0.0])
+def test_both_are_still_fused_under_a_memory_budget(budget, rows):
+    weights = [leaf(24, 72) for _ in range(3)] + [leaf(CLASSES, 24)]
+
+    def step(x, targets):
+        for weight in weights[:-1]:
+            q, k, v = (x @ weight / 5).view(1, -1, 3, 3, 8).transpose(1, 3).unbind(2)
+            x = x + F.scaled_dot_product_attention(q, k, v, None, 0.1).transpose(1, 2).reshape(
+                -1, 24
+            )
+        return torch.autograd.grad(F.cross_entropy(F.linear(x, weights[-1]), targets), weights)
+
+    compiled = stoker.compile(step, fullgraph=True, memory_budget=budget)
+    batch, seen = (torch.randn(rows, 24), torch.randint(CLASSES, (rows,))), []
+    for function in (compiled, compiled, compiled, step):
+        torch.manual_seed(1)
+        seen.append(function(*batch))
+    assert compiled.stats().replays == 1
+    torch.testing.assert_close(seen[2], seen[3], rtol=1e-4, atol=2e-5)
+    plan = compiled.explain(kernels=True)
+    assert plan.count("stoker::attend_back ") == 3
+    assert "stoker::linear_cross_entropy " in plan
+
+
 def test_both_take_lengths_that_vary():
     weight = leaf(CLASSES, 24)
 

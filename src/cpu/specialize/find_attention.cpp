@@ -60,8 +60,6 @@ struct Filling {
 struct Dropout {
   Value coins;
   double kept_scale;
-
-  bool operator==(const Dropout&) const = default;
 };
 
 /// A softmax of scores, before dropout.
@@ -130,7 +128,7 @@ struct ScoreGradient {
 
 class AttentionFinder {
  public:
-  explicit AttentionFinder(const ir::Graph& graph) : graph_(graph) {}
+  explicit AttentionFinder(const ir::Graph& graph) : graph_(graph), originals_(graph) {}
 
   std::vector<Fusion> run() && {
     std::vector<Value> products;
@@ -165,6 +163,12 @@ class AttentionFinder {
     Source output_gradient;
     std::vector<Gradient> gradients;
   };
+
+  bool same(const Source& a, const Source& b) const { return a.is_same(b, originals_); }
+  bool same(const std::optional<Dropout>& a, const std::optional<Dropout>& b) const {
+    return a && b ? originals_(a->coins) == originals_(b->coins) && a->kept_scale == b->kept_scale
+                  : !a && !b;
+  }
 
   bool is_product(Value value) const {
     const ir::Node& node = graph_[value];
@@ -245,8 +249,9 @@ class AttentionFinder {
 
   std::optional<Weights> as_weights(Value value) const {
     const ir::Sizes& shape = graph_.type(value).sizes;
-    const auto captures =
-        shape.size() >= 3 ? match(graph_, softmax_pattern(), value, shape.back()) : std::nullopt;
+    const auto captures = shape.size() >= 3
+                              ? match(graph_, originals_, softmax_pattern(), value, shape.back())
+                              : std::nullopt;
     if (!captures) {
       return std::nullopt;
     }
@@ -279,9 +284,9 @@ class AttentionFinder {
     const std::optional<Filling> filling = as_filling(value);
     value = filling ? filling->kept : value;
     const ir::Sizes& shape = graph_.type(value).sizes;
-    const auto captures = !shape.empty()
-                              ? match(graph_, softmax_backward_pattern(), value, shape.back())
-                              : std::nullopt;
+    const auto captures =
+        !shape.empty() ? match(graph_, originals_, softmax_backward_pattern(), value, shape.back())
+                       : std::nullopt;
     const auto weights =
         captures ? as_weights((*captures)[kWeights].value_or(value)) : std::nullopt;
     if (!weights || weights->sizes[3] != shape.back() || !fill_alike(weights->filling, filling)) {
@@ -301,8 +306,8 @@ class AttentionFinder {
                   const std::optional<Filling>& backward) const {
     return forward && backward
                ? backward->number == 0 && forward->fills_true == backward->fills_true &&
-                     Source::of(graph_, forward->condition) ==
-                         Source::of(graph_, backward->condition)
+                     same(Source::of(graph_, forward->condition),
+                          Source::of(graph_, backward->condition))
                : !forward && !backward;
   }
 
@@ -331,15 +336,15 @@ class AttentionFinder {
       }
       const Attention& attention = gradient->attention;
       const Source other = operand_of(product, 1 - side, attention.weights.sizes);
-      if (other != (side == 0 ? attention.weights.key : attention.weights.query.transposed())) {
+      if (!same(other, side == 0 ? attention.weights.key : attention.weights.query.transposed())) {
         continue;
       }
       const auto is_same = [&](const Backward& known) {
-        return known.attention.dropout == attention.dropout &&
-               known.attention.value == attention.value &&
-               known.output_gradient == gradient->output_gradient;
+        return same(known.attention.dropout, attention.dropout) &&
+               same(known.attention.value, attention.value) &&
+               same(known.output_gradient, gradient->output_gradient);
       };
-      std::vector<Backward>& known = backwards_[attention.weights.value];
+      std::vector<Backward>& known = backwards_[originals_(attention.weights.value)];
       auto backward = std::ranges::find_if(known, is_same);
       if (backward == known.end()) {
         backward = known.insert(backward, {attention, gradient->output_gradient});
@@ -358,12 +363,12 @@ class AttentionFinder {
       return;
     }
     const std::optional<Dropout> dropout = take_dropout(*weights);
-    const auto known = backwards_.find(*weights);
+    const auto known = backwards_.find(originals_(*weights));
     for (size_t i = 0; known != backwards_.end() && i < known->second.size(); ++i) {
       Backward& backward = known->second[i];
       const ir::Sizes& sizes = backward.attention.weights.sizes;
-      if (backward.attention.dropout == dropout && has_scores(graph_.type(left), sizes, true) &&
-          operand_of(product, 1, sizes) == backward.output_gradient) {
+      if (same(backward.attention.dropout, dropout) && has_scores(graph_.type(left), sizes, true) &&
+          same(operand_of(product, 1, sizes), backward.output_gradient)) {
         backward.gradients.push_back({product, 2, false, backward.output_gradient.factor});
         return;
       }
@@ -391,6 +396,7 @@ class AttentionFinder {
   }
 
   const ir::Graph& graph_;
+  Originals originals_;
   std::vector<Fusion> fusions_;
   /// By their weights.
   std::map<Value, std::vector<Backward>> backwards_;

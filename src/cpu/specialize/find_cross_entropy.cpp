@@ -128,7 +128,8 @@ std::vector<Scaled> emit_loss(ir::Rewriter& r, const Loss& loss) {
 
 class LossFinder {
  public:
-  LossFinder(const ir::Graph& graph, const jit::Target& target) : graph_(graph), target_(target) {}
+  LossFinder(const ir::Graph& graph, const jit::Target& target)
+      : graph_(graph), originals_(graph), target_(target) {}
 
   std::vector<Fusion> run() && {
     for (Value value = 0; value < graph_.size(); ++value) {
@@ -210,6 +211,7 @@ class LossFinder {
 
   /// Null unless it is the log-softmax of a large product.
   Loss* loss_of(Value log_probabilities) {
+    log_probabilities = originals_(log_probabilities);
     if (const auto known = losses_.find(log_probabilities); known != losses_.end()) {
       return &known->second;
     }
@@ -217,7 +219,7 @@ class LossFinder {
     const auto captures =
         type.rank() >= 2 && loops::estimate(type.bytes()) >= 8 * target_.l2_bytes &&
                 loops::estimate(type.sizes.back()) >= kLeastClasses
-            ? match(graph_, log_softmax_pattern(), log_probabilities, type.sizes.back())
+            ? match(graph_, originals_, log_softmax_pattern(), log_probabilities, type.sizes.back())
             : std::nullopt;
     if (!captures) {
       return nullptr;
@@ -249,9 +251,9 @@ class LossFinder {
   }
 
   /// Sets `known` unless it is another value.
-  static bool agrees(std::optional<Value>& known, std::optional<Value> value) {
-    known = known ? known : value;
-    return known == value;
+  bool agrees(std::optional<Value>& known, Value value) const {
+    known = known.value_or(value);
+    return originals_(*known) == originals_(value);
   }
 
   /// Null unless it is the gradient of the logits of a loss.
@@ -260,15 +262,15 @@ class LossFinder {
     const ir::Node& node = graph_[value];
     const auto captures =
         node.op == Op::Fma && node.type.rank() >= 2
-            ? match(graph_, logit_gradient_pattern(), value, node.type.sizes.back())
+            ? match(graph_, originals_, logit_gradient_pattern(), value, node.type.sizes.back())
             : std::nullopt;
     Loss* loss = captures ? loss_of((*captures)[kLogProbabilities].value_or(0)) : nullptr;
     return loss != nullptr && half.value_or(node.type.dtype) == loss->input.type.dtype &&
                    loss->weight.type.sizes[0] == node.type.sizes.back() &&
                    counts_classes((*captures)[kClass].value_or(0)) &&
                    graph_.type((*captures)[kTarget].value_or(0)).dtype == ir::DType::I64 &&
-                   agrees(loss->targets, (*captures)[kTarget]) &&
-                   agrees(loss->slopes, (*captures)[kSlope])
+                   agrees(loss->targets, (*captures)[kTarget].value_or(0)) &&
+                   agrees(loss->slopes, (*captures)[kSlope].value_or(0))
                ? loss
                : nullptr;
   }
@@ -290,15 +292,18 @@ class LossFinder {
     const Value right = graph_[product].operands[1];
     const Source a = Source::of(graph_, left);
     const Source b = Source::of(graph_, right);
-    if (Loss* loss = loss_of_gradient(left); loss != nullptr && b == loss->weight) {
+    if (Loss* loss = loss_of_gradient(left);
+        loss != nullptr && b.is_same(loss->weight, originals_)) {
       agrees(loss->results[kOfInput], product);
     }
     if (const std::optional<Value> gradient = untransposed(graph_, left)) {
-      if (Loss* loss = loss_of_gradient(*gradient); loss != nullptr && b == loss->input) {
+      if (Loss* loss = loss_of_gradient(*gradient);
+          loss != nullptr && b.is_same(loss->input, originals_)) {
         agrees(loss->results[kOfWeight], product);
       }
     }
-    if (Loss* loss = loss_of_gradient(right); loss != nullptr && a.transposed() == loss->input &&
+    if (Loss* loss = loss_of_gradient(right); loss != nullptr &&
+                                              a.transposed().is_same(loss->input, originals_) &&
                                               agrees(loss->results[kOfWeight], product)) {
       loss->is_weight_gradient_transposed = true;
     }
@@ -339,6 +344,7 @@ class LossFinder {
   static constexpr int64_t kLeastClasses = 2048;
 
   const ir::Graph& graph_;
+  Originals originals_;
   const jit::Target& target_;
   /// By their log-probabilities.
   std::map<Value, Loss> losses_;

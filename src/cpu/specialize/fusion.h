@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "cpu/specialize/pattern.h"
 #include "ir/rewriter.h"
 
 namespace stoker::cpu {
@@ -43,8 +44,10 @@ struct Source {
   Source earliest(const ir::Graph& graph) const;
   /// Without the factor.
   ir::Value in(ir::Rewriter& rewriter) const;
-
-  bool operator==(const Source&) const = default;
+  bool is_same(const Source& other, const Originals& originals) const {
+    return originals(owner) == originals(other.owner) && type == other.type &&
+           offset == other.offset && factor == other.factor;
+  }
 };
 
 /// The other operand and the factor, if `value` multiplies or divides by a constant that can be

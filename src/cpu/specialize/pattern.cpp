@@ -1,8 +1,11 @@
 #include "cpu/specialize/pattern.h"
 
 #include <algorithm>
-#include <ranges>
+#include <functional>
+#include <unordered_map>
 
+#include "ir/hash.h"
+#include "ir/recomputation.h"
 #include "loops/storage.h"
 
 namespace stoker::cpu {
@@ -24,7 +27,8 @@ std::optional<Value> owner_in_order(const ir::Graph& graph, Value view, const ir
 
 class Matcher {
  public:
-  Matcher(const ir::Graph& graph, ir::Size columns) : graph_(graph), columns_(columns) {}
+  Matcher(const ir::Graph& graph, const Originals& originals, ir::Size columns)
+      : graph_(graph), originals_(originals), columns_(columns) {}
 
   /// Leaves the captures as they were if it fails.
   bool matches(const Pattern& pattern, Value value) {
@@ -43,9 +47,10 @@ class Matcher {
       case PatternKind::Any:
         return true;
       case PatternKind::Capture:
-        if (const std::optional<Value> known = std::exchange(captures_.at(pattern.slot), value)) {
-          return known == value;
+        if (const std::optional<Value> known = captures_.at(pattern.slot)) {
+          return originals_(*known) == originals_(value);
         }
+        captures_.at(pattern.slot) = value;
         return matches(pattern.parts[0], value);
       case PatternKind::Constant:
         return real_constant(graph_, value) == pattern.number;
@@ -87,6 +92,7 @@ class Matcher {
   }
 
   const ir::Graph& graph_;
+  const Originals& originals_;
   ir::Size columns_;
   Captures captures_;
 };
@@ -111,9 +117,29 @@ Pattern either(Pattern first, Pattern second) {
   return {.kind = PatternKind::Either, .parts = {std::move(first), std::move(second)}};
 }
 
-std::optional<Captures> match(const ir::Graph& graph, const Pattern& pattern, Value value,
-                              ir::Size columns) {
-  Matcher matcher(graph, columns);
+Originals::Originals(const ir::Graph& graph) {
+  const auto is_recomputed = [](const ir::Node& node) {
+    return ir::is_recomputation(node.origin.get());
+  };
+  if (std::ranges::none_of(graph.nodes(), is_recomputed)) {
+    return;
+  }
+  const auto hash = [](const ir::Node& node) { return ir::hash(node); };
+  std::unordered_map<ir::Node, Value, decltype(hash), decltype(&ir::equivalent)> firsts(
+      graph.size(), hash, ir::equivalent);
+  for (ir::Node node : graph.nodes()) {
+    const auto value = static_cast<Value>(originals_.size());
+    std::ranges::transform(node.operands, node.operands.begin(), std::cref(*this));
+    // Two such calls may give different results.
+    const bool is_unique = node.op == Op::Call && node.call().effect == ir::Effect::Ordered;
+    originals_.push_back(is_unique ? value
+                                   : firsts.try_emplace(std::move(node), value).first->second);
+  }
+}
+
+std::optional<Captures> match(const ir::Graph& graph, const Originals& originals,
+                              const Pattern& pattern, Value value, ir::Size columns) {
+  Matcher matcher(graph, originals, columns);
   return matcher.matches(pattern, value) ? std::optional(matcher.captures()) : std::nullopt;
 }
 

@@ -4,7 +4,7 @@
 // through reshapes and plain copies, which keep the elements in their row-major order.
 //
 //   const Pattern x = capture(kInput);
-//   match(graph, exp(x - per_row(row_max(x))), value);
+//   match(graph, originals, exp(x - per_row(row_max(x))), value, columns);
 
 #include <stoker/ir/graph.h>
 
@@ -25,7 +25,7 @@ struct Pattern {
   double number = 0;
 };
 
-/// Every capture of one slot must find the same value.
+/// Every capture of one slot must find the same value, or a recomputation of it.
 Pattern capture(int slot, Pattern pattern = {});
 Pattern constant(double number);
 /// The operands of a commutative op match in either order.
@@ -44,12 +44,27 @@ inline Pattern operator*(Pattern a, Pattern b) {
 }
 inline Pattern exp(Pattern x) { return apply(ir::Op::Exp, {std::move(x)}); }
 
+/// Tells the values that a backward pass computes again from different ones. See
+/// Note [Recomputed nodes].
+class Originals {
+ public:
+  explicit Originals(const ir::Graph& graph);
+
+  /// The first value that is computed in the same way.
+  ir::Value operator()(ir::Value value) const {
+    return originals_.empty() ? value : originals_[value];
+  }
+
+ private:
+  std::vector<ir::Value> originals_;
+};
+
 /// By slot. A slot of an alternative that was not taken is empty.
 using Captures = std::array<std::optional<ir::Value>, 8>;
 
 /// `columns` is the length of a row.
-std::optional<Captures> match(const ir::Graph& graph, const Pattern& pattern, ir::Value value,
-                              ir::Size columns);
+std::optional<Captures> match(const ir::Graph& graph, const Originals& originals,
+                              const Pattern& pattern, ir::Value value, ir::Size columns);
 
 /// The first value that has the elements of `value` in the same row-major order.
 ir::Value unreshaped(const ir::Graph& graph, ir::Value value);
