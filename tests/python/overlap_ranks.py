@@ -132,6 +132,15 @@ class Communicating(Net):
         return Averaged.apply(super().block(layer, x), self.group)
 
 
+class Synchronized(Net):
+    """As with `SyncBatchNorm`, both passes have collectives on DDP's own group."""
+
+    def block(self, layer, x):
+        x = super().block(layer, x)
+        dist.all_reduce(mean := x.detach().mean(0) / dist.get_world_size())
+        return Averaged.apply(x - mean, None)
+
+
 def loss_of(result):
     parts = result if isinstance(result, tuple) else (result,)
     return sum(part.square().mean() for part in parts)
@@ -194,6 +203,7 @@ class Case:
     way: str = "inside"
     updates_in_hooks: bool = False
     overlaps: bool = True
+    replays: bool = True
     steps: int = STEPS
 
 
@@ -219,6 +229,7 @@ CASES = {
     "out_of_step": Case(backward=out_of_step),
     "branch_in_the_backward": Case(Branching, with_a_spike, steps=8),
     "collective_in_the_backward": Case(Communicating, out_of_step, overlaps=False),
+    "collectives_in_both_passes": Case(Synchronized, out_of_step, overlaps=False, replays=False),
     "updates_in_hooks": Case(Narrowing, updates_in_hooks=True),
 }
 
@@ -228,7 +239,7 @@ def train(case, compiles):
     torch.manual_seed(0)
     model, events, states = case.model(), [], []
     way = case.way if compiles else None
-    inner = stoker.compile(model, fullgraph=True) if way == "inside" else model
+    inner = stoker.compile(model, fullgraph=case.replays) if way == "inside" else model
     ddp = DistributedDataParallel(inner, bucket_cap_mb=1, **case.options)
 
     def all_reduce(_, bucket):
@@ -273,7 +284,7 @@ def check(name):
         for gradient, reference in zip(gradients, references, strict=True):
             scale = 0 if reference is None else reference.to_dense().abs().max().item()
             torch.testing.assert_close(gradient, reference, rtol=1e-4, atol=1e-4 * scale)
-    assert after >= before + 2, "a forward and its backward should have replayed"
+    assert (after >= before + 2) == case.replays, "a forward and its backward replay, or neither"
     assert len(events) == len(eager_events) > 2, (events, eager_events)
     if case.overlaps:
         assert events[:2] == [after - 1] * 2, (events, after)

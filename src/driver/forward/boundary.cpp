@@ -14,6 +14,7 @@
 #include <unordered_set>
 
 #include "engine/early_accumulation.h"
+#include "ir/traits.h"
 
 namespace stoker::driver {
 namespace {
@@ -71,12 +72,13 @@ class BoundaryFinder {
     for (int position = 0; position < std::ssize(boundary_.results); ++position) {
       follow(position);
     }
+    order_reduced_roots();
+    check_collectives();
     if (trace_.refusal) {
       return std::nullopt;
     }
     group_roots();
     order_results();
-    order_reduced_roots();
     for (Node* node : host_nodes_) {
       position_in(boundary_.roots_of_host_code, roots_behind(*node));
     }
@@ -242,7 +244,7 @@ class BoundaryFinder {
         boundary_.reduced.push_back(root);
       }
     }
-    if (boundary_.reduced.empty()) {
+    if (boundary_.reduced.empty() || trace_.refusal) {
       return;
     }
     std::unordered_map<Edge, uint64_t> oldest_users;
@@ -254,6 +256,19 @@ class BoundaryFinder {
     }
     std::ranges::stable_sort(boundary_.reduced, std::greater(),
                              [&](int root) { return oldest_users.at(inner_.boundary[root]); });
+  }
+
+  /// The backward of such a forward has collectives too. An eager pass starts the reducer's between
+  /// them and a compiled one could not, so ranks that are served differently would disagree.
+  void check_collectives() {
+    const auto is_collective = [](const capture::Event& event) {
+      const auto* op = std::get_if<capture::Event::Dispatch>(&event.what);
+      return op != nullptr && ir::has_trait(op->spec.name, ir::Trait::Collective);
+    };
+    if (!boundary_.reduced.empty() && std::ranges::any_of(trace_.events, is_collective)) {
+      refuse("it calls a collective, and DistributedDataParallel reduces its gradients",
+             "Compile the modules on either side of the collective, or use stoker.enable().");
+    }
   }
 
   capture::Trace& trace_;
