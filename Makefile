@@ -90,7 +90,7 @@ format: $(TOOLS) ## Format all code
 	@$(BIN)/clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format --exclude '*.md'
 
-bench: $(TOOLS) build ## Time the ten workloads against every PyTorch mode
+bench: $(TOOLS) build ## Time whole training steps against every PyTorch mode
 	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
