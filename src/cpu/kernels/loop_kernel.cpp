@@ -7,6 +7,8 @@
 #include <llvm/Analysis/VectorUtils.h>
 
 #include <algorithm>
+#include <functional>
+#include <ranges>
 
 #include "cpu/kernels/transpose_kernel.h"
 #include "ir/number.h"
@@ -26,9 +28,24 @@ using Mode = loops::Access::Mode;
 using Values = jit::VectorBuilder::Values;
 
 constexpr int64_t kRowsAhead = 8;
+constexpr int64_t kBytesAhead = 3072;
+constexpr int64_t kLineBytes = 64;
 
 /// Any other stride is an argument.
 bool is_built_in(ir::Size stride) { return stride == 0 || stride == 1; }
+
+/// Whether the loop goes once over memory that is seldom in the cache, as an optimizer's update in
+/// place does, or the clearing of a gradient. Hardware prefetchers start afresh at every page, so
+/// its kernel prefetches too. That would slow the loops whose operands are in the cache.
+bool sweeps_memory(const loops::Step& step) {
+  const auto is_updated = [&](const loops::Access& read) {
+    return std::ranges::any_of(step.accesses, [&](const loops::Access& access) {
+      return access.writes() && access.buffer == read.buffer;
+    });
+  };
+  auto reads = step.accesses | std::views::filter(std::not_fn(&loops::Access::writes));
+  return step.rank() == 1 && (reads.empty() || std::ranges::any_of(reads, is_updated));
+}
 
 /// Says where a kernel finds the numbers that are not part of it. The key, the arguments and the
 /// code are all derived from this.
@@ -82,7 +99,7 @@ std::string key_of(const loops::Step& step, const Signature& signature) {
       key.append(reinterpret_cast<const char*>(&field), sizeof field);
     }
   };
-  put(step.rank(), step.accesses.size(), step.has_window());
+  put(step.rank(), step.accesses.size(), step.has_window(), sweeps_memory(step));
   for (size_t i = 0; i < step.accesses.size(); ++i) {
     const loops::Access& a = step.accesses[i];
     put(a.dtype, a.mode, a.combine, a.value, a.map.index, signature.entries[i].leader);
@@ -340,11 +357,25 @@ class LoopEmitter {
   }
 
   void prefetch(const Span& span) {
+    const bool sweeps = span.mask == nullptr && sweeps_memory(step_);
+    // A sweep that reads writes where it has just read.
+    const bool only_writes = std::ranges::all_of(step_.accesses, &loops::Access::writes);
     for (size_t i = 0; i < streams_.size(); ++i) {
+      const loops::Access& access = step_.accesses[i];
       if (Value* row = streams_[i].later_row) {
-        b_.prefetch(b_.advance(step_.accesses[i].dtype, row, span.first));
+        b_.prefetch(b_.advance(access.dtype, row, span.first));
+      } else if (sweeps && access.writes() == only_writes && is_contiguous(access)) {
+        Value* here = b_.advance(access.dtype, streams_[i].row, span.first);
+        for (int64_t at = 0; at < lanes_ * ir::byte_size(access.dtype); at += kLineBytes) {
+          b_.prefetch(b_.CreatePtrAdd(here, b_.getInt64(kBytesAhead + at)));
+        }
       }
     }
+  }
+
+  static bool is_contiguous(const loops::Access& access) {
+    return access.buffer != loops::kNoBuffer && !access.map.is_indirect() &&
+           access.map.strides.back() == 1;
   }
 
   static bool reduces_row(const loops::Access& access) {

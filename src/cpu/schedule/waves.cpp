@@ -6,7 +6,7 @@ namespace stoker::cpu {
 namespace {
 
 /// Beside more than this for each thread, a barrier is negligible.
-constexpr int64_t kMostWaveCycles = 200'000;
+constexpr int64_t kMostWaveCycles = 1'000'000;
 /// A wave takes the chains' data away from the calling thread's cache.
 constexpr int64_t kLeastWaveCycles = 64'000;
 constexpr int64_t kSmallBufferBytes = 16 << 10;
