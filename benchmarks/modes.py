@@ -39,7 +39,7 @@ def fuse_optimizer(workload: Workload) -> None:
         settings["fused" if "fused" in settings else "foreach"] = True
 
 
-def inductor(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+def inductor(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
 
     # Inductor drops to scalar code without a word, and would then be no baseline at all.
@@ -47,7 +47,7 @@ def inductor(function: Callable[..., Any], dynamic: bool | None = None) -> Calla
         raise SystemExit("Inductor is not vectorising. Check that a C++ compiler is on PATH.")
     # Without this, a loss that calls `autograd.grad`, as pinn's does, cannot be compiled.
     torch._dynamo.config.trace_autograd_ops = True
-    return torch.compile(function, dynamic=dynamic)
+    return torch.compile(function, **settings)
 
 
 def eager(workload: Workload) -> Runner:
@@ -67,6 +67,12 @@ def inductor_loss(workload: Workload) -> Runner:
 def inductor_fused(workload: Workload) -> Runner:
     fuse_optimizer(workload)
     return inductor_loss(workload)
+
+
+def inductor_cpp(workload: Workload) -> Runner:
+    fuse_optimizer(workload)
+    workload.loss = inductor(workload.loss, options={"cpp_wrapper": True})
+    return eager(workload)
 
 
 def inductor_dynamic(workload: Workload) -> Runner:
@@ -139,6 +145,7 @@ MODES: dict[str, dict[str, Mode]] = {
         "eager-fused": eager_fused,
         "inductor": inductor_whole,
         "inductor-fused": inductor_fused,
+        "inductor-cpp": inductor_cpp,
         "jax": jax_jit,
         "stoker": stoker_whole,
     },

@@ -32,7 +32,7 @@ SETS = {
     "bf16": [f"{name}_bf16" for name in FULL_SIZE],
     "varying": list(VARYING),
 }
-PYTORCH_MODES = ("eager", "eager-fused", "inductor", "inductor-fused")
+PYTORCH_MODES = ("eager", "eager-fused", "inductor", "inductor-fused", "inductor-cpp")
 
 
 @dataclass
@@ -96,6 +96,13 @@ SUITES = {
 }
 
 
+def suits(mode: str, name: str) -> bool:
+    if mode == "jax":
+        return name in ("ppo", "pinn", "rnn") and importlib.util.find_spec("jax") is not None
+    # A C++ wrapper saves microseconds a kernel, and takes minutes to build for a large model.
+    return mode != "inductor-cpp" or name in SMALL
+
+
 def measure(suite: str, name: str, modes: list[str], seconds: float) -> Row:
     if suite == "startup":
         return processes.measure_startup(name, modes)
@@ -107,8 +114,7 @@ def measure(suite: str, name: str, modes: list[str], seconds: float) -> Row:
         return processes.measure_memory(name, modes)
     if suite == "overhead":
         return timing.time_tiny_call(modes)
-    has_jax = name in ("ppo", "pinn", "rnn") and importlib.util.find_spec("jax")
-    return timing.time_modes(suite, name, [m for m in modes if m != "jax" or has_jax], seconds)
+    return timing.time_modes(suite, name, [mode for mode in modes if suits(mode, name)], seconds)
 
 
 def machine() -> str:
