@@ -2,7 +2,7 @@
 
     python benchmarks/products.py distilgpt2 lora_bf16
 
-The operands of a product take turns from a pool larger than the caches, as the weights of a model do.
+A product's operands take turns from a pool larger than the caches, as a model's weights do.
 """
 
 from __future__ import annotations

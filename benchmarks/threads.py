@@ -1,11 +1,11 @@
-"""A MODEL of how a step scales with threads, from measured tasks and barriers. It is no measurement.
+"""A model, not a measurement, of how a step scales with threads, from timed tasks and barriers.
 
     python benchmarks/threads.py                   the full-size workloads
     python benchmarks/threads.py lora --stages 12  also the stages that lose the most
 
-Each step is planned for so many threads, and its tasks are then run and timed on one. The model deals
-them out as the thread pool does, and adds a barrier for each region. Every thread is taken to be as
-fast as that one: it knows nothing of shared memory bandwidth, of NUMA or of lower clocks.
+Each step is planned for so many threads, and its tasks are then run and timed on one. The model
+deals them out as the thread pool does, and adds a barrier for each region. Every thread is taken to
+be as fast as that one: it knows nothing of shared memory bandwidth, of NUMA or of lower clocks.
 """
 
 from __future__ import annotations

@@ -278,7 +278,8 @@ def masked_attention(g: Layer) -> str:
     dropout = g.choice([0.1, 0.5])
     if g.chance():
         masking = g.choice(["None", shown, "is_causal=True"])
-        return f"F.scaled_dot_product_attention({query}, {key}, {value}, {masking}, dropout_p={dropout})"
+        operands = f"{query}, {key}, {value}, {masking}"
+        return f"F.scaled_dot_product_attention({operands}, dropout_p={dropout})"
     scores = f"({query} @ {key}.mT / {width**0.5:.3g})"
     scores = g.choice(
         [

@@ -1,4 +1,4 @@
-"""Plans for more threads than the machine has cores: their results, and how they divide the work."""
+"""Plans for more threads than the machine has cores: their results, and how they divide work."""
 
 import pytest
 import torch

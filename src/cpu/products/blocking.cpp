@@ -159,8 +159,8 @@ struct SplitSearch {
   /// time.
   double cycles(const WorkSplit& split) const {
     const auto rows = static_cast<double>(std::min(split.task.rows, extent.rows));
-    const auto columns = static_cast<double>(std::min(split.task.columns, extent.columns) +
-                                             (split.task.columns % column_unit / 3));
+    const int64_t waste = split.task.columns % column_unit / 3;
+    const auto columns = static_cast<double>(std::min(split.task.columns, extent.columns) + waste);
     const double each = (rows * columns * kMultiplyAdd) + (columns * kPackedVector) +
                         (rows * (packs_a ? kPackedVector : kCopiedVector));
     const int64_t steps = split.task.depth / depth_step * divide_up(batch * split.tasks(), workers);

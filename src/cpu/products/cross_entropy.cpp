@@ -71,8 +71,8 @@ class CrossEntropy {
         even_part(rows_, options_.chunk_rows > 0 ? options_.chunk_rows : round_up(rows_, 64), 64);
     for (int64_t first = 0; first < rows_; first += step) {
       const int64_t rows = std::min(step, rows_ - first);
-      const int workers = useful_threads(static_cast<double>(rows * classes_) *
-                                         static_cast<double>(features_ / tiles_.lanes() + 1));
+      const int64_t vectors = (features_ / tiles_.lanes()) + 1;
+      const int workers = useful_threads(static_cast<double>(rows * classes_ * vectors));
       const int64_t block =
           round_up(divide_up(classes_, round_up(divide_up(classes_, kBlockClasses), workers)),
                    Tiles::kHeight);

@@ -15,7 +15,8 @@ double estimated_work(const Command& command) {
   const loops::Step& step = *command.step;
   const double per_point = step.loop() != nullptr ? cost_of(*step.loop()) + 1 : 0.5;
   const int64_t windows = step.has_window() ? command.extents[0] : 1;
-  return per_point * static_cast<double>(c10::multiply_integers(command.extents) / windows);
+  const int64_t points = c10::multiply_integers(command.extents) / windows;
+  return per_point * static_cast<double>(points);
 }
 
 }  // namespace

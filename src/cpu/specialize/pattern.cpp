@@ -132,8 +132,7 @@ Originals::Originals(const ir::Graph& graph) {
     std::ranges::transform(node.operands, node.operands.begin(), std::cref(*this));
     // Two such calls may give different results.
     const bool is_unique = node.op == Op::Call && node.call().effect == ir::Effect::Ordered;
-    originals_.push_back(is_unique ? value
-                                   : firsts.try_emplace(std::move(node), value).first->second);
+    originals_.push_back(is_unique ? value : firsts.try_emplace(node, value).first->second);
   }
 }
 
