@@ -17,7 +17,7 @@ from run import SUITES
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
-ROW, LEFT, WIDTH, TOP = 24, 90, 480, 40
+ROW, LEFT, WIDTH, TOP = 24, 120, 480, 40
 
 
 def convolution_backward(gradient, image, weight, *settings, out_shape) -> int:

@@ -14,10 +14,13 @@ import argparse
 import heapq
 import math
 import os
+import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import torch
 import workloads
@@ -27,6 +30,10 @@ import stoker
 from stoker import _C
 
 TURNS = 3
+
+T = TypeVar("T")
+#: For each region: its stage, the serial seconds before it, and the seconds of each task.
+Trace = list[tuple[str, float, list[float]]]
 
 
 @dataclass
@@ -53,25 +60,35 @@ def makespan(tasks: list[float], threads: int) -> float:
     return max(clocks)[0]
 
 
-def trace(step: Callable[[], object], threads: int) -> list[Region]:
-    """The least time of each task in a few turns, so that no interrupt holds up a whole region."""
+def seconds_on(threads: int, step: Callable[[], object]) -> float:
     torch.set_num_threads(threads)
-    turns = [_C.trace_tasks(step) for _ in range(1 + TURNS)][1:]
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def beside_one_thread(step: Callable[[], object], turn: Callable[[], T]) -> tuple[float, list[T]]:
+    """Takes turns with a step on one thread, since a machine's speed drifts."""
+    alone, results = zip(
+        *[(seconds_on(1, step), turn()) for _ in range(1 + TURNS)][1:], strict=True
+    )
+    return min(alone), list(results)
+
+
+def trace(threads: int, step: Callable[[], object]) -> Trace:
+    torch.set_num_threads(threads)
+    return _C.trace_tasks(step)
+
+
+def least_of(traces: list[Trace]) -> list[Region]:
+    """The least time of each task, so that no interrupt holds up a whole region."""
+    usual = statistics.mode(map(len, traces))
     regions = []
-    for same in zip(*turns, strict=True):
+    # An odd call does more than the replay.
+    for same in zip(*(each for each in traces if len(each) == usual), strict=True):
         stages, serials, tasks = zip(*same, strict=True)
-        regions.append(Region(stages[0], min(serials), list(map(min, *tasks))))
+        regions.append(Region(stages[0], min(serials), list(map(min, zip(*tasks, strict=True)))))
     return regions
-
-
-def measure(step: Callable[[], object], threads: int) -> float:
-    torch.set_num_threads(threads)
-    times = []
-    for _ in range(1 + TURNS):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def print_losses(regions: list[Region], threads: int, barrier: float, count: int) -> None:
@@ -89,7 +106,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workloads", nargs="*", default=list(workloads.FULL_SIZE))
-    parser.add_argument("--threads", type=int, nargs="+", default=[8, 16, 32, 64])
+    parser.add_argument("--threads", type=int, nargs="+", default=[16, 32, 64])
     parser.add_argument("--stages", type=int, default=0, help="how many to list")
     options = parser.parse_args()
 
@@ -102,19 +119,15 @@ def main() -> None:
         torch.set_num_threads(cores)
         workload = workloads.build(name)
         compiled = stoker.compile(workload.step, fullgraph=True)
-        batch = workload.batch()
-
-        def step(compiled: Callable[..., object] = compiled, batch: tuple = batch) -> None:
-            compiled(*batch)
-
+        step = partial(compiled, *workload.batch())
         while compiled.stats().replays == 0:
             step()
         recordings = compiled.stats().recordings
-        alone = measure(step, 1)
-        rows[name] = {"1 thread, ms": alone * 1e3}
-        rows[name][f"{cores} measured"] = alone / cores / measure(step, cores)
+        alone, times = beside_one_thread(step, partial(seconds_on, cores, step))
+        rows[name] = {f"{cores} measured": alone / cores / min(times)}
         for threads in (cores, *options.threads):
-            regions = trace(step, threads)
+            alone, traces = beside_one_thread(step, partial(trace, threads, step))
+            regions = least_of(traces)
             barrier = level * math.log2(threads)
             seconds = sum(region.seconds(threads, barrier) for region in regions)
             rows[name][f"{threads} modelled"] = alone / threads / seconds
