@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,26 +60,14 @@ def eager_fused(workload: Workload) -> Runner:
     return eager(workload)
 
 
-def inductor_loss(workload: Workload) -> Runner:
-    workload.loss = inductor(workload.loss)
+def inductor_loss(workload: Workload, **settings: Any) -> Runner:
+    workload.loss = inductor(workload.loss, **settings)
     return eager(workload)
 
 
-def inductor_fused(workload: Workload) -> Runner:
+def inductor_fused(workload: Workload, **settings: Any) -> Runner:
     fuse_optimizer(workload)
-    return inductor_loss(workload)
-
-
-def inductor_cpp(workload: Workload) -> Runner:
-    fuse_optimizer(workload)
-    workload.loss = inductor(workload.loss, options={"cpp_wrapper": True})
-    return eager(workload)
-
-
-def inductor_dynamic(workload: Workload) -> Runner:
-    fuse_optimizer(workload)
-    workload.loss = inductor(workload.loss, dynamic=True)
-    return eager(workload)
+    return inductor_loss(workload, **settings)
 
 
 def inductor_whole(workload: Workload) -> Runner:
@@ -145,7 +134,7 @@ MODES: dict[str, dict[str, Mode]] = {
         "eager-fused": eager_fused,
         "inductor": inductor_whole,
         "inductor-fused": inductor_fused,
-        "inductor-cpp": inductor_cpp,
+        "inductor-cpp": partial(inductor_fused, options={"cpp_wrapper": True}),
         "jax": jax_jit,
         "stoker": stoker_whole,
     },
@@ -157,7 +146,7 @@ MODES: dict[str, dict[str, Mode]] = {
     },
     "varying": {
         "eager-fused": eager_fused,
-        "inductor-dynamic": inductor_dynamic,
+        "inductor-dynamic": partial(inductor_fused, dynamic=True),
         "stoker": stoker_whole,
     },
     "backward": {
